@@ -1,0 +1,112 @@
+"""Bases for the dual form: k matrices Υ⁽ⁱ⁾, each row of which is a distribution over states."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from dualtd_jax import checks
+from dualtd_jax.problems.problem import Problem, require_problem
+
+_ENTRIES_AT_ONCE = 2**20
+
+
+class Bases(ABC):
+    @property
+    @abstractmethod
+    def states(self) -> int: ...
+
+    def apply(self, reward: Any) -> jax.Array:
+        """Υ⁽ⁱ⁾·reward for each basis: (S,) → (S, k)."""
+        reward = checks.finite_array("reward", reward)
+        checks.require_shape("reward", reward, (self.states,), "a reward per state of the bases")
+        return _apply(self, reward)
+
+    @abstractmethod
+    def _apply(self, reward: jax.Array) -> jax.Array: ...
+
+
+def random(problem: Problem, k: int = 5, seed: Any = 0) -> Bases:
+    """The paper's bases: U(0, 1) entries, normalised by row. Terminal states absorb.
+
+    Rows are drawn when they are used, so memory grows with S and not with S².
+    """
+    require_problem(problem)
+    if not checks.is_traced(seed):
+        seed = checks.seed_number("seed", seed)
+    return _Random(jnp.asarray(seed, jnp.uint32), problem.terminal, checks.whole_number("k", k))
+
+
+def from_matrices(matrices: Any) -> Bases:
+    """Bases from an array of shape (k, S, S) whose rows are distributions.
+
+    >>> from_matrices([[[1, 0], [0.5, 0.5]]]).apply([2, 4]).tolist()
+    [[2.0], [3.0]]
+    """
+    matrices = checks.finite_array("matrices", matrices)
+    shape = matrices.shape
+    if len(shape) != 3 or shape[1] != shape[2] or 0 in shape:
+        raise ValueError(f"matrices has shape {shape}; pass (k, S, S), a square matrix per basis")
+    if not checks.is_traced(matrices):
+        matrices = checks.distributions("matrices", matrices)
+    return _Matrices(matrices)
+
+
+def dual_features(bases: Bases, problem: Problem) -> jax.Array:
+    """The paper's Γ, (S, k), whose column i is Υ⁽ⁱ⁾Πr: what `dual_td` learns with."""
+    require_problem(problem)
+    if not isinstance(bases, Bases):
+        raise ValueError(
+            f"bases is a {type(bases).__name__}; pass dtd.bases.random(problem), "
+            "or dtd.bases.from_matrices(array)"
+        )
+    if bases.states != problem.states:
+        raise ValueError(
+            f"bases has {bases.states} states and the problem has {problem.states}; "
+            "build the bases for this problem"
+        )
+    return bases.apply(problem.expected_reward)
+
+
+@jax.jit
+def _apply(bases: Bases, reward: jax.Array) -> jax.Array:
+    return bases._apply(reward)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class _Matrices(Bases):
+    matrices: Any
+
+    @property
+    def states(self) -> int:
+        return self.matrices.shape[-1]
+
+    def _apply(self, reward: jax.Array) -> jax.Array:
+        return jnp.matmul(self.matrices, reward, precision="highest").T
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class _Random(Bases):
+    seed: jax.Array
+    terminal: Any
+    k: int = field(metadata={"static": True})
+
+    @property
+    def states(self) -> int:
+        return self.terminal.shape[-1]
+
+    def _apply(self, reward: jax.Array) -> jax.Array:
+        def one_state(state: jax.Array) -> jax.Array:
+            key = jax.random.fold_in(jax.random.key(self.seed), state)
+            # 24 explicit bits give the same entries in both precisions.
+            bits = jax.random.bits(key, (self.k, self.states), jnp.uint32)
+            entries = ((bits >> 8) + 1).astype(reward.dtype)
+            return ((entries / entries.sum(1, keepdims=True)) * reward).sum(1)
+
+        batch = min(max(_ENTRIES_AT_ONCE // (self.k * self.states), 1), self.states)
+        rows = jax.lax.map(one_state, jnp.arange(self.states), batch_size=batch)
+        return jnp.where(self.terminal[:, None], reward[:, None], rows)

@@ -1,0 +1,92 @@
+"""Checks on users' arguments. Each error names the argument, the place and the cure."""
+
+from collections.abc import Sequence
+from numbers import Real
+from typing import Any
+
+import jax
+import numpy as np
+
+LARGEST_COUNT = 2**31 - 1
+# Rounding each entry to float32 moves a row's sum by 1e-7, and normalising in float32 by more.
+ROW_SUM_TOLERANCE = 1e-5
+
+
+def is_traced(tree: Any) -> bool:
+    """Whether any number in `tree` is unknown until a JAX transformation runs."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def require(ok: Any, name: str, values: Any, cure: str) -> None:
+    """Refuse the first entry of `values` at which `ok` is false."""
+    if not np.all(ok):
+        place = np.unravel_index(np.argmin(ok), np.shape(ok))
+        raise ValueError(f"{_entry(name, place)} is {np.asarray(values)[place]:.10g}; {cure}")
+
+
+def real_array(name: str, value: Any) -> np.ndarray:
+    """A float64 copy of an array or of nested lists."""
+    try:
+        array = np.asarray(value)
+    except jax.errors.TracerArrayConversionError:
+        raise ValueError(f"{name} is traced; pass it outside jit, vmap and grad") from None
+    except ValueError:
+        raise ValueError(f"{name} has rows of different lengths; make it rectangular") from None
+    if not np.can_cast(array.dtype, np.float64, "same_kind"):
+        raise ValueError(f"{name} holds {array.dtype.name} values; pass real numbers")
+    return array.astype(np.float64)
+
+
+def require_finite(name: str, array: np.ndarray) -> None:
+    require(np.isfinite(array), name, array, "replace it with a finite number")
+
+
+def finite_array(name: str, value: Any) -> Any:
+    """`value` in float64, checked; traced numbers cannot be checked and pass through."""
+    if is_traced(value):
+        return jax.numpy.asarray(value, float)
+    array = real_array(name, value)
+    require_finite(name, array)
+    return array
+
+
+def require_shape(name: str, array: Any, shape: Sequence[int], meaning: str) -> None:
+    if np.shape(array) != tuple(shape):
+        raise ValueError(f"{name} has shape {np.shape(array)}; pass {tuple(shape)}, {meaning}")
+
+
+def distributions(name: str, array: np.ndarray, axis: int = -1) -> np.ndarray:
+    """`array` with the rounding removed from its sums along `axis`, which must be 1."""
+    require_finite(name, array)
+    require(array >= 0, name, array, "probabilities must not be negative")
+    sums = array.sum(axis, keepdims=True)
+    wrong = np.abs(sums - 1) > ROW_SUM_TOLERANCE
+    if wrong.any():
+        place: list[Any] = list(np.argwhere(wrong)[0])
+        total = sums[tuple(place)]
+        place[axis] = ":"
+        raise ValueError(
+            f"{_entry(name, place)} sums to {total:.8g}; make these probabilities sum to 1"
+        )
+    return array / sums
+
+
+def whole_number(name: str, value: Any, least: int = 1, most: int = LARGEST_COUNT) -> int:
+    """`value` as an int. A float such as 1e6 will do."""
+    if is_traced(value):
+        raise ValueError(f"{name} is traced; pass a Python int, or mark it static")
+    if isinstance(value, np.ndarray | jax.Array) and value.ndim == 0:
+        value = value.item()
+    number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else np.nan
+    if not (least <= number <= most and number.is_integer()):
+        raise ValueError(f"{name} is {value!r}; pass a whole number from {least} to {most}")
+    return int(number)
+
+
+def seed_number(name: str, value: Any) -> int:
+    """A seed that means the same with and without x64."""
+    return whole_number(name, value, least=0, most=2**32 - 1)
+
+
+def _entry(name: str, place: Sequence[Any]) -> str:
+    return f"{name}[{', '.join(map(str, place))}]" if len(place) else name

@@ -1,0 +1,58 @@
+"""What stays the same through a run: its learner, its setting, and the truth it is judged by."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from dualtd_jax.hyper import Hyper
+from dualtd_jax.learners.contract import Learner
+from dualtd_jax.sampling.transition import Transition
+
+DIVERGENCE_FACTOR = 1e6
+
+
+class Reference(NamedTuple):
+    """What an estimate is compared with."""
+
+    values: Any
+    weights: Any  # D
+    scale: Any  # the largest true value or reward; `Task.begin` adds the first estimate
+    floor: Any = 0.0  # the part of the error that `values` leaves out
+    features: Any = None  # in place of the learner's own, for reading its estimate
+
+
+class Task(NamedTuple):
+    learner: Learner
+    hyper: Hyper
+    reference: Any = None  # a Reference, where errors are wanted
+
+    def update(self, state: Any, step: Transition) -> Any:
+        moved = self.learner.update_unchecked(state, step, self.hyper)
+        return jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), moved, state)
+
+    def begin(self, state: Any) -> tuple[jax.Array, jax.Array]:
+        """The scale that a run from `state` is judged by, and its error before any learning."""
+        scale = jnp.maximum(self.reference.scale, self.learner.magnitude(state, self.hyper))
+        scale = jax.lax.stop_gradient(jnp.where(scale > 0, scale, 1))
+        return scale, self.with_scale(scale).error(state)
+
+    def with_scale(self, scale: jax.Array) -> "Task":
+        return self._replace(reference=self.reference._replace(scale=scale))
+
+    def error(self, state: Any) -> jax.Array:
+        """The D-weighted RMS error if the experiment ended now, or +inf if the run has diverged."""
+        learner, (values, weights, scale, floor, features) = self.learner, self.reference
+        reader = learner if features is None else learner.with_feature_table(features)
+        estimate = reader.values(learner.finalize(state), self.hyper)
+        if estimate.shape != values.shape:
+            raise ValueError(
+                f"learner.values returned shape {estimate.shape}; "
+                f"return {values.shape}, a value for each of the problem's states"
+            )
+        # In units of the scale, the squares cannot overflow before the run counts as diverged.
+        gaps = (estimate - values) * (1 / scale)
+        square = (weights * gaps * gaps).sum() + (floor / scale) ** 2
+        root = jnp.where(square == 0, 0, jnp.sqrt(jnp.where(square == 0, 1, square)))  # for grad
+        bounded = learner.magnitude(state, self.hyper) / scale <= DIVERGENCE_FACTOR
+        return jnp.where(bounded & jnp.isfinite(root), scale * root, jnp.inf)

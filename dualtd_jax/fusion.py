@@ -1,0 +1,78 @@
+"""Making XLA compile a loop for the CPU as one kernel.
+
+Left alone, XLA dispatches each operation of each step, which costs a hundred times the
+arithmetic. A call marked as small becomes a single native function instead.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.experimental.scheduling_groups import xla_metadata_call
+from jax.extend import core
+
+ELEMENTWISE = frozenset(
+    """abs add add_any and ceil clamp convert_element_type copy cos div eq exp expm1 floor ge gt
+    integer_pow is_finite le log log1p logistic lt max min mul ne neg not or pow rem round rsqrt
+    select_n shift_left shift_right_logical sign sin sqrt square stop_gradient sub tanh
+    xor""".split()  # noqa: SIM905
+)
+# With JAX 0.10, a sort, a scatter or a library call inside a kernel aborts the process.
+_FUSABLE = ELEMENTWISE | frozenset(
+    """broadcast_in_dim concatenate cond custom_jvp_call custom_vmap_call dot_general dynamic_slice
+    dynamic_update_slice gather iota jit pad reduce_and reduce_max reduce_min reduce_or reduce_sum
+    reshape rev scan slice split squeeze stack transpose unstack while xla_metadata_call
+    """.split()  # noqa: SIM905
+)
+
+
+def on_cpu() -> bool:
+    """Whether JAX puts new computations on the CPU."""
+    device = jax.config.jax_default_device or jax.default_backend()
+    return getattr(device, "platform", device) == "cpu"
+
+
+def one_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, compiled as one CPU kernel if all its operations allow that.
+
+    Wrap a loop's body as well as the loop: JAX 0.12 declines a body with many operations.
+    """
+
+    def call(*args: Any) -> Any:
+        traced = jax.jit(function)
+        if not _is_fusable(traced.trace(*args).jaxpr.jaxpr):
+            return traced(*args)
+        return xla_metadata_call(traced, xla_cpu_small_call="true", inlineable="false")(*args)
+
+    return call
+
+
+def materialize(array: jax.Array) -> jax.Array:
+    """Have XLA store `array`, where it would compute it again for every use.
+
+    JAX 0.10 drops `lax.optimization_barrier` before it decides that, but keeps a call.
+    """
+    return xla_metadata_call(_identity, inlineable="false")(array)
+
+
+def _identity(array: jax.Array) -> jax.Array:
+    return array
+
+
+def _is_fusable(jaxpr: core.Jaxpr) -> bool:
+    return all(
+        equation.primitive.name in _FUSABLE
+        and all(map(_is_fusable, core.jaxprs_in_params(equation.params)))
+        for equation in jaxpr.eqns
+    )
+
+
+@jax.custom_batching.custom_vmap
+def any_in_batch(flags: jax.Array) -> jax.Array:
+    """Whether any flag is set, across `vmap` too, so that a `cond` on it still skips work."""
+    return flags.any()
+
+
+@any_in_batch.def_vmap
+def _any_in_whole_batch(size: int, batched: Any, flags: jax.Array) -> tuple[jax.Array, bool]:
+    return any_in_batch(flags), False

@@ -1,0 +1,113 @@
+"""The numbers that a sweep varies."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from dualtd_jax import checks
+
+
+@jax.tree_util.register_pytree_node_class
+class Hyper:
+    """A learner's settings, as a pytree of numbers.
+
+    Args:
+      gamma: the discount γ, in [0, 1].
+      lam: the trace decay λ, in [0, 1]. A concrete 0 selects a step without traces.
+      step_size: the raw α, which the learner's schedule multiplies. Default: the learner's own.
+      **extra: whatever else a rule takes, read as attributes.
+
+    >>> Hyper(gamma=0.9, lam=0.5, beta=2.0).replace(step_size=0.1)
+    Hyper(gamma=0.9, lam=0.5, step_size=0.1, beta=2.0)
+    """
+
+    gamma: Any
+    lam: Any
+    step_size: Any
+
+    def __init__(self, gamma: Any, lam: Any = 0.0, step_size: Any = None, **extra: Any) -> None:
+        # None is let through so that a Hyper can describe the `in_axes` of `jax.vmap`.
+        for name, value in [("gamma", gamma), ("lam", lam)]:
+            if value is not None:
+                check_unit_interval(name, value)
+        if step_size is not None and not checks.is_traced(step_size):
+            if callable(step_size):
+                raise ValueError("step_size is a function; give it to the learner as schedule=")
+            size = checks.finite_array("step_size", step_size)
+            checks.require(size >= 0, "step_size", size, "pass 0 or more, or None for the default")
+        vars(self).update(gamma=gamma, lam=lam, step_size=step_size, **extra)
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"this Hyper has no {name!r}; pass it as Hyper(..., {name}=...)")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise AttributeError(f"a Hyper cannot be changed; use hyper.replace({name}=...)")
+
+    def __repr__(self) -> str:
+        return f"Hyper({', '.join(f'{name}={value}' for name, value in vars(self).items())})"
+
+    def replace(self, **changes: Any) -> "Hyper":
+        return Hyper(**vars(self) | changes)
+
+    @property
+    def traceless(self) -> bool:
+        """Whether λ is known to be 0 while JAX traces."""
+        return not checks.is_traced(self.lam) and not np.any(self.lam)
+
+    @classmethod
+    def unchecked(cls, **fields: Any) -> "Hyper":
+        hyper = object.__new__(cls)
+        vars(hyper).update(fields)
+        return hyper
+
+    def tree_flatten(self) -> tuple[list[Any], tuple[str, ...]]:
+        names = tuple(sorted(vars(self)))
+        return [getattr(self, name) for name in names], names
+
+    @classmethod
+    def tree_unflatten(cls, names: tuple[str, ...], values: list[Any]) -> "Hyper":
+        return cls.unchecked(**dict(zip(names, values, strict=True)))
+
+
+@jax.tree_util.register_pytree_node_class
+class TracelessHyper(Hyper):
+    """Settings whose λ=0 belongs to the pytree's structure, where `jit` cannot trace it."""
+
+    def tree_flatten(self) -> tuple[list[Any], tuple[str, ...]]:
+        names = tuple(sorted(vars(self).keys() - {"lam"}))
+        return [getattr(self, name) for name in names], names
+
+    @classmethod
+    def unchecked(cls, **fields: Any) -> Hyper:
+        return super().unchecked(**fields | {"lam": 0.0})
+
+
+def one_setting(hyper: Hyper) -> Hyper:
+    """One run's settings as arrays of one type, with a concrete λ=0 staying concrete under jit."""
+    if not isinstance(hyper, Hyper):
+        raise ValueError(f"hyper is a {type(hyper).__name__}; pass dtd.Hyper(gamma, lam, step_size)")
+    numbers = {name: getattr(hyper, name) for name in ("gamma", "lam", "step_size")}
+    for name, value in numbers.items():
+        checks.require_shape(name, value, (), "one number, and use sweep or jax.vmap for more")
+        if value is None and name != "step_size":
+            raise ValueError(f"{name} is None; pass a number from 0 to 1")
+    kind = TracelessHyper if hyper.traceless else Hyper
+    return kind.unchecked(**vars(hyper) | jax.tree.map(_as_float, numbers))
+
+
+def check_unit_interval(name: str, value: Any) -> None:
+    if not checks.is_traced(value):
+        array = checks.real_array(name, value)
+        checks.require((array >= 0) & (array <= 1), name, array, "pass a number from 0 to 1")
+
+
+def check_dual_discount(gamma: Any) -> None:
+    if not checks.is_traced(gamma):
+        cure = "the dual form is undefined there, so use gamma below 1 or a primal learner"
+        checks.require(np.asarray(gamma) < 1, "gamma", gamma, cure)
+
+
+def _as_float(value: Any) -> Any:
+    return (jnp if checks.is_traced(value) else np).asarray(value, jnp.result_type(float))

@@ -1,0 +1,152 @@
+"""What the engine asks of a learner."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from dualtd_jax.hyper import Hyper
+from dualtd_jax.sampling.transition import Transition
+
+STATIC = {"static": True}  # the metadata of a dataclass field that is structure, not numbers
+
+
+class Learner(ABC):
+    """Pure functions over an explicit state that has a field `weights`.
+
+    `init`, `update` and `values` are all that is required, and any object that has them will do.
+    The other methods let the engine check more and run faster.
+    """
+
+    @abstractmethod
+    def init(self) -> Any:
+        """The state before any learning."""
+
+    @abstractmethod
+    def update(self, state: Any, step: Transition, hyper: Hyper) -> Any:
+        """The state after one transition."""
+
+    @abstractmethod
+    def values(self, state: Any, hyper: Hyper) -> jax.Array:
+        """Every state's estimated value, (S,), on the scale of v."""
+
+    def value(self, state: Any, observation: Any, hyper: Hyper) -> jax.Array:
+        """One state's estimated value."""
+        return self.values(state, hyper)[observation]
+
+    def finalize(self, state: Any) -> Any:
+        """The state as the end of the experiment leaves it."""
+        return state
+
+    def state_count(self) -> int | None:
+        """How many states the learner can index, or None if it takes any observation."""
+        return None
+
+    def check(self, hyper: Hyper) -> None:  # noqa: B027
+        """Raise ValueError for settings that the learner cannot use."""
+
+    def on_states(self, states: int) -> "Learner":
+        """The learner, ready for observations that are the indices of this many states."""
+        return self
+
+    def init_for(self, observation: Any) -> Any:
+        """`init`, given an example of the observations to come."""
+        return self.init()
+
+    def update_unchecked(self, state: Any, step: Transition, hyper: Hyper) -> Any:
+        """`update` for arguments that were checked in bulk. Flags may be Python booleans."""
+        return self.update(state, step, hyper)
+
+    def magnitude(self, state: Any, hyper: Hyper) -> jax.Array:
+        """How large the estimate has grown, on the scale of v; not finite if a weight is not."""
+        largest = jnp.abs(self.values(state, hyper)).max()
+        return jnp.where(jnp.isfinite(state.weights).all(), largest, jnp.inf)
+
+    def uncompensated(self, state: Any) -> Any:
+        """`state` without its guard against float32 stalls, for runs that are safe from them."""
+        return state
+
+    def least_step_size(self, hyper: Hyper, steps: int, distribution: np.ndarray) -> float:
+        """The smallest α of a run that visits states by `distribution`. Zero if it is unknown."""
+        return 0.0
+
+    def feature_table(self) -> Any:
+        """Features (S, k) in whose span the values lie, or None."""
+        return None
+
+    def with_feature_table(self, features: Any) -> "Learner":
+        """The learner that reads the same weights out through other features."""
+        raise NotImplementedError("a learner with a feature_table needs with_feature_table too")
+
+
+def as_learner(learner: Any, name: str = "learner") -> Learner:
+    """`learner` with every method of `Learner`, as a pytree of arrays."""
+    leaves, structure = jax.tree.flatten(learner)
+    if isinstance(learner, Learner) and all(map(_is_number, leaves)):
+        return learner
+    for method in ("init", "update", "values"):
+        if not callable(getattr(learner, method, None)):
+            raise ValueError(
+                f"{name} is a {type(learner).__name__}, which has no method {method}; "
+                "pass a learner, such as dtd.td(features)"
+            )
+    # Python ints are sizes far more often than numbers to trace.
+    traced = [_is_number(leaf) and not isinstance(leaf, int) for leaf in leaves]
+    numbers = [leaf if keep else None for leaf, keep in zip(leaves, traced, strict=True)]
+    others = [None if keep else leaf for leaf, keep in zip(leaves, traced, strict=True)]
+    return _Adapted(numbers, _Static(structure, others))
+
+
+def _is_number(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array | np.ndarray | np.number | float | int)
+
+
+@dataclass(frozen=True)
+class _Static:
+    """The parts of a user's object that are not arrays. They need not be hashable."""
+
+    structure: Any
+    leaves: list[Any]
+
+    def _key(self) -> tuple[Any, ...]:
+        leaves = (leaf if isinstance(leaf, int | str) else id(leaf) for leaf in self.leaves)
+        return self.structure, *leaves
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Static) and self._key() == other._key()
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class _Adapted(Learner):
+    """A user's own object, which may be no pytree and may have only the required methods."""
+
+    numbers: list[Any]
+    static: _Static = field(metadata=STATIC)
+
+    @property
+    def _original(self) -> Any:
+        pairs = zip(self.numbers, self.static.leaves, strict=True)
+        return self.static.structure.unflatten(b if a is None else a for a, b in pairs)
+
+    def init(self) -> Any:
+        return self._original.init()
+
+    def update(self, state: Any, step: Transition, hyper: Hyper) -> Any:
+        return self._original.update(state, step, hyper)
+
+    def values(self, state: Any, hyper: Hyper) -> jax.Array:
+        return self._original.values(state, hyper)
+
+    def finalize(self, state: Any) -> Any:
+        return getattr(self._original, "finalize", super().finalize)(state)
+
+    def update_unchecked(self, state: Any, step: Transition, hyper: Hyper) -> Any:
+        # Arrays, because `~False` is −1.
+        return self.update(state, jax.tree.map(jnp.asarray, step), hyper)

@@ -1,0 +1,204 @@
+"""Learners with a weight per feature: the paper's GT(λ)v and GT(λ)M."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.tree_util import Partial
+
+from dualtd_jax import checks
+from dualtd_jax.hyper import Hyper, check_dual_discount
+from dualtd_jax.learners.contract import STATIC, Learner
+from dualtd_jax.learners.incremental import Incremental, LearnerState, Schedule, when
+from dualtd_jax.learners.options import shared_options
+from dualtd_jax.learners.projections import project_simplex
+from dualtd_jax.learners.rules import Rule
+from dualtd_jax.learners.step_sizes import NormalizedStep
+from dualtd_jax.learners.vectors import row
+from dualtd_jax.sampling.transition import Transition
+from dualtd_jax.sampling.validation import checked_entry
+
+
+def td(
+    features: Any,
+    *,
+    schedule: Schedule | None = None,
+    rule: Rule | None = None,
+    weights: Any = None,
+) -> "Linear":
+    """Learn w so that φw approximates v (equations 2 and 5).
+
+    Args:
+      features: φ, as (S, k) or as a JAX function from one observation to (k,).
+      schedule: an optax schedule, which multiplies the step size. It counts updates from 0.
+      rule: the update rule. Default: TD(λ).
+      weights: where to start, (k,). Default: 0.
+
+    >>> learner, hyper = td([[1.0], [2.0]]), Hyper(gamma=0.9, lam=0.5, step_size=0.5)
+    >>> state = learner.update(learner.init(), Transition(0, reward=1, next_state=1), hyper)
+    >>> learner.values(state, hyper).tolist()
+    [0.5, 1.0]
+    """
+    return Linear(*shared_options(weights, rule, schedule), _read_features(features))
+
+
+def dual_td(
+    features: Any,
+    project: str | int | None = "step",
+    *,
+    schedule: Schedule | None = None,
+    rule: Rule | None = None,
+    weights: Any = None,
+) -> "DualLinear":
+    """Learn w on the simplex so that Γw approximates (1−γ)v (equations 4 and 6).
+
+    Args:
+      features: Γ, from `dual_features` or as a function of one observation.
+      project: when to project onto the simplex: every "step", every so many steps, at the end of
+        each "episode", at the "end" of the experiment (in `finalize`), or never (None).
+
+    The weights start at 1/k. The other arguments are those of `td`.
+
+    >>> learner, hyper = dual_td([[1.0, 0.0]]), Hyper(gamma=0.5, step_size=1.0)
+    >>> learner.update(learner.init(), Transition(0, 1.5, 0), hyper).weights.tolist()
+    [0.75, 0.25]
+    """
+    if isinstance(project, str):
+        if project not in ("step", "episode", "end"):
+            raise ValueError(
+                f"project is {project!r}; pass 'step', 'episode', 'end', a number of steps or None"
+            )
+    elif project is not None:
+        project = checks.whole_number("project", project)
+    options = shared_options(weights, rule, schedule)
+    return DualLinear(*options, _read_features(features), project)
+
+
+def _read_features(features: Any) -> Any:
+    if callable(features):
+        return features if isinstance(features, Partial) else Partial(features)
+    features = checks.finite_array("features", features)
+    if features.ndim != 2 or 0 in features.shape:
+        raise ValueError(
+            f"features has shape {features.shape}; pass (S, k), a row of features per state"
+        )
+    return features
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, repr=False)
+class Linear(Incremental):
+    features: Any
+
+    _default_step = NormalizedStep()
+
+    def state_count(self) -> int | None:
+        return None if callable(self.features) else self.features.shape[-2]
+
+    def on_states(self, states: int) -> Learner:
+        if not callable(self.features):
+            return super().on_states(states)
+        table = jax.vmap(self._features)(jnp.arange(states))
+        return self.with_feature_table(_read_features(table))
+
+    def feature_table(self) -> Any:
+        return None if callable(self.features) else self.features
+
+    def with_feature_table(self, features: Any) -> Learner:
+        return replace(self, features=features)
+
+    def values(self, state: LearnerState, hyper: Hyper) -> jax.Array:
+        if callable(self.features):
+            raise ValueError(
+                "features is a function, so the learner has no list of states; "
+                "use learner.value(state, observation, hyper), with jax.vmap for many"
+            )
+        return self._read_out(self.features, state.weights, hyper)
+
+    def value(self, state: LearnerState, observation: Any, hyper: Hyper) -> jax.Array:
+        if callable(self.features):
+            return self._read_out(self._features(observation), state.weights, hyper)
+        return self._read_out(checked_entry(self.features, observation), state.weights, hyper)
+
+    def magnitude(self, state: LearnerState, hyper: Hyper) -> jax.Array:
+        return self._read_out(jnp.abs(self.features).max(0), self._largest_weights(state), hyper)
+
+    def _largest_weights(self, state: LearnerState) -> jax.Array:
+        return jnp.abs(state.weights)
+
+    def _read_out(self, features: Any, weights: jax.Array, hyper: Hyper) -> jax.Array:
+        return jnp.matmul(jnp.asarray(features, weights.dtype), weights, precision="highest")
+
+    def _default_weights(self, observation: Any) -> jax.Array:
+        if not callable(self.features):
+            return jnp.zeros(self.features.shape[-1])
+        if observation is None:
+            raise ValueError("features is a function; pass an example as init(observation=...)")
+        return jnp.zeros(jax.eval_shape(self._features, observation).shape)
+
+    def _features(self, observation: Any) -> jax.Array:
+        if not callable(self.features):
+            return row(jnp.asarray(self.features, float), observation)
+        features = jnp.asarray(self.features(observation), float)
+        if features.ndim != 1:
+            raise ValueError(f"features returned shape {features.shape}; return a vector, (k,)")
+        return features
+
+
+class Projections(NamedTuple):
+    """The dual learner's `state.extra`."""
+
+    peak: jax.Array  # the largest |w| that a projection has been given
+    steps_since: jax.Array
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, repr=False)
+class DualLinear(Linear):
+    project: str | int | None = field(metadata=STATIC)
+
+    def check(self, hyper: Hyper) -> None:
+        check_dual_discount(hyper.gamma)
+
+    def finalize(self, state: LearnerState) -> LearnerState:
+        return _projected(state) if self.project == "end" else state
+
+    def _largest_weights(self, state: LearnerState) -> jax.Array:
+        return jnp.maximum(jnp.abs(state.weights), state.extra.peak)
+
+    def _read_out(self, features: Any, weights: jax.Array, hyper: Hyper) -> jax.Array:
+        self.check(hyper)
+        return super()._read_out(features, weights, hyper) / (1 - hyper.gamma)
+
+    def _default_weights(self, observation: Any) -> jax.Array:
+        zeros = super()._default_weights(observation)
+        return zeros + 1 / len(zeros)
+
+    def _signal(self, step: Transition, hyper: Hyper) -> jax.Array:
+        return (1 - hyper.gamma) * step.reward
+
+    def _init_extra(self, weights: jax.Array) -> Projections:
+        return Projections(jnp.zeros((), weights.dtype), jnp.zeros((), jnp.int32))
+
+    def _after_step(self, state: LearnerState, step: Transition) -> LearnerState:
+        due: Any = self.project == "step"
+        if self.project == "episode":
+            due = step.terminated | step.truncated
+        elif isinstance(self.project, int):
+            since = when(step.valid, lambda since: since + 1, state.extra.steps_since)
+            due = since == self.project
+            state = state._replace(extra=state.extra._replace(steps_since=jnp.where(due, 0, since)))
+        return when(due & step.valid, _projected, state)
+
+
+def _projected(state: LearnerState) -> LearnerState:
+    weights = project_simplex(state.weights)
+    peak = jnp.maximum(state.extra.peak, jnp.abs(state.weights).max())
+    residue = state.residue
+    if residue is not None:
+        # The weights that stay positive should all move alike; any difference is rounding.
+        positive, moved = weights > 0, state.weights - weights
+        common = jnp.where(positive, moved, 0).sum() / positive.astype(weights.dtype).sum()
+        residue = jnp.where(positive, residue + (moved - common), 0)
+    return state._replace(weights=weights, residue=residue, extra=state.extra._replace(peak=peak))

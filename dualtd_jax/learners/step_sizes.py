@@ -1,0 +1,64 @@
+"""The step sizes that apply when none is given."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from dualtd_jax.checks import LARGEST_COUNT
+from dualtd_jax.learners.rules import Increment
+from dualtd_jax.learners.vectors import Sparse, row, with_row
+
+
+def count_up(count: jax.Array) -> jax.Array:
+    """`count + 1`, stopping at the largest int32: wrapping would make step sizes negative."""
+    return jnp.minimum(count, LARGEST_COUNT - 1) + 1
+
+
+class NormalizedStep:
+    """For features: α = 0.1/E‖f‖² · 1000/(1000 + t), with a running mean for E‖f‖²."""
+
+    def init(self, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return jnp.zeros((), jnp.int32), jnp.zeros((), weights.dtype)
+
+    def scale(self, increment: Increment, statistics: Any, features: Any) -> tuple[Increment, Any]:
+        count, mean_square = statistics
+        time = count.astype(mean_square.dtype)
+        mean_square += ((features * features).sum() - mean_square) / (time + 1)
+        # While every feature has been zero, so is the increment.
+        size = self._size(time, jnp.where(mean_square > 0, mean_square, 1))
+        return increment._replace(error=size * increment.error), (count_up(count), mean_square)
+
+    def least(self, steps: int, distribution: np.ndarray, features: Any) -> float:
+        return self._size(steps, distribution @ np.square(features).sum(1) or 1)
+
+    def _size(self, time: Any, mean_square: Any) -> Any:
+        return 100 / (mean_square * (1000 + time))
+
+
+class VisitStep:
+    """For tables: each state's own α = 10/(10 + its earlier visits)."""
+
+    def init(self, weights: jax.Array) -> jax.Array:
+        return jnp.zeros(len(weights), jnp.int32)
+
+    def scale(self, increment: Increment, visits: Any, features: Any) -> tuple[Increment, Any]:
+        direction, dtype = increment.direction, increment.error.dtype
+        if isinstance(direction, Sparse):
+            entries = tuple(
+                (index, value * self._size(row(visits, index).astype(dtype)))
+                for index, value in direction.entries
+            )
+            direction = Sparse(direction.size, entries)
+        else:
+            direction = direction * self._size(visits.astype(dtype))
+        ((visited, _),) = features.entries
+        visits = with_row(visits, visited, count_up(row(visits, visited)))
+        return increment._replace(direction=direction), visits
+
+    def least(self, steps: int, distribution: np.ndarray, features: Any) -> float:
+        return self._size(steps * distribution.max())
+
+    def _size(self, visits: Any) -> Any:
+        return 10 / (10 + visits)

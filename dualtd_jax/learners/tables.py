@@ -1,0 +1,159 @@
+"""Learners with a row per state: the paper's Ov and OM."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from dualtd_jax import checks
+from dualtd_jax.hyper import Hyper, check_dual_discount
+from dualtd_jax.learners.contract import STATIC
+from dualtd_jax.learners.incremental import Incremental, LearnerState, Schedule, when
+from dualtd_jax.learners.options import shared_options
+from dualtd_jax.learners.rules import Rule
+from dualtd_jax.learners.step_sizes import VisitStep
+from dualtd_jax.learners.vectors import Sparse, row, with_row
+from dualtd_jax.problems import Problem
+from dualtd_jax.sampling.transition import Transition
+from dualtd_jax.sampling.validation import checked_entry
+
+MOST_DUAL_STATES = 30_000  # M then takes 3.6 GB in float32
+
+
+def tabular_td(
+    problem: Problem | int,
+    *,
+    schedule: Schedule | None = None,
+    rule: Rule | None = None,
+    weights: Any = None,
+) -> "ValueTable":
+    """Learn v, a value per state (equation 1, with traces when λ > 0).
+
+    Args:
+      problem: a problem, or its number of states.
+      schedule: an optax schedule, which multiplies the step size. It counts updates from 0.
+      rule: the update rule. Default: TD(λ).
+      weights: where to start, (S,). Default: 0.
+
+    >>> learner, hyper = tabular_td(2), Hyper(gamma=0.9, step_size=0.5)
+    >>> state = learner.update(learner.init(), Transition(0, reward=1, next_state=1), hyper)
+    >>> learner.values(state, hyper).tolist()
+    [0.5, 0.0]
+    """
+    return ValueTable(*shared_options(weights, rule, schedule), _state_count(problem))
+
+
+def dual_tabular_td(
+    problem: Problem | int,
+    *,
+    schedule: Schedule | None = None,
+    rule: Rule | None = None,
+    weights: Any = None,
+) -> "OccupancyTable":
+    """Learn M, a distribution of discounted visits per state (equation 3).
+
+    Its values are MΠr/(1−γ). A problem supplies Πr; given only a number of states, the learner
+    averages the rewards that it sees. M starts uniform, with terminal states absorbing. The
+    other arguments are those of `tabular_td`.
+
+    >>> learner, hyper = dual_tabular_td(2), Hyper(gamma=0.5, step_size=1.0)
+    >>> state = learner.update(learner.init(), Transition(0, reward=1, next_state=1), hyper)
+    >>> state.weights.tolist()
+    [[0.75, 0.25], [0.5, 0.5]]
+    """
+    options = shared_options(weights, rule, schedule)
+    states = _state_count(problem)
+    if states > MOST_DUAL_STATES:
+        raise ValueError(
+            f"problem has {states:,} states, and M would have the square of that; "
+            f"use dual_td or tabular_td above {MOST_DUAL_STATES:,}"
+        )
+    if isinstance(problem, Problem):
+        return OccupancyTable(*options, states, problem.expected_reward, problem.terminal)
+    return OccupancyTable(*options, states, None, None)
+
+
+def _state_count(problem: Problem | int) -> int:
+    if isinstance(problem, Problem):
+        return problem.states
+    return checks.whole_number("the number of states", problem)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, repr=False)
+class ValueTable(Incremental):
+    states: int = field(metadata=STATIC)
+
+    _default_step = VisitStep()
+
+    def state_count(self) -> int:
+        return self.states
+
+    def values(self, state: LearnerState, hyper: Hyper) -> jax.Array:
+        return self._read_out(state.weights, state, hyper)
+
+    def value(self, state: LearnerState, observation: Any, hyper: Hyper) -> jax.Array:
+        return self._read_out(checked_entry(state.weights, observation), state, hyper)
+
+    def magnitude(self, state: LearnerState, hyper: Hyper) -> jax.Array:
+        # A weight that is not finite makes its row's value so too.
+        return jnp.abs(self.values(state, hyper)).max()
+
+    def _read_out(self, rows: jax.Array, state: LearnerState, hyper: Hyper) -> jax.Array:
+        return rows
+
+    def _default_weights(self, observation: Any) -> jax.Array:
+        return jnp.zeros(self.states)
+
+    def _features(self, observation: Any) -> Sparse:
+        return Sparse.unit(self.states, observation)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, repr=False)
+class OccupancyTable(ValueTable):
+    """Without a problem, `state.extra` holds each state's mean reward and its total weight."""
+
+    expected_reward: Any
+    terminal: Any
+
+    def check(self, hyper: Hyper) -> None:
+        check_dual_discount(hyper.gamma)
+
+    def _read_out(self, rows: jax.Array, state: LearnerState, hyper: Hyper) -> jax.Array:
+        self.check(hyper)
+        reward = state.extra[0] if self.expected_reward is None else self.expected_reward
+        total = jnp.matmul(rows, jnp.asarray(reward, rows.dtype), precision="highest")
+        return total / (1 - hyper.gamma)
+
+    def _default_weights(self, observation: Any) -> jax.Array:
+        absorbing = False if self.terminal is None else self.terminal[:, None]
+        return jnp.where(absorbing, jnp.eye(self.states), 1 / self.states)
+
+    def _signal(self, step: Transition, hyper: Hyper) -> jax.Array:
+        # The terminal state's row is e_T, so a step that does not bootstrap still adds γe_T.
+        visit = ((1 - hyper.gamma) * self._features(step.state)).dense()
+        end = hyper.gamma * self._features(step.next_state)
+        return when(step.terminated, lambda visit: visit + end, visit)
+
+    def _init_extra(self, weights: jax.Array) -> Any:
+        if self.expected_reward is None:
+            return jnp.zeros(self.states), jnp.zeros(self.states)
+        return None
+
+    def _after_step(self, state: LearnerState, step: Transition) -> LearnerState:
+        if self.expected_reward is not None:
+            return state
+
+        def average(sums: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            mean, total = sums[0], sums[1] + step.ratio
+            return mean + step.ratio / jnp.where(total > 0, total, 1) * (step.reward - mean), total
+
+        def absorb(_: jax.Array) -> jax.Array:
+            return self._features(step.next_state).dense().astype(state.weights.dtype)
+
+        sums = when(step.valid, average, tuple(row(table, step.state) for table in state.extra))
+        extra = jax.tree.map(lambda table, new: with_row(table, step.state, new), state.extra, sums)
+        end_row = when(step.valid & step.terminated, absorb, row(state.weights, step.next_state))
+        return state._replace(weights=with_row(state.weights, step.next_state, end_row), extra=extra)

@@ -1,0 +1,73 @@
+"""Feature vectors, dense or sparse, so that one rule serves features and tables alike."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+
+@dataclass(frozen=True)
+class Sparse:
+    """A vector with a few non-zero entries: a table's features.
+
+    It can be scaled, added and subtracted. Adding an array makes it an array.
+    """
+
+    size: int
+    entries: tuple[tuple[Any, Any], ...]  # (index, coefficient); equal indices add up
+
+    __array_ufunc__ = None  # NumPy scalars then defer to the methods below
+
+    @classmethod
+    def unit(cls, size: int, index: Any) -> "Sparse":
+        return cls(size, ((index, 1.0),))
+
+    def dense(self) -> jax.Array:
+        positions = jnp.arange(self.size, dtype=jnp.int32)
+        first, *rest = (jnp.where(positions == index, value, 0) for index, value in self.entries)
+        return sum(rest, first)
+
+    def __mul__(self, factor: Any) -> "Sparse | jax.Array":
+        if jnp.ndim(factor):
+            return self.dense() * factor
+        return Sparse(self.size, tuple((index, value * factor) for index, value in self.entries))
+
+    def __add__(self, other: "Sparse | jax.Array") -> "Sparse | jax.Array":
+        if isinstance(other, Sparse):
+            return Sparse(self.size, self.entries + other.entries)
+        return self.dense() + other
+
+    def __neg__(self) -> "Sparse | jax.Array":
+        return self * -1.0
+
+    def __sub__(self, other: "Sparse | jax.Array") -> "Sparse | jax.Array":
+        return self + -other
+
+    def __rsub__(self, other: jax.Array) -> "Sparse | jax.Array":
+        return -self + other
+
+    __radd__, __rmul__ = __add__, __mul__
+
+
+Vector = Sparse | jax.Array
+
+
+def dot(features: Vector, weights: jax.Array) -> jax.Array:
+    """Σᵢ features[i] · weights[i]: a number, or a row when the weights are a matrix."""
+    if isinstance(features, Sparse):
+        first, *rest = (value * row(weights, index) for index, value in features.entries)
+        return sum(rest, first)
+    # A GPU would round a batched matrix product to TF32.
+    return (features.reshape(-1, *[1] * (weights.ndim - 1)) * weights).sum(0)
+
+
+def row(table: jax.Array, index: Any) -> jax.Array:
+    """`table[index]`, for an index that is known to be in range."""
+    return lax.dynamic_index_in_dim(table, index, keepdims=False, allow_negative_indices=False)
+
+
+def with_row(table: jax.Array, index: Any, value: Any) -> jax.Array:
+    """`table.at[index].set(value)`, for an index that is known to be in range."""
+    return lax.dynamic_update_index_in_dim(table, value, index, 0, allow_negative_indices=False)

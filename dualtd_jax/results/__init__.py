@@ -1,0 +1,1 @@
+"""A sweep's results: collecting, summarising, storing and drawing them."""

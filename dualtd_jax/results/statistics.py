@@ -1,0 +1,24 @@
+"""Summaries over seeds that never hide a diverged run."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+if TYPE_CHECKING:
+    import xarray
+
+
+def mean_interval(errors: "xarray.DataArray", confidence: float = 0.95) -> "xarray.Dataset":
+    """The `mean` over seeds, and the `low` and `high` ends of its Student's t interval.
+
+    If any seed has diverged all three are +inf. With one seed the ends are NaN.
+    """
+    from scipy.special import stdtrit  # slow to import
+
+    if not 0 < confidence < 1:
+        raise ValueError(f"confidence is {confidence}; pass a number between 0 and 1, such as 0.95")
+    errors, seeds = errors.astype(np.float64), errors.sizes["seed"]
+    mean = errors.mean("seed", skipna=False)
+    spread = errors.std("seed", skipna=False, ddof=min(seeds - 1, 1)).where(np.isfinite(mean), 0)
+    half_width = stdtrit(seeds - 1, (1 + confidence) / 2) * spread / np.sqrt(seeds)
+    return mean.to_dataset(name="mean").assign(low=mean - half_width, high=mean + half_width)

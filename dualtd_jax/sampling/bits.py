@@ -1,0 +1,33 @@
+"""Random words as a function of a key and a counter."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+_ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
+_PARITY = np.uint32(0x1BD11BDA)
+
+Words = tuple[jax.Array, jax.Array]
+
+
+def key_words(key: jax.Array) -> jax.Array:
+    """Two uint32 words from a JAX key of any kind."""
+    return jax.random.bits(key, (2,), jnp.uint32)
+
+
+def threefry(key: Words, counter: Words) -> Words:
+    """Threefry-2x32 with 20 rounds (Salmon et al. 2011), the generator behind `jax.random`.
+
+    On the CPU, JAX's own loops over the rounds in memory; unrolled, they stay in registers.
+    """
+    schedule = (*key, key[0] ^ key[1] ^ _PARITY)
+    left, right = counter[0] + schedule[0], counter[1] + schedule[1]
+    for finished in range(1, 21):
+        rotation = _ROTATIONS[(finished - 1) % 8]
+        left = left + right
+        right = (right << rotation | right >> (32 - rotation)) ^ left
+        if finished % 4 == 0:
+            injection = finished // 4
+            left = left + schedule[injection % 3]
+            right = right + schedule[(injection + 1) % 3] + injection
+    return left, right

@@ -1,0 +1,158 @@
+"""A run as one stream of steps that restarts itself, drawn a block at a time.
+
+A step's random words depend only on the key and the step's number, so a trajectory is the same
+whatever the block size, the precision, the device and the other streams drawn beside it.
+"""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from dualtd_jax import checks
+from dualtd_jax.fusion import any_in_batch, on_cpu, one_kernel
+from dualtd_jax.problems.alias import lookup
+from dualtd_jax.problems.problem import Problem, require_problem
+from dualtd_jax.sampling.bits import Words, key_words, threefry
+from dualtd_jax.sampling.budget import Budget
+from dualtd_jax.sampling.transition import Transition
+
+MOST_SAMPLED_STEPS = 2**29
+
+# The top bits of the counter say what its words are for, so that no two uses share any.
+_RESTART, _FIRST_START = np.uint32(1 << 31), np.uint32(1 << 30)
+
+
+class Stream(NamedTuple):
+    """Where some runs stand. Every field but the last is (runs,)."""
+
+    key: Words
+    handle: jax.Array  # the current state's row in the problem's sampler
+    age: jax.Array  # steps taken in this episode
+    records: jax.Array  # errors that have come due
+    blocks: jax.Array  # blocks drawn so far
+
+
+class Block(NamedTuple):
+    """The next steps of some runs, along the first axis of every field."""
+
+    codes: jax.Array  # (runs, size): the outcome, with its bits inverted if the episode ends
+    due: jax.Array  # (runs, size): whether an error is recorded after the step
+    length: jax.Array  # the steps after this many are padding
+    first_record: jax.Array
+
+
+def sample(
+    problem: Problem,
+    key: jax.Array,
+    episodes: int | None = None,
+    max_steps: int = 1000,
+    *,
+    total_steps: int | None = None,
+) -> Transition:
+    """The transitions that `simulate` learns from with the same key.
+
+    Fields have shape (episodes * max_steps,), or (total_steps,). Episodes follow one another
+    without gaps; if they end early, the rest is padding, with `valid` false.
+
+    >>> from dualtd_jax.problems import random_mdp
+    >>> steps = sample(random_mdp(), jax.random.key(0), episodes=2, max_steps=3)
+    >>> steps.truncated.tolist()
+    [False, False, True, False, False, True]
+    """
+    require_problem(problem)
+    budget = Budget.of(episodes, total_steps, max_steps)
+    if budget.most_steps > MOST_SAMPLED_STEPS:
+        raise ValueError(
+            f"episodes × max_steps or total_steps is {budget.most_steps:,}; sample at most "
+            f"{MOST_SAMPLED_STEPS:,} steps, or use simulate, which does not keep them"
+        )
+    return _sample(problem, one_key(key), budget)
+
+
+def one_key(key: Any) -> jax.Array:
+    """The words of a single JAX key, (2,)."""
+    dtype, shape = getattr(key, "dtype", None), np.shape(key)
+    typed = dtype is not None and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
+    if not (shape == () if typed else dtype == np.uint32 and len(shape) == 1):
+        raise ValueError(
+            f"key is a {type(key).__name__} of shape {shape}; pass one key, "
+            "jax.random.key(seed), and use jax.vmap for more"
+        )
+    return key_words(key)
+
+
+@partial(jax.jit, static_argnames="budget")
+def _sample(problem: Problem, key: jax.Array, budget: Budget) -> Transition:
+    _, blocks = lax.scan(
+        lambda stream, _: next_block(problem, stream, budget, fused=False),
+        start(problem, key[None]),
+        length=budget.most_blocks,
+    )
+    steps = decode(problem, blocks.codes.reshape(-1)[: budget.most_steps])
+    valid = jnp.arange(budget.most_steps, dtype=jnp.int32) < blocks.length.sum(dtype=jnp.int32)
+    return jax.tree.map(lambda field: jnp.where(valid, field, jnp.zeros_like(field)), steps)
+
+
+def start(problem: Problem, keys: jax.Array) -> Stream:
+    """A stream for each row of key words, (runs, 2)."""
+    key, zeros = (keys[:, 0], keys[:, 1]), jnp.zeros(len(keys), jnp.int32)
+    handle = _draw_start(problem, threefry(key, (_FIRST_START, np.uint32(0))))
+    return Stream(key, handle, zeros, zeros, jnp.zeros((), jnp.uint32))
+
+
+def next_block(problem: Problem, stream: Stream, budget: Budget, fused: bool) -> tuple[Stream, Block]:
+    """Walk all the runs together: one chain alone would wait on memory at every step."""
+    size = budget.block_size  # a power of two, so that a block shares its counter's high word
+    high = stream.blocks >> (33 - size.bit_length())
+    lows = stream.blocks * size + jnp.arange(size, dtype=jnp.uint32)
+    words = threefry((stream.key[0][None], stream.key[1][None]), (high, lows[:, None]))
+    sampler = problem.outcome_sampler
+
+    def step(position: Any, draws: Any) -> tuple[Any, jax.Array]:
+        (handle, age, records, length), (low, words) = position, draws
+        outcome = sampler.draw(handle, words)
+        handle = lookup(sampler.handles, lookup(problem.outcomes.next_state, outcome))
+        ended = (handle == 0) | (age == budget.max_steps - 1)
+
+        def restart() -> jax.Array:
+            words = threefry(stream.key, (high | _RESTART, low))
+            return jnp.where(ended, _draw_start(problem, words), handle)
+
+        valid = records < budget.records
+        position = (
+            lax.cond(any_in_batch(ended), restart, lambda: handle),
+            jnp.where(ended, 0, age + 1),
+            records + (valid & budget.is_due(ended, low)).astype(jnp.int32),
+            length + valid.astype(jnp.int32),
+        )
+        return position, jnp.where(ended, ~outcome, outcome)
+
+    kernel = one_kernel if fused else lambda function: function
+    position = (stream.handle, stream.age, stream.records, jnp.zeros_like(stream.age))
+    position, codes = kernel(partial(lax.scan, kernel(step)))(position, (lows, words))
+    handle, age, records, length = position
+    due = jnp.broadcast_to(budget.is_due(codes.T < 0, lows[None]), codes.T.shape)
+    block = Block(codes.T, due, length, stream.records)
+    return Stream(stream.key, handle, age, records, stream.blocks + 1), block
+
+
+def decode(problem: Problem, codes: jax.Array) -> Transition:
+    """The transitions that a block's codes stand for."""
+    ended = codes < 0
+    outcome = jnp.where(ended, ~codes, codes)
+    state, action, next_state, _, reward, terminated = (
+        lookup(field, outcome) for field in problem.outcomes
+    )
+    ratio: Any = 1.0
+    if problem.behavior is not None:
+        ratio = lookup(problem.policy, state, action) / lookup(problem.behavior, state, action)
+    return Transition(state, reward, next_state, terminated, ended & ~terminated, action, None, ratio)
+
+
+def _draw_start(problem: Problem, words: Words) -> jax.Array:
+    state = problem.start_sampler.draw(problem.start_sampler.handles[0], words)
+    return lookup(problem.outcome_sampler.handles, state)

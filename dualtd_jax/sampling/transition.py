@@ -1,0 +1,29 @@
+"""One step of experience."""
+
+from typing import Any, NamedTuple
+
+
+class Transition(NamedTuple):
+    """One step, or many along a leading axis.
+
+    Attributes:
+      state: a state's index, or any observation that function features take.
+      reward: the reward of the step.
+      next_state: where the step led, before any restart.
+      terminated: the episode ended and nothing follows, so the step does not bootstrap.
+      truncated: the episode was cut off. The step bootstraps, then the trace is cleared.
+      action: the action taken, for rules that use it.
+      next_action: the action taken next, for rules that use it.
+      ratio: the importance ratio π(a|s) / μ(a|s).
+      valid: a step that is not valid is padding and does nothing.
+    """
+
+    state: Any
+    reward: Any
+    next_state: Any
+    terminated: Any = False
+    truncated: Any = False
+    action: Any = None
+    next_action: Any = None
+    ratio: Any = 1.0
+    valid: Any = True

@@ -1,0 +1,97 @@
+"""Checks on transitions that come from outside. JAX would clamp a bad index silently."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from dualtd_jax import checks
+from dualtd_jax.sampling.transition import Transition
+
+
+def checked_log(steps: Transition, states: int | None) -> tuple[Transition, int]:
+    """Many steps, checked and as arrays, and their number."""
+    if not isinstance(steps, Transition):
+        raise ValueError(f"steps is a {type(steps).__name__}; pass one dtd.Transition of arrays")
+    steps = Transition(*(np.asarray(x) if isinstance(x, list | range) else x for x in steps))
+    fields = [x for x in jax.tree.leaves(steps) if np.ndim(x)]
+    if not fields:
+        raise ValueError("steps holds a single step; pass arrays, or use learner.update")
+    count = len(fields[0])
+    steps = checked_steps(steps, states, (count,))
+    for name, field in steps._asdict().items():
+        for leaf in jax.tree.leaves(field):
+            if np.ndim(leaf) and len(leaf) != count:
+                raise ValueError(f"{name} has {len(leaf)} entries; pass {count}, one per step")
+    steps = steps._replace(reward=jnp.broadcast_to(steps.reward, (count,)))
+    return jax.tree.map(jnp.asarray, steps), count
+
+
+def checked_steps(steps: Transition, states: int | None, shape: tuple[int, ...] = ()) -> Transition:
+    """`steps` with fields of the right types, each a single number or of `shape`.
+
+    Concrete mistakes raise. A traced state out of range cannot, so its step's ratio becomes NaN.
+    Padding is not checked, and its numbers are replaced by harmless ones.
+    """
+    valid = _flag("valid", steps.valid, shape, True)
+    steps = steps._replace(
+        valid=valid,
+        terminated=_flag("terminated", steps.terminated, shape, valid),
+        truncated=_flag("truncated", steps.truncated, shape, valid),
+        reward=_numbers("reward", steps.reward, shape, valid),
+        ratio=_numbers("ratio", steps.ratio, shape, valid),
+    )
+    if not checks.is_traced(steps.ratio):
+        checks.require(steps.ratio >= 0, "ratio", steps.ratio, "π/μ must not be negative")
+    if states is None:
+        return steps
+
+    for name in ("state", "next_state"):
+        index = _numbers(name, getattr(steps, name), shape, valid, dtype=None)
+        index, in_range = _index(name, index, states)
+        steps = steps._replace(**{name: index})
+        if checks.is_traced(in_range):
+            steps = steps._replace(ratio=jnp.where(in_range, steps.ratio, jnp.nan))
+    return steps
+
+
+def checked_entry(table: Any, observation: Any) -> jax.Array:
+    """A state's row of `table`, or NaN for a traced state that is out of range."""
+    index, in_range = _index("observation", observation, len(table))
+    entry = jnp.asarray(table)[index]
+    return jnp.where(jnp.reshape(in_range, index.shape + (1,) * (table.ndim - 1)), entry, jnp.nan)
+
+
+def _index(name: str, value: Any, states: int) -> tuple[Any, Any]:
+    """`value` as int32, and whether it is a state."""
+    traced = checks.is_traced(value)
+    value = value if traced else checks.real_array(name, value)
+    in_range = (value >= 0) & (value < states) & (value == value.round())
+    if not traced:
+        checks.require(in_range, name, value, f"states are whole numbers from 0 to {states - 1}")
+    return value.astype(np.int32), in_range
+
+
+def _flag(name: str, value: Any, shape: tuple[int, ...], valid: Any) -> Any:
+    if isinstance(value, bool):
+        return value
+    flags = _numbers(name, value, shape, valid, dtype=None)
+    if not checks.is_traced(flags):
+        checks.require((flags == 0) | (flags == 1), name, flags, "pass True or False")
+    return flags.astype(bool)
+
+
+def _numbers(name: str, value: Any, shape: tuple[int, ...], valid: Any, dtype: Any = float) -> Any:
+    array = jnp.asarray(value) if checks.is_traced(value) else checks.real_array(name, value)
+    if array.shape not in ((), shape):
+        meaning = "an entry per step" if shape else "one step, and use learn for many"
+        checks.require_shape(name, array, shape, meaning)
+    if checks.is_traced((array, valid)):
+        if not checks.is_traced(array) and not array.ndim:
+            return _numbers(name, array, shape, True, dtype)
+        array = jnp.asarray(array, dtype)
+        return jnp.where(valid, array, jnp.zeros_like(array))
+    array = np.where(np.any(valid) if not array.ndim else valid, array, 0)
+    checks.require_finite(name, array)
+    return array if dtype is None else array.astype(jnp.result_type(dtype))
