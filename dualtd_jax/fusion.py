@@ -5,6 +5,7 @@ arithmetic. A call marked as small becomes a single native function instead.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -14,16 +15,17 @@ from jax.extend import core
 ELEMENTWISE = frozenset(
     """abs add add_any and ceil clamp convert_element_type copy cos div eq exp expm1 floor ge gt
     integer_pow is_finite le log log1p logistic lt max min mul ne neg not or pow rem round rsqrt
-    select_n shift_left shift_right_logical sign sin sqrt square stop_gradient sub tanh
-    xor""".split()  # noqa: SIM905
+    select_n shift_left shift_right_arithmetic shift_right_logical sign sin sqrt square
+    stop_gradient sub tanh xor""".split()  # noqa: SIM905
 )
 # With JAX 0.10, a sort, a scatter or a library call inside a kernel aborts the process.
 _FUSABLE = ELEMENTWISE | frozenset(
     """broadcast_in_dim concatenate cond custom_jvp_call custom_vmap_call dot_general dynamic_slice
-    dynamic_update_slice gather iota jit pad reduce_and reduce_max reduce_min reduce_or reduce_sum
+    dynamic_update_slice gather iota jit optimization_barrier pad reduce_and reduce_max reduce_min reduce_or reduce_sum
     reshape rev scan slice split squeeze stack transpose unstack while xla_metadata_call
     """.split()  # noqa: SIM905
 )
+LARGEST_REDUCTION = 2048  # XLA hands much larger ones to a library
 
 
 def on_cpu() -> bool:
@@ -39,10 +41,16 @@ def one_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     """
 
     def call(*args: Any) -> Any:
-        traced = jax.jit(function)
-        if not _is_fusable(traced.trace(*args).jaxpr.jaxpr):
-            return traced(*args)
-        return xla_metadata_call(traced, xla_cpu_small_call="true", inlineable="false")(*args)
+        closed, result = jax.make_jaxpr(function, return_shape=True)(*args)
+        run = partial(jax.core.eval_jaxpr, closed.jaxpr)
+        operands = list(closed.consts), *jax.tree.leaves(args)
+        if _is_fusable(closed.jaxpr):
+            # JAX 0.10 aborts on a kernel with an unused argument. The inner call uses them all,
+            # and the barrier keeps XLA from replacing one with a constant.
+            run = xla_metadata_call(run, inlineable="false")
+            run = xla_metadata_call(run, xla_cpu_small_call="true", inlineable="false")
+            operands = jax.lax.optimization_barrier(operands)
+        return jax.tree.structure(result).unflatten(run(*operands))
 
     return call
 
@@ -62,9 +70,17 @@ def _identity(array: jax.Array) -> jax.Array:
 def _is_fusable(jaxpr: core.Jaxpr) -> bool:
     return all(
         equation.primitive.name in _FUSABLE
+        and not _goes_to_library(equation)
         and all(map(_is_fusable, core.jaxprs_in_params(equation.params)))
         for equation in jaxpr.eqns
     )
+
+
+def _goes_to_library(equation: core.JaxprEqn) -> bool:
+    operands: list[Any] = [atom.aval for atom in equation.invars]
+    if equation.primitive.name == "dot_general":
+        return min(operand.ndim for operand in operands) > 1
+    return equation.primitive.name.startswith("reduce_") and operands[0].size > LARGEST_REDUCTION
 
 
 @jax.custom_batching.custom_vmap

@@ -15,16 +15,17 @@ from dualtd_jax.engine.task import Task
 from dualtd_jax.fusion import any_in_batch, one_kernel
 from dualtd_jax.hyper import Hyper
 from dualtd_jax.learners.contract import Learner
-from dualtd_jax.learners.vectors import row
+from dualtd_jax.learners.vectors import row, with_row
 from dualtd_jax.problems import Problem
+from dualtd_jax.sampling.budget import Budget
 from dualtd_jax.sampling.stream import Block, decode
 from dualtd_jax.sampling.transition import Transition
 
 
-def by_scan(problem: Problem, task: Task, state: Any, errors: jax.Array, block: Block) -> Any:
+def by_scan(problem: Problem, budget: Budget, task: Task, state: Any, errors: jax.Array, block: Block) -> Any:
     """One run's state and errors, (records,), after its row of a block."""
     valid = jnp.arange(len(block.codes), dtype=jnp.int32) < block.length
-    due = block.due & valid
+    due = block.due(budget) & valid
 
     def step(state: Any, inputs: Any) -> tuple[Any, jax.Array]:
         code, valid, due = inputs
@@ -37,13 +38,22 @@ def by_scan(problem: Problem, task: Task, state: Any, errors: jax.Array, block: 
     return state, errors.at[slots].set(found, mode="drop")
 
 
-def by_segments(problem: Problem, task: Task, states: Any, errors: jax.Array, block: Block) -> Any:
+def by_segments(problem: Problem, budget: Budget, task: Task, states: Any, errors: jax.Array, block: Block) -> Any:
     """The states (runs, ..., *lanes) and errors (runs, records, *lanes) after a block."""
     rank = errors.ndim - 2
 
     def one_seed(seed: jax.Array, carry: Any) -> Any:
         states, errors = carry
-        codes, due, length, first_record = (row(field, seed) for field in block)
+        own = Block(*(row(field, seed) for field in block))
+        codes, due = own.codes, own.due(budget)
+
+        # Looked up in bulk, the fields that every rule reads miss the cache side by side.
+        steps = decode(problem, codes)
+        common = {name: getattr(steps, name) for name in ("state", "reward", "next_state")}
+
+        def step_at(time: jax.Array) -> Transition:
+            step = decode(problem, row(codes, time))
+            return step._replace(**{name: row(field, time) for name, field in common.items()})
 
         def record(time: jax.Array, state: Any, carry: Any) -> Any:
             errors, slot = carry
@@ -57,14 +67,14 @@ def by_segments(problem: Problem, task: Task, states: Any, errors: jax.Array, bl
         state, (errors, _) = segments(
             task,
             jax.tree.map(lambda leaf: row(leaf, seed), states),
-            lambda time: decode(problem, row(codes, time)),
+            step_at,
             (codes < 0) | due,
-            length,
+            own.length,
             record,
-            (errors, first_record),
+            (errors, own.first_record),
         )
         states = jax.tree.map(
-            lambda leaf, new: lax.dynamic_update_index_in_dim(leaf, new, seed, 0), states, state
+            lambda leaf, new: with_row(leaf, seed, new), states, state
         )
         return states, errors
 

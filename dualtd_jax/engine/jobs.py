@@ -74,7 +74,8 @@ def run(
     seeds = seeds[job.seeds]
     runs = sum(int((tile.places >= 0).sum()) for tile in job.tiles)
     walked = next(iter(problems.values()))  # the walk is in integers, so any precision will do
-    padded = np.resize(seeds, job.width).astype(np.uint32)
+    chains = job.width + (-job.width % 8 if cpu and job.width > 4 else 0)  # whole vectors
+    padded = np.resize(seeds, chains).astype(np.uint32)
     with _precision(walked.initial.dtype):
         position = _start_streams(walked, padded, len(seeds), budget)
 
@@ -93,7 +94,7 @@ def run(
             position, block = _next_block(walked, position, budget, cpu)
         for i, tile in enumerate(job.tiles):
             with _precision(tile.dtype):
-                carry = _advance(problems[tile.dtype], tasks[i], *carries[i], block, cpu)
+                carry = _advance(problems[tile.dtype], budget, tasks[i], *carries[i], block, cpu)
             carries[i] = jax.block_until_ready(carry)  # one core per job
         updates += np.asarray(block.length)[: len(seeds)]
         total = int(np.asarray(position.records)[: len(seeds)].sum())
@@ -117,7 +118,9 @@ def _precision(dtype: Any) -> Any:
     return jax.enable_x64(dtype == np.float64)
 
 
-_next_block = jax.jit(stream.next_block, static_argnums=(2, 3))
+# The jobs already fill the cores, and a part of an operation would wait behind another job's loop.
+_jit = partial(jax.jit, compiler_options={"xla_disable_hlo_passes": "cpu-parallel-task-assigner"})
+_next_block = _jit(stream.next_block, static_argnums=(2, 3))
 
 
 @partial(jax.jit, static_argnums=3)
@@ -138,15 +141,15 @@ def _start(problem: Problem, task: Task, width: int, budget: Budget, cpu: bool) 
     return scale, initial_error, states, jnp.zeros((width, budget.records, *lanes))
 
 
-@partial(jax.jit, static_argnums=5, donate_argnums=(2, 3))
+@partial(_jit, static_argnums=(1, 6), donate_argnums=(3, 4))
 def _advance(
-    problem: Problem, task: Task, states: Any, errors: jax.Array, block: stream.Block, cpu: bool
+    problem: Problem, budget: Budget, task: Task, states: Any, errors: jax.Array, block: stream.Block, cpu: bool
 ) -> tuple[Any, jax.Array]:
     if cpu:
-        return by_segments(problem, task, states, errors, block)
+        return by_segments(problem, budget, task, states, errors, block)
 
     def one_seed(state: Any, errors: jax.Array, block: stream.Block) -> Any:
-        fold = vmap_lanes(partial(by_scan, problem, block=block), task.hyper.gamma.ndim)
+        fold = vmap_lanes(partial(by_scan, problem, budget, block=block), task.hyper.gamma.ndim)
         return fold(task, state, errors)
 
     return jax.vmap(one_seed)(states, errors, block)

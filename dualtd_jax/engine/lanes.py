@@ -17,7 +17,7 @@ from jax import lax
 from jax.extend import core
 
 from dualtd_jax.engine.rewrites import rewrite
-from dualtd_jax.fusion import ELEMENTWISE, materialize
+from dualtd_jax.fusion import ELEMENTWISE, LARGEST_REDUCTION, materialize
 
 _VIEWS = frozenset({"dynamic_slice", "reshape", "slice", "split", "squeeze", "transpose", "unstack"})
 _INLINED = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
@@ -149,7 +149,7 @@ class _Replay(NamedTuple):
         """XLA reduces one lane at a time. Combining whole slices does all lanes at once."""
         combine, length = _REDUCTIONS[equation.primitive.name], array.shape[axis]
         if length > _LONGEST_UNROLLED:
-            if math.prod(self._lanes(array)) == 1:
+            if math.prod(self._lanes(array)) == 1 and array.size <= LARGEST_REDUCTION:
                 return equation.primitive.bind(array, **equation.params | {"axes": (axis,)})
             entry = partial(lax.dynamic_index_in_dim, array, axis=axis, keepdims=False)
             return lax.fori_loop(1, length, lambda i, total: combine(total, entry(i)), entry(0))

@@ -98,11 +98,11 @@ def _run(
     fast: bool,
 ) -> tuple[Any, jax.Array]:
     """The last state and the errors for each row of `keys`."""
-    fold = by_segments if fast else jax.vmap(by_scan, (None, None, 0, 0, 0))
+    fold = by_segments if fast else jax.vmap(by_scan, (None, None, None, 0, 0, 0))
 
     def advance(carry: Any) -> Any:
         position, block = stream.next_block(problem, carry[0], budget, fused=fast)
-        return position, *fold(problem, task, *carry[1:], block)
+        return position, *fold(problem, budget, task, *carry[1:], block)
 
     def unfinished(carry: Any) -> jax.Array:
         return any_in_batch(carry[0].records < budget.records)

@@ -40,7 +40,7 @@ def td(
     >>> learner.values(state, hyper).tolist()
     [0.5, 1.0]
     """
-    return Linear(*shared_options(weights, rule, schedule), _read_features(features))
+    return Linear(*shared_options(weights, rule, schedule), *_read_features(features))
 
 
 def dual_td(
@@ -72,24 +72,25 @@ def dual_td(
     elif project is not None:
         project = checks.whole_number("project", project)
     options = shared_options(weights, rule, schedule)
-    return DualLinear(*options, _read_features(features), project)
+    return DualLinear(*options, *_read_features(features), project)
 
 
-def _read_features(features: Any) -> Any:
+def _read_features(features: Any) -> tuple[Any, Any]:
     if callable(features):
-        return features if isinstance(features, Partial) else Partial(features)
+        return features if isinstance(features, Partial) else Partial(features), None
     features = checks.finite_array("features", features)
     if features.ndim != 2 or 0 in features.shape:
         raise ValueError(
             f"features has shape {features.shape}; pass (S, k), a row of features per state"
         )
-    return features
+    return features, abs(features).max(0)
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
 class Linear(Incremental):
     features: Any
+    extent: Any  # each feature's largest size, or None for a function
 
     _default_step = NormalizedStep()
 
@@ -99,8 +100,8 @@ class Linear(Incremental):
     def on_states(self, states: int) -> Learner:
         if not callable(self.features):
             return super().on_states(states)
-        table = jax.vmap(self._features)(jnp.arange(states))
-        return self.with_feature_table(_read_features(table))
+        table, extent = _read_features(jax.vmap(self._features)(jnp.arange(states)))
+        return replace(self, features=table, extent=extent)
 
     def feature_table(self) -> Any:
         return None if callable(self.features) else self.features
@@ -122,7 +123,7 @@ class Linear(Incremental):
         return self._read_out(checked_entry(self.features, observation), state.weights, hyper)
 
     def magnitude(self, state: LearnerState, hyper: Hyper) -> jax.Array:
-        return self._read_out(jnp.abs(self.features).max(0), self._largest_weights(state), hyper)
+        return self._read_out(self.extent, self._largest_weights(state), hyper)
 
     def _largest_weights(self, state: LearnerState) -> jax.Array:
         return jnp.abs(state.weights)

@@ -44,17 +44,20 @@ class VisitStep:
         return jnp.zeros(len(weights), jnp.int32)
 
     def scale(self, increment: Increment, visits: Any, features: Any) -> tuple[Increment, Any]:
-        direction, dtype = increment.direction, increment.error.dtype
+        # Counted first and discounted after: to read the old counts, XLA would copy them all.
+        ((current, _),) = features.entries
+        visits = with_row(visits, current, count_up(row(visits, current)))
+
+        def size(count: jax.Array, state: Any) -> jax.Array:
+            earlier = jnp.where(state == current, count - 1, count)
+            return self._size(earlier.astype(increment.error.dtype))
+
+        direction = increment.direction
         if isinstance(direction, Sparse):
-            entries = tuple(
-                (index, value * self._size(row(visits, index).astype(dtype)))
-                for index, value in direction.entries
-            )
-            direction = Sparse(direction.size, entries)
+            entries = ((i, value * size(row(visits, i), i)) for i, value in direction.entries)
+            direction = Sparse(direction.size, tuple(entries))
         else:
-            direction = direction * self._size(visits.astype(dtype))
-        ((visited, _),) = features.entries
-        visits = with_row(visits, visited, count_up(row(visits, visited)))
+            direction = direction * size(visits, jnp.arange(len(visits), dtype=jnp.int32))
         return increment._replace(direction=direction), visits
 
     def least(self, steps: int, distribution: np.ndarray, features: Any) -> float:

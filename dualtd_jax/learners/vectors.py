@@ -65,9 +65,14 @@ def dot(features: Vector, weights: jax.Array) -> jax.Array:
 
 def row(table: jax.Array, index: Any) -> jax.Array:
     """`table[index]`, for an index that is known to be in range."""
-    return lax.dynamic_index_in_dim(table, index, keepdims=False, allow_negative_indices=False)
+    return lax.dynamic_index_in_dim(table, _unsigned(index), keepdims=False)
 
 
 def with_row(table: jax.Array, index: Any, value: Any) -> jax.Array:
     """`table.at[index].set(value)`, for an index that is known to be in range."""
-    return lax.dynamic_update_index_in_dim(table, value, index, 0, allow_negative_indices=False)
+    return lax.dynamic_update_index_in_dim(table, value, _unsigned(index), 0)
+
+
+def _unsigned(index: Any) -> jax.Array:
+    """XLA clamps every index, and an unsigned one at only one end."""
+    return jnp.asarray(index).astype(jnp.uint32)

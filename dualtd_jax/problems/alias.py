@@ -30,7 +30,7 @@ class AliasTable(NamedTuple):
         order = np.argsort(-widths, kind="stable")
         first_cell = np.empty_like(widths)
         first_cell[order] = np.cumsum(widths[order]) - widths[order]
-        handles = np.zeros(rows, np.uint32)
+        handles = np.zeros(rows, np.int32)
         handles[used] = 2 * first_cell + widths
 
         cell = first_cell[row] + np.arange(len(item)) - first[row]
@@ -39,14 +39,14 @@ class AliasTable(NamedTuple):
         mass[cell], owner[cell] = np.rint(share * widths[row] * _CELL), item
         _make_sums_exact(mass, widths[order])
         threshold, alias = _pair_cells(mass)
-        return cls(handles, np.stack([threshold, owner, owner[alias]], 1).astype(np.uint32).ravel())
+        return cls(handles, np.stack([threshold, owner, owner[alias]], 1).astype(np.int32).ravel())
 
     def draw(self, handle: jax.Array, words: tuple[jax.Array, jax.Array]) -> jax.Array:
         """An item of each row, from two uniform uint32 words per draw."""
         width = handle & -handle
-        cell = 3 * (((handle - width) >> 1) + (words[0] & (width - 1)))
-        side = (words[1] >= lookup(self.cells, cell)).astype(jnp.uint32)
-        return lookup(self.cells, cell + 1 + side).astype(jnp.int32)
+        cell = 3 * (((handle - width) >> 1) + (words[0].astype(jnp.int32) & (width - 1)))
+        side = words[1] >= lookup(self.cells, cell).astype(jnp.uint32)
+        return lookup(self.cells, cell + 1 + side.astype(jnp.int32))
 
 
 def lookup(table: Any, *index: Any) -> jax.Array:

@@ -40,9 +40,14 @@ class Block(NamedTuple):
     """The next steps of some runs, along the first axis of every field."""
 
     codes: jax.Array  # (runs, size): the outcome, with its bits inverted if the episode ends
-    due: jax.Array  # (runs, size): whether an error is recorded after the step
     length: jax.Array  # the steps after this many are padding
     first_record: jax.Array
+    first_step: jax.Array
+
+    def due(self, budget: Budget) -> jax.Array:
+        """For one run's block, whether an error is recorded after each step."""
+        steps = self.first_step + jnp.arange(len(self.codes), dtype=jnp.uint32)
+        return budget.is_due(self.codes < 0, steps)
 
 
 def sample(
@@ -135,8 +140,7 @@ def next_block(problem: Problem, stream: Stream, budget: Budget, fused: bool) ->
     position = (stream.handle, stream.age, stream.records, jnp.zeros_like(stream.age))
     position, codes = kernel(partial(lax.scan, kernel(step)))(position, (lows, words))
     handle, age, records, length = position
-    due = jnp.broadcast_to(budget.is_due(codes.T < 0, lows[None]), codes.T.shape)
-    block = Block(codes.T, due, length, stream.records)
+    block = Block(codes.T, length, stream.records, jnp.full(length.shape, lows[0]))
     return Stream(stream.key, handle, age, records, stream.blocks + 1), block
 
 
