@@ -6,9 +6,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from dualtd_jax import checks
 from dualtd_jax.problems.problem import Problem, require_problem
+from dualtd_jax.sampling.bits import threefry
 
 _ENTRIES_AT_ONCE = 2**20
 
@@ -36,7 +38,7 @@ def random(problem: Problem, k: int = 5, seed: Any = 0) -> Bases:
     require_problem(problem)
     if not checks.is_traced(seed):
         seed = checks.seed_number("seed", seed)
-    return _Random(jnp.asarray(seed, jnp.uint32), problem.terminal, checks.whole_number("k", k))
+    return _Random(jnp.uint32(seed), problem.terminal, checks.whole_number("k", k))
 
 
 def from_matrices(matrices: Any) -> Bases:
@@ -100,13 +102,15 @@ class _Random(Bases):
         return self.terminal.shape[-1]
 
     def _apply(self, reward: jax.Array) -> jax.Array:
-        def one_state(state: jax.Array) -> jax.Array:
-            key = jax.random.fold_in(jax.random.key(self.seed), state)
-            # 24 explicit bits give the same entries in both precisions.
-            bits = jax.random.bits(key, (self.k, self.states), jnp.uint32)
-            entries = ((bits >> 8) + 1).astype(reward.dtype)
-            return ((entries / entries.sum(1, keepdims=True)) * reward).sum(1)
+        columns = jnp.arange(self.states, dtype=jnp.uint32)
 
-        batch = min(max(_ENTRIES_AT_ONCE // (self.k * self.states), 1), self.states)
-        rows = jax.lax.map(one_state, jnp.arange(self.states), batch_size=batch)
+        def one_row(index: jax.Array) -> jax.Array:
+            basis, state = jnp.divmod(index, np.uint32(self.states))
+            bits, _ = threefry((self.seed, basis), (state, columns))
+            entries = ((bits >> 8) + 1).astype(reward.dtype) / 2**24  # exact in both precisions
+            return (entries * reward).sum() / entries.sum()
+
+        rows = jnp.arange(self.k * self.states, dtype=jnp.uint32)
+        batch = min(max(_ENTRIES_AT_ONCE // self.states, 1), len(rows))
+        rows = jax.lax.map(one_row, rows, batch_size=batch).reshape(self.k, self.states).T
         return jnp.where(self.terminal[:, None], reward[:, None], rows)

@@ -11,8 +11,9 @@ Words = tuple[jax.Array, jax.Array]
 
 
 def key_words(key: jax.Array) -> jax.Array:
-    """Two uint32 words from a JAX key of any kind."""
-    return jax.random.bits(key, (2,), jnp.uint32)
+    """Two uint32 words, hashed from a JAX key of any kind so that its other uses share no bits."""
+    data = jax.random.key_data(key)
+    return jnp.stack(threefry((data[0], data[1]), (~data[-2], ~data[-1])))
 
 
 def threefry(key: Words, counter: Words) -> Words:

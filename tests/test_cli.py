@@ -1,0 +1,90 @@
+import subprocess
+import sys
+
+import jax
+import matplotlib.image
+import numpy as np
+import pytest
+import xarray
+
+import dualtd_jax as dtd
+from dualtd_jax import cli, paper
+from dualtd_jax.results.figure import figure1
+
+pytestmark = pytest.mark.xdist_group("paper")
+
+
+@pytest.fixture(scope="module")
+def command(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("paper")
+    arguments = ["paper", "--out", "new/out", "--seeds", "3", "--episodes", "20"]
+    finished = subprocess.run(
+        [sys.executable, "-m", "dualtd_jax", *arguments], cwd=folder, capture_output=True, check=True
+    )
+    out = folder / "new" / "out"
+    return finished, out, xarray.load_dataset(out / "figure1.nc")
+
+
+def test_paper_writes_its_figure_data_and_table(command):
+    finished, out, results = command
+    assert sorted(path.name for path in out.iterdir()) == ["figure1.nc", "figure1.png"]
+    assert matplotlib.image.imread(out / "figure1.png").std() > 0.05
+    assert dict(results["error"].sizes) == {"problem": 2, "learner": 6, "seed": 3, "episode": 20}
+    assert np.isfinite(results["error"]).all()
+    assert (results["updates"].sel(problem="random_mdp") == 20_000).all()
+    assert (results["updates"].sel(problem="mountain_car") < 20_000).all()
+    assert b"left" in finished.stderr
+    final = results["error"].sel(problem="mountain_car", learner="OM", episode=20).values
+    half_width = 4.302653 * final.std(ddof=1) / np.sqrt(3)  # Student's t, 2 degrees of freedom
+    row = [line.split() for line in finished.stdout.decode().splitlines() if " OM " in line][1]
+    expected = final.mean() + np.array([0, -half_width, half_width])
+    np.testing.assert_allclose(np.array(row[1:4], float), expected, rtol=1e-3)
+
+
+@pytest.mark.parametrize(("curve", "lam"), [("GT(0)M", 0), ("GT(λ)M", 0.5)])
+def test_curves_are_the_runs_that_they_are_named_for(command, curve, lam):
+    problem = dtd.problems.random_mdp()
+    learner = dtd.dual_td(dtd.dual_features(dtd.bases.random(problem), problem), "episode")
+    run = dtd.simulate(problem, learner, dtd.Hyper(0.9, lam), jax.random.key(2), 20)
+    stored = command[2]["error"].sel(problem="random_mdp", learner=curve, seed=2)
+    np.testing.assert_allclose(stored, run.error, rtol=2e-5)
+
+
+def test_the_figure_and_table_show_divergence(command):
+    results = command[2].copy(deep=True)
+    results["error"][1, 2, 0, 10:], results["diverged"][1, 2, 0] = np.inf, True
+    panels = figure1(results).axes
+    assert [(len(axes.lines), len(axes.collections)) for axes in panels] == [(6, 6)] * 2
+    labels = [text.get_text() for text in panels[1].get_legend().get_texts()]
+    assert [label.split(":")[0] for label in labels] == list(paper.CURVES)
+    assert labels[2].endswith("(1 diverged)")
+    row = paper.summary(results).splitlines()[-4].split()
+    assert (row[0], row[1], row[-1]) == ("GT(0)v", "inf", "1")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("paper", "--out"),
+        ("papre", "papre"),
+        ("paper --out out --seeds 0", "--seeds is 0"),
+        ("paper --out out --episodes many", "--episodes"),
+        ("paper --out out --seeds 1000000 --episodes 1000000", "split the sweep"),
+        ("paper --out file", "is a file"),
+        ("paper --out file/below", "--out is 'file/below', which cannot be written"),
+    ],
+)
+def test_bad_input_gets_one_line_and_status_2(arguments, message, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "file").touch()
+    assert cli.main(arguments.split()) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+
+
+def test_importing_starts_no_back_end_and_loads_no_plotting():
+    script = (
+        "import sys, dualtd_jax, jax._src.xla_bridge as bridge;"
+        "print(bridge.backends_are_initialized(), {'matplotlib', 'xarray'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False set()\n"

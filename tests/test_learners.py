@@ -1,0 +1,201 @@
+import cases
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import oracle
+import pytest
+
+import dualtd_jax as dtd
+
+KEY = jax.random.key(3)
+STEP_SIZES = {
+    "constant": (0.1, None, lambda t: 0.1),
+    "scheduled": (0.2, optax.exponential_decay(1.0, 10, 0.5), lambda t: 0.2 * 0.5 ** (t / 10)),
+    "default": (None, None, None),
+}
+
+
+@pytest.fixture
+def steps(problem, x64):
+    steps = jax.tree.map(np.asarray, dtd.sample(problem, KEY, episodes=15, max_steps=5))
+    assert all(flags.any() for flags in (steps.terminated, steps.truncated, ~steps.valid))
+    return steps
+
+
+def one(steps, time):
+    return jax.tree.map(lambda field: field[time], steps)
+
+
+@pytest.mark.parametrize("size", STEP_SIZES)
+@pytest.mark.parametrize("lam", [0, 0.7])
+@pytest.mark.parametrize("kind", cases.KINDS)
+def test_every_step_follows_the_equations(arrays, problem, features, steps, kind, lam, size):
+    step_size, schedule, alpha = STEP_SIZES[size]
+    learner, loop = cases.pair(kind, arrays, problem, features, schedule=schedule)
+    hyper, state = dtd.Hyper(0.9, lam, step_size), learner.init()
+    # optax computes its decay from an int32 count in float32.
+    close = {"rtol": 0, "atol": 1e-6 if schedule else 1e-12}
+    for time, (weights, values) in enumerate(loop(steps, gamma=0.9, lam=lam, alpha=alpha)):
+        state = learner.update(state, one(steps, time), hyper)
+        np.testing.assert_allclose(state.weights, weights, **close)
+        np.testing.assert_allclose(learner.values(learner.finalize(state), hyper), values, **close)
+    assert learner.value(state, 2, hyper) == pytest.approx(learner.values(state, hyper)[2])
+
+
+@pytest.mark.parametrize("double", [False, True])
+@pytest.mark.parametrize("kind", cases.KINDS)
+def test_learn_in_parts_with_gaps(arrays, problem, features, steps, kind, double):
+    learner, loop = cases.pair(kind, arrays, problem, features)
+    *_, (expected, _) = loop(steps, gamma=0.9, lam=0.7, alpha=None)
+    junk = dtd.Transition(-7, np.nan, 99, True, True, 0, None, np.inf, False)
+    log = jax.tree.map(lambda field, gap: np.insert(field, [0, 3, 3, 20, 20], gap), steps, junk)
+    with jax.enable_x64(double), jax.numpy_dtype_promotion("strict"):
+        state = None
+        for part in slice(40), slice(40, 40), slice(40, 80):
+            state = dtd.learn(learner, one(log, part), dtd.Hyper(0.9, 0.7), state)
+    assert state.weights.dtype == (np.float64 if double else np.float32)
+    np.testing.assert_allclose(state.weights, expected, rtol=0, atol=1e-12 if double else 1e-5)
+
+
+@pytest.mark.parametrize("kind", cases.KINDS)
+def test_an_invalid_step_changes_nothing(arrays, problem, features, kind):
+    learner, hyper = cases.pair(kind, arrays, problem, features)[0], dtd.Hyper(0.9, 0.7)
+    state = learner.update(learner.init(), dtd.Transition(0, 30.0, 1), hyper)
+    junk = dtd.Transition(99, np.nan, -1, True, True, ratio=np.nan, valid=False)
+    for update in learner.update, jax.jit(learner.update):
+        chex.assert_trees_all_equal(update(state, junk, hyper), state)
+
+
+def test_dual_td_without_projection_is_primal_td_scaled(features, steps):
+    hyper, dual, primal = dtd.Hyper(0.9, 0.7, 0.1), dtd.dual_td(features, None), dtd.td(features)
+    start = primal.init(weights=dual.init().weights / 0.1)
+    scaled = 0.1 * dtd.learn(primal, steps, hyper, start).weights
+    np.testing.assert_allclose(dtd.learn(dual, steps, hyper).weights, scaled, rtol=0, atol=1e-13)
+
+
+@pytest.mark.parametrize("lam", [0, 0.7])
+def test_the_dual_table_is_the_table_fed_expected_rewards(problem, steps, lam):
+    hyper, dual = dtd.Hyper(0.9, lam, 0.1), dtd.dual_tabular_td(problem)
+    table = dtd.tabular_td(problem, weights=dual.values(dual.init(), hyper))
+    expected = dtd.learn(table, steps._replace(reward=problem.expected_reward[steps.state]), hyper)
+    state = dtd.learn(dual, steps, hyper)
+    np.testing.assert_allclose(dual.values(state, hyper), expected.weights, rtol=0, atol=1e-13)
+    np.testing.assert_allclose(state.weights.sum(1), 1, rtol=1e-13)
+
+
+def test_a_dual_table_without_a_problem_learns_the_reward(problem, steps):
+    hyper, learner = dtd.Hyper(0.9, 0.7, 0.1), dtd.dual_tabular_td(6)
+    state = dtd.learn(learner, steps, hyper)
+    told = dtd.learn(dtd.dual_tabular_td(problem), steps, hyper)
+    np.testing.assert_allclose(state.weights, told.weights, atol=1e-13)
+    weight, paid = (np.bincount(steps.state, steps.ratio * x, 6) for x in (1, steps.reward))
+    expected = state.weights @ (paid / np.where(weight, weight, 1)) / 0.1
+    np.testing.assert_allclose(learner.values(state, hyper), expected, atol=1e-12)
+
+
+def test_function_features_take_any_observation(features, steps):
+    hyper = dtd.Hyper(0.9, 0.7, 0.1)
+    features = np.where(np.arange(6)[:, None] == 5, 0, features)
+    learner = dtd.dual_td(lambda observation: observation["x"] / observation["alive"])
+    observe = lambda state: {"x": features[state], "alive": np.float64(state != 5)}  # noqa: E731
+    log = steps._replace(state=observe(steps.state), next_state=observe(steps.next_state))
+    state = dtd.learn(learner, log, hyper)  # the terminal state's features are 0/0
+    *_, (weights, values) = oracle.linear(steps, features, 0.9, 0.7, lambda t: 0.1, True, "step")
+    np.testing.assert_allclose(state.weights, weights, atol=1e-12)
+    assert learner.value(state, observe(1), hyper) == pytest.approx(values[1])
+    with pytest.raises(ValueError, match=r"init\(observation="):
+        learner.init()
+
+
+def test_learn_and_a_users_own_scan_agree_under_vmap_and_grad(features, steps):
+    learner = dtd.dual_td(features, "episode")
+
+    def by_scan(lam):
+        update = lambda state, step: (learner.update(state, step, dtd.Hyper(0.9, lam, 0.1)), None)  # noqa: E731
+        return jax.lax.scan(update, learner.init(), steps)[0].weights[0]
+
+    def by_learn(lam):
+        return dtd.learn(learner, steps, dtd.Hyper(0.9, lam, 0.1)).weights[0]
+
+    lams = np.array([0, 0.6])
+    for transform in jax.vmap, lambda f: jax.vmap(jax.grad(f)):
+        np.testing.assert_allclose(transform(by_learn)(lams), transform(by_scan)(lams), atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    "learner", [dtd.tabular_td(1, weights=[900]), dtd.td([[1]], weights=[900])], ids=repr
+)
+def test_float32_does_not_stall(learner):
+    """Plain float32 would never leave 900, where a step changes the value by 1e-5."""
+    steps = dtd.Transition(0, np.ones(10**6), 0)
+    state = dtd.learn(learner, steps, dtd.Hyper(0.999, 0, 1e-4))
+    assert state.weights[0] == pytest.approx(1000 - 100 * (1 - 1e-7) ** 10**6, abs=0.01)
+
+
+def test_float32_does_not_stall_on_the_simplex():
+    learner, hyper = dtd.dual_td([[1, 0.2, -0.5]]), dtd.Hyper(0.9, 0, 1e-7)
+    steps = dtd.Transition(0, np.full(10**6, 0.4), 0)
+    with jax.enable_x64(True):
+        moved = np.asarray(dtd.learn(learner, steps, hyper).weights) - 1 / 3
+    np.testing.assert_allclose(dtd.learn(learner, steps, hyper).weights - 1 / 3, moved, atol=1e-6)
+    assert moved[0] > 1e-3
+
+
+def test_counters_stop_before_they_wrap():
+    learner, hyper = dtd.tabular_td(1, schedule=lambda t: 1 / (1.0 + t)), dtd.Hyper(0.5)
+    most = jnp.int32(2**31 - 1)
+    state = learner.init()._replace(steps=most, statistics=most[None])
+    state = learner.update(state, dtd.Transition(0, 1.0, 0), hyper)
+    assert (state.steps, state.statistics[0]) == (most, most)
+    assert state.weights[0] > 0
+
+
+@pytest.mark.parametrize("state", [-1, 6])
+def test_a_traced_state_out_of_range_is_not_clamped(features, state):
+    hyper, log = dtd.Hyper(0.9, 0, 0.1), dtd.Transition(np.array([0, state]), np.ones(2), 1)
+    for learner in dtd.tabular_td(6), dtd.dual_td(features):
+        assert np.isnan(jax.jit(dtd.learn)(learner, log, hyper).weights).any()
+        assert np.isnan(jax.jit(learner.value)(learner.init(), state, hyper))
+
+
+HYPER, TABLE = dtd.Hyper(0.9), dtd.tabular_td(3)
+LOG = dtd.Transition([0, 1, 2], [1, 1, 1], [1, 2, 0])
+MISTAKES = [
+    (lambda: dtd.Hyper(1.5), "gamma is 1.5; pass a number from 0 to 1"),
+    (lambda: dtd.Hyper(0.9, [0, -0.1]), r"lam\[1\] is -0.1"),
+    (lambda: dtd.Hyper(0.9, 0, -1), "step_size is -1"),
+    (lambda: dtd.Hyper(0.9, 0, np.nan), "step_size is nan"),
+    (lambda: dtd.Hyper(0.9, 0, optax.constant_schedule(1)), "as schedule="),
+    (lambda: dtd.td([1, 2]), r"features has shape \(2,\)"),
+    (lambda: dtd.td([[1], [np.nan]]), r"features\[1, 0\] is nan"),
+    (lambda: dtd.td([[1]], schedule=0.1), "schedule is 0.1"),
+    (lambda: dtd.td([[1]], rule=dtd.TD), "pass an instance"),
+    (lambda: dtd.dual_td([[1]], "always"), "project is 'always'"),
+    (lambda: dtd.dual_td([[1]], 0), "project is 0"),
+    (lambda: dtd.dual_tabular_td(10**6), "1,000,000 states"),
+    (lambda: TABLE.init(weights=[1, 2]), r"weights has shape \(2,\); pass \(3,\)"),
+    (lambda: TABLE.update(TABLE.init(), dtd.Transition(3, 1, 0), HYPER), "state is 3; .* 0 to 2"),
+    (lambda: TABLE.update(TABLE.init(), LOG, HYPER), "use learn for many"),
+    (lambda: TABLE.value(TABLE.init(), -1, HYPER), "observation is -1"),
+    (lambda: dtd.learn(dtd.dual_tabular_td(3), LOG, dtd.Hyper(1)), "gamma is 1; the dual form"),
+    (lambda: dtd.learn(dtd.dual_td(np.eye(3)), LOG, dtd.Hyper(1)), "gamma is 1; the dual form"),
+    (lambda: dtd.learn(TABLE, LOG._replace(state=[0, 3, 1]), HYPER), r"state\[1\] is 3"),
+    (lambda: dtd.learn(TABLE, LOG._replace(state=[0, 0.5, 1]), HYPER), r"state\[1\] is 0.5"),
+    (lambda: dtd.learn(TABLE, LOG._replace(state=[0, 2**32, 1]), HYPER), r"state\[1\] is 4294967296"),
+    (lambda: dtd.learn(TABLE, LOG._replace(next_state=[0, 1, -1]), HYPER), r"next_state\[2\] is -1"),
+    (lambda: dtd.learn(TABLE, LOG._replace(reward=[0, np.nan, 1]), HYPER), r"reward\[1\] is nan"),
+    (lambda: dtd.learn(TABLE, LOG._replace(reward=[0, 1]), HYPER), r"reward has shape \(2,\)"),
+    (lambda: dtd.learn(TABLE, LOG._replace(ratio=[1, -1, 1]), HYPER), r"ratio\[1\] is -1"),
+    (lambda: dtd.learn(TABLE, LOG._replace(terminated=[0, 2, 0]), HYPER), r"terminated\[1\] is 2"),
+    (lambda: dtd.learn(TABLE, LOG, dtd.Hyper([0.5, 0.9])), r"gamma has shape \(2,\)"),
+    (lambda: dtd.learn(TABLE, LOG, HYPER, dtd.tabular_td(2).init()), r"state.weights has shape"),
+    (lambda: dtd.learn(dtd.tabular_td, LOG, HYPER), "no method init"),
+]
+
+
+@pytest.mark.parametrize(("mistake", "message"), MISTAKES)
+def test_mistakes_are_named(mistake, message):
+    with pytest.raises(ValueError, match=message):
+        mistake()
