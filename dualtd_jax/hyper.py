@@ -32,11 +32,8 @@ class Hyper:
         for name, value in [("gamma", gamma), ("lam", lam)]:
             if value is not None:
                 check_unit_interval(name, value)
-        if step_size is not None and not checks.is_traced(step_size):
-            if callable(step_size):
-                raise ValueError("step_size is a function; give it to the learner as schedule=")
-            size = checks.finite_array("step_size", step_size)
-            checks.require(size >= 0, "step_size", size, "pass 0 or more, or None for the default")
+        if step_size is not None:
+            check_step_size(step_size)
         vars(self).update(gamma=gamma, lam=lam, step_size=step_size, **extra)
 
     def __getattr__(self, name: str) -> Any:
@@ -101,6 +98,14 @@ def check_unit_interval(name: str, value: Any) -> None:
     if not checks.is_traced(value):
         array = checks.real_array(name, value)
         checks.require((array >= 0) & (array <= 1), name, array, "pass a number from 0 to 1")
+
+
+def check_step_size(step_size: Any) -> None:
+    if callable(step_size):
+        raise ValueError("step_size is a function; give it to the learner as schedule=")
+    if not checks.is_traced(step_size):
+        size = checks.finite_array("step_size", step_size)
+        checks.require(size >= 0, "step_size", size, "pass 0 or more, or None for the default")
 
 
 def check_dual_discount(gamma: Any) -> None:

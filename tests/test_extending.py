@@ -86,6 +86,36 @@ def test_any_object_with_the_three_methods(arrays, problem):
     assert_sweep_matches(arrays, problem, PlainTable(), loop)
 
 
+def test_a_changed_attribute_is_not_served_from_the_cache(compilations):
+    class Constant(dtd.Learner):
+        def __init__(self, guess):
+            self.guess = guess
+
+        def init(self):
+            return State(jnp.zeros(1))
+
+        def update(self, state, step, hyper):
+            return State(jnp.full(1, self.guess))
+
+        def values(self, state, hyper):
+            return state.weights
+
+    class Push(dtd.Rule):
+        def increment(self, memory, weights, sample, hyper):
+            return dtd.Increment(sample.features, jnp.asarray(self.guess)), memory
+
+    log, hyper = dtd.Transition([0], [0], [0]), dtd.Hyper(0.5, 0, 1)
+    learner, rule = Constant(0.0), Push()
+    for guess in 1.0, 2.0:
+        learner.guess = rule.guess = guess
+        assert dtd.learn(learner, log, hyper).weights[0] == guess
+        assert dtd.learn(dtd.tabular_td(1, rule=rule), log, hyper).weights[0] == guess
+    compilations.clear()
+    dtd.learn(Constant(2.0), log, hyper)
+    dtd.learn(dtd.tabular_td(1, rule=rule), log, hyper)
+    assert compilations == []
+
+
 class Awkward(NamedTuple):
     """Linear TD(0) by way of operations that no kernel can hold, with a key and a counter."""
 

@@ -53,7 +53,7 @@ def test_grad_through_a_schedules_closure(problem, features, x64):
         learner = dtd.td(features, schedule=lambda t: 1 / (1 + rate * t))
         return dtd.simulate(problem, learner, dtd.Hyper(0.9, 0.5, 0.1), KEY, 20, 5).error[-1]
 
-    low, high = jax.vmap(loss)(np.array([0.1 - 1e-6, 0.1 + 1e-6]))
+    low, high = jax.vmap(loss)(np.array([0.1 - 1e-6, 0.1 + 1e-6])).tolist()
     assert jax.grad(loss)(0.1) == pytest.approx((high - low) / 2e-6, rel=1e-6)
 
 

@@ -197,7 +197,7 @@ def test_progress_shows_the_time_left(problem, capsys):
         ({"lam": [0.3, 0.1 * 3]}, r"lam\[1\] is 0.3; it is there twice"),
         ({"lam": []}, "lam has shape"),
         ({"step_size": [0.1, np.nan]}, r"step_size\[1\] is nan"),
-        ({"step_size": -1}, r"step_size\[0\] is -1"),
+        ({"step_size": -1}, "step_size is -1"),
         ({"step_size": optax.constant_schedule(1)}, "as schedule="),
         ({"seeds": 0}, "seeds is 0"),
         ({"seeds": [1, 1]}, r"seeds\[1\] is 1; it is there twice"),

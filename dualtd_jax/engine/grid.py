@@ -10,7 +10,8 @@ import numpy as np
 
 from dualtd_jax import checks
 from dualtd_jax.hyper import Hyper
-from dualtd_jax.learners.contract import Learner, as_learner
+from dualtd_jax.learners.adapter import as_learner
+from dualtd_jax.learners.contract import Learner
 from dualtd_jax.problems import Problem
 
 AXES = ("gamma", "lam", "step_size")
@@ -70,9 +71,9 @@ def _entry(problem: Problem, name: str, given: Any, shared: Mapping[str, Any]) -
             (nearest,) = difflib.get_close_matches(str(key), AXES, n=1, cutoff=0)
             raise ValueError(f"its grid has no axis {key!r}; did you mean {nearest!r}?")
         learner = as_learner(learner).on_states(problem.states)
-        axes = {axis: _coordinates(axis, own.get(axis, shared[axis])) for axis in AXES}
-        step_size = None if np.isnan(axes["step_size"][0]) else axes["step_size"]
-        learner.check(Hyper(axes["gamma"], axes["lam"], step_size))
+        hyper = Hyper(**{**shared, **own})
+        axes = {axis: _coordinates(axis, getattr(hyper, axis)) for axis in AXES}
+        learner.check(hyper.replace(gamma=axes["gamma"]))  # rounding may have made it 1
         problem.check_discount(axes["gamma"])
     except ValueError as error:
         raise ValueError(f"learner {name!r}: {error}") from None
@@ -85,7 +86,6 @@ def _coordinates(name: str, values: Any) -> np.ndarray:
             raise ValueError(f"{name} is missing; pass a number from 0 to 1, or a list of them")
         return np.array([np.nan])
     numbers = np.atleast_1d(checks.real_array(name, values))
-    checks.require_finite(name, numbers)
     single = np.asarray(values).dtype == np.float32
     rounded = [_as_typed(number, single) for number in numbers.ravel()]
     return _axis(name, np.reshape(rounded, numbers.shape))

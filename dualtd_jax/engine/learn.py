@@ -12,7 +12,7 @@ from dualtd_jax.engine.fold import segments
 from dualtd_jax.engine.task import Task
 from dualtd_jax.fusion import on_cpu
 from dualtd_jax.hyper import Hyper, one_setting
-from dualtd_jax.learners.contract import as_learner
+from dualtd_jax.learners.adapter import as_learner
 from dualtd_jax.learners.vectors import row
 from dualtd_jax.sampling.transition import Transition
 from dualtd_jax.sampling.validation import checked_log
@@ -35,6 +35,7 @@ def learn(learner: Any, steps: Transition, hyper: Hyper, state: Any = None) -> A
     if state is None:
         example = jax.tree.map(lambda x: np.zeros(x.shape[1:], x.dtype), steps.state)
         state = learner.init_for(example)
+    learner.check_state(state)
     return _learn(Task(learner, hyper), state, steps) if count else state
 
 

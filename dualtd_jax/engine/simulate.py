@@ -14,7 +14,8 @@ from dualtd_jax.engine.fold import by_scan, by_segments
 from dualtd_jax.engine.task import Reference, Task
 from dualtd_jax.fusion import any_in_batch, on_cpu
 from dualtd_jax.hyper import Hyper, one_setting
-from dualtd_jax.learners.contract import Learner, as_learner
+from dualtd_jax.learners.adapter import as_learner
+from dualtd_jax.learners.contract import Learner
 from dualtd_jax.problems.problem import Problem, require_problem
 from dualtd_jax.sampling import stream
 from dualtd_jax.sampling.budget import Budget
@@ -60,6 +61,8 @@ def simulate(
     budget, hyper = Budget.of(episodes, total_steps, max_steps), one_setting(hyper)
     learner = as_learner(learner).on_states(problem.states)
     learner.check(hyper)
+    if state is not None:
+        learner.check_state(state)
     problem.check_discount(hyper.gamma)
     return _simulate(problem, learner, hyper, stream.one_key(key), state, budget)
 

@@ -1,7 +1,6 @@
 """What the engine asks of a learner."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -48,6 +47,9 @@ class Learner(ABC):
     def check(self, hyper: Hyper) -> None:  # noqa: B027
         """Raise ValueError for settings that the learner cannot use."""
 
+    def check_state(self, state: Any) -> None:  # noqa: B027
+        """Raise ValueError for a state that is not this learner's."""
+
     def on_states(self, states: int) -> "Learner":
         """The learner, ready for observations that are the indices of this many states."""
         return self
@@ -58,7 +60,7 @@ class Learner(ABC):
 
     def update_unchecked(self, state: Any, step: Transition, hyper: Hyper) -> Any:
         """`update` for arguments that were checked in bulk. Flags may be Python booleans."""
-        return self.update(state, step, hyper)
+        return self.update(state, jax.tree.map(jnp.asarray, step), hyper)  # as `~False` is −1
 
     def magnitude(self, state: Any, hyper: Hyper) -> jax.Array:
         """How large the estimate has grown, on the scale of v; not finite if a weight is not."""
@@ -80,73 +82,3 @@ class Learner(ABC):
     def with_feature_table(self, features: Any) -> "Learner":
         """The learner that reads the same weights out through other features."""
         raise NotImplementedError("a learner with a feature_table needs with_feature_table too")
-
-
-def as_learner(learner: Any, name: str = "learner") -> Learner:
-    """`learner` with every method of `Learner`, as a pytree of arrays."""
-    leaves, structure = jax.tree.flatten(learner)
-    if isinstance(learner, Learner) and all(map(_is_number, leaves)):
-        return learner
-    for method in ("init", "update", "values"):
-        if not callable(getattr(learner, method, None)):
-            raise ValueError(
-                f"{name} is a {type(learner).__name__}, which has no method {method}; "
-                "pass a learner, such as dtd.td(features)"
-            )
-    # Python ints are sizes far more often than numbers to trace.
-    traced = [_is_number(leaf) and not isinstance(leaf, int) for leaf in leaves]
-    numbers = [leaf if keep else None for leaf, keep in zip(leaves, traced, strict=True)]
-    others = [None if keep else leaf for leaf, keep in zip(leaves, traced, strict=True)]
-    return _Adapted(numbers, _Static(structure, others))
-
-
-def _is_number(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array | np.ndarray | np.number | float | int)
-
-
-@dataclass(frozen=True)
-class _Static:
-    """The parts of a user's object that are not arrays. They need not be hashable."""
-
-    structure: Any
-    leaves: list[Any]
-
-    def _key(self) -> tuple[Any, ...]:
-        leaves = (leaf if isinstance(leaf, int | str) else id(leaf) for leaf in self.leaves)
-        return self.structure, *leaves
-
-    def __hash__(self) -> int:
-        return hash(self._key())
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Static) and self._key() == other._key()
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True, eq=False)
-class _Adapted(Learner):
-    """A user's own object, which may be no pytree and may have only the required methods."""
-
-    numbers: list[Any]
-    static: _Static = field(metadata=STATIC)
-
-    @property
-    def _original(self) -> Any:
-        pairs = zip(self.numbers, self.static.leaves, strict=True)
-        return self.static.structure.unflatten(b if a is None else a for a, b in pairs)
-
-    def init(self) -> Any:
-        return self._original.init()
-
-    def update(self, state: Any, step: Transition, hyper: Hyper) -> Any:
-        return self._original.update(state, step, hyper)
-
-    def values(self, state: Any, hyper: Hyper) -> jax.Array:
-        return self._original.values(state, hyper)
-
-    def finalize(self, state: Any) -> Any:
-        return getattr(self._original, "finalize", super().finalize)(state)
-
-    def update_unchecked(self, state: Any, step: Transition, hyper: Hyper) -> Any:
-        # Arrays, because `~False` is −1.
-        return self.update(state, jax.tree.map(jnp.asarray, step), hyper)

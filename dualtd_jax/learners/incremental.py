@@ -73,6 +73,7 @@ class Incremental(Learner):
         """The state after one transition. A traced index out of range makes the weights NaN."""
         hyper = one_setting(hyper)
         self.check(hyper)
+        self.check_state(state)
         return _update(self, state, checked_steps(step, self.state_count()), hyper)
 
     def update_unchecked(self, state: LearnerState, step: Transition, hyper: Hyper) -> LearnerState:
@@ -98,6 +99,12 @@ class Incremental(Learner):
         state = LearnerState(weights, memory, steps, residue, statistics, state.extra)
         return self._after_step(state, step)
 
+    def check_state(self, state: LearnerState) -> None:
+        if not isinstance(state, LearnerState):
+            raise ValueError(f"state is a {type(state).__name__}; pass one from learner.init()")
+        if shape := self._weights_shape():
+            checks.require_shape("state.weights", state.weights, shape, "from this learner's init")
+
     def on_states(self, states: int) -> Learner:
         if self.state_count() != states:
             raise ValueError(
@@ -121,6 +128,9 @@ class Incremental(Learner):
     @property
     @abstractmethod
     def _default_step(self) -> NormalizedStep | VisitStep: ...
+
+    @abstractmethod
+    def _weights_shape(self) -> tuple[int, ...] | None: ...
 
     @abstractmethod
     def _default_weights(self, observation: Any) -> jax.Array: ...

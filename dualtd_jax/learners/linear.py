@@ -131,6 +131,9 @@ class Linear(Incremental):
     def _read_out(self, features: Any, weights: jax.Array, hyper: Hyper) -> jax.Array:
         return jnp.matmul(jnp.asarray(features, weights.dtype), weights, precision="highest")
 
+    def _weights_shape(self) -> tuple[int, ...] | None:
+        return None if callable(self.features) else self.features.shape[-1:]
+
     def _default_weights(self, observation: Any) -> jax.Array:
         if not callable(self.features):
             return jnp.zeros(self.features.shape[-1])

@@ -1,5 +1,6 @@
 """The arguments that every learner takes."""
 
+import copy
 from typing import Any
 
 from dualtd_jax import checks
@@ -19,4 +20,4 @@ def shared_options(
             "schedule, and give a constant as step_size"
         )
     start = None if weights is None else checks.finite_array("weights", weights)
-    return start, TD() if rule is None else rule, schedule
+    return start, TD() if rule is None else copy.copy(rule), schedule

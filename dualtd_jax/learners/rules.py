@@ -1,13 +1,13 @@
 """Update rules, each written once: for one step of one run, on any representation."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from dualtd_jax.hyper import Hyper
+from dualtd_jax.learners.fingerprint import fingerprint
 from dualtd_jax.learners.vectors import Vector, dot
 
 
@@ -30,6 +30,15 @@ class Increment(NamedTuple):
 class Rule(ABC):
     """An update rule. Subclass it, and pass an instance to any learner as `rule=`."""
 
+    def __eq__(self, other: object) -> bool:
+        return fingerprint(self) == fingerprint(other)
+
+    def __hash__(self) -> int:
+        return hash(type(self))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}()"
+
     def init(self, weights: jax.Array) -> Any:
         """What the rule remembers between steps. Default: a trace of zeros."""
         return jnp.zeros(len(weights), weights.dtype)
@@ -45,7 +54,6 @@ class Rule(ABC):
         return jax.tree.map(jnp.zeros_like, memory)
 
 
-@dataclass(frozen=True)
 class TD(Rule):
     """TD(λ) with accumulating traces, equations 1 to 6 of the paper.
 

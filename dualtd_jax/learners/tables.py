@@ -103,6 +103,9 @@ class ValueTable(Incremental):
     def _read_out(self, rows: jax.Array, state: LearnerState, hyper: Hyper) -> jax.Array:
         return rows
 
+    def _weights_shape(self) -> tuple[int, ...]:
+        return (self.states,)
+
     def _default_weights(self, observation: Any) -> jax.Array:
         return jnp.zeros(self.states)
 
@@ -127,15 +130,18 @@ class OccupancyTable(ValueTable):
         total = jnp.matmul(rows, jnp.asarray(reward, rows.dtype), precision="highest")
         return total / (1 - hyper.gamma)
 
+    def _weights_shape(self) -> tuple[int, ...]:
+        return self.states, self.states
+
     def _default_weights(self, observation: Any) -> jax.Array:
         absorbing = False if self.terminal is None else self.terminal[:, None]
         return jnp.where(absorbing, jnp.eye(self.states), 1 / self.states)
 
     def _signal(self, step: Transition, hyper: Hyper) -> jax.Array:
         # The terminal state's row is e_T, so a step that does not bootstrap still adds γe_T.
-        visit = ((1 - hyper.gamma) * self._features(step.state)).dense()
-        end = hyper.gamma * self._features(step.next_state)
-        return when(step.terminated, lambda visit: visit + end, visit)
+        visit = (1 - hyper.gamma) * self._features(step.state).dense()
+        end = self._features(step.next_state)
+        return when(step.terminated, lambda visit: visit + hyper.gamma * end.dense(), visit)
 
     def _init_extra(self, weights: jax.Array) -> Any:
         if self.expected_reward is None:
@@ -151,7 +157,7 @@ class OccupancyTable(ValueTable):
             return mean + step.ratio / jnp.where(total > 0, total, 1) * (step.reward - mean), total
 
         def absorb(_: jax.Array) -> jax.Array:
-            return self._features(step.next_state).dense().astype(state.weights.dtype)
+            return self._features(step.next_state).dense()
 
         sums = when(step.valid, average, tuple(row(table, step.state) for table in state.extra))
         extra = jax.tree.map(lambda table, new: with_row(table, step.state, new), state.extra, sums)

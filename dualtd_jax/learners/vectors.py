@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 
@@ -25,8 +26,13 @@ class Sparse:
         return cls(size, ((index, 1.0),))
 
     def dense(self) -> jax.Array:
-        positions = jnp.arange(self.size, dtype=jnp.int32)
-        first, *rest = (jnp.where(positions == index, value, 0) for index, value in self.entries)
+        # A window on one long impulse is a plain load, where comparing indices takes five steps.
+        impulse = np.zeros(2 * self.size, jnp.result_type(float))
+        impulse[self.size] = 1
+        first, *rest = (
+            value * lax.dynamic_slice(impulse, [_unsigned(self.size - index)], [self.size])
+            for index, value in self.entries
+        )
         return sum(rest, first)
 
     def __mul__(self, factor: Any) -> "Sparse | jax.Array":

@@ -19,6 +19,6 @@ def mean_interval(errors: "xarray.DataArray", confidence: float = 0.95) -> "xarr
         raise ValueError(f"confidence is {confidence}; pass a number between 0 and 1, such as 0.95")
     errors, seeds = errors.astype(np.float64), errors.sizes["seed"]
     mean = errors.mean("seed", skipna=False)
-    spread = errors.std("seed", skipna=False, ddof=min(seeds - 1, 1)).where(np.isfinite(mean), 0)
+    spread = errors.where(np.isfinite(mean), 0).std("seed", ddof=min(seeds - 1, 1))
     half_width = stdtrit(seeds - 1, (1 + confidence) / 2) * spread / np.sqrt(seeds)
     return mean.to_dataset(name="mean").assign(low=mean - half_width, high=mean + half_width)

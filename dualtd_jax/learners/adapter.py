@@ -1,0 +1,85 @@
+"""Running a user's own learner, which may be no pytree and may have only the required methods."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+
+from dualtd_jax.learners.contract import STATIC, Learner
+from dualtd_jax.learners.fingerprint import fingerprint
+
+
+def as_learner(learner: Any) -> Learner:
+    """`learner` with every method of `Learner`, as a pytree of arrays."""
+    leaves, structure = jax.tree.flatten(learner)
+    # Python ints are sizes far more often than numbers to trace.
+    traced = [isinstance(leaf, jax.Array | np.ndarray | np.number | float) for leaf in leaves]
+    if isinstance(learner, Learner) and all(traced):
+        return learner
+    for method in ("init", "update", "values"):
+        if not callable(getattr(learner, method, None)):
+            raise ValueError(
+                f"learner is a {type(learner).__name__}, which has no method {method}; "
+                "pass a learner, such as dtd.td(features)"
+            )
+    numbers = [leaf if keep else None for leaf, keep in zip(leaves, traced, strict=True)]
+    others = [None if keep else leaf for leaf, keep in zip(leaves, traced, strict=True)]
+    return _Adapted(numbers, _Static(structure, others))
+
+
+class _Static:
+    """The parts of a learner that are not arrays, as they are now. They need not be hashable."""
+
+    def __init__(self, structure: Any, leaves: list[Any]) -> None:
+        self.structure = structure
+        self.leaves = [leaf if callable(leaf) else copy.copy(leaf) for leaf in leaves]
+        self._key = (structure, *map(fingerprint, self.leaves))
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Static) and self._key == other._key
+
+
+def _forwarded(name: str) -> Callable[..., Any]:
+    """The user's method of this name, or the default if the name is not theirs to define."""
+
+    def method(self: "_Adapted", *args: Any) -> Any:
+        original = self.original
+        essential = name in ("init", "update", "values", "finalize") and hasattr(original, name)
+        if essential or isinstance(original, Learner):
+            return getattr(original, name)(*args)
+        return getattr(Learner, name)(self, *args)
+
+    return method
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class _Adapted(Learner):
+    numbers: list[Any]
+    static: _Static = field(metadata=STATIC)
+
+    @property
+    def original(self) -> Any:
+        pairs = zip(self.numbers, self.static.leaves, strict=True)
+        return self.static.structure.unflatten(b if a is None else a for a, b in pairs)
+
+    init = _forwarded("init")
+    init_for = _forwarded("init_for")
+    update = _forwarded("update")
+    values = _forwarded("values")
+    finalize = _forwarded("finalize")
+    state_count = _forwarded("state_count")
+    check = _forwarded("check")
+    check_state = _forwarded("check_state")
+    magnitude = _forwarded("magnitude")
+    least_step_size = _forwarded("least_step_size")
+
+    def on_states(self, states: int) -> Learner:
+        original = self.original
+        return as_learner(original.on_states(states)) if isinstance(original, Learner) else self
