@@ -23,7 +23,9 @@ def values(problem: Problem, gamma: Any) -> jax.Array:
     """
     _check_discount(gamma)
     problem.check_discount(gamma)
-    return discounted_sum(problem, jnp.asarray(gamma, float), problem.expected_reward[:, None])[:, 0]
+    return discounted_sum(problem, jnp.asarray(gamma, float), problem.expected_reward[:, None])[
+        :, 0
+    ]
 
 
 def occupancy(problem: Problem, gamma: Any) -> jax.Array:

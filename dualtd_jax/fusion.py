@@ -21,16 +21,16 @@ ELEMENTWISE = frozenset(
 # With JAX 0.10, a sort, a scatter or a library call inside a kernel aborts the process.
 _FUSABLE = ELEMENTWISE | frozenset(
     """broadcast_in_dim concatenate cond custom_jvp_call custom_vmap_call dot_general dynamic_slice
-    dynamic_update_slice gather iota jit optimization_barrier pad reduce_and reduce_max reduce_min reduce_or reduce_sum
-    reshape rev scan slice split squeeze stack transpose unstack while xla_metadata_call
-    """.split()  # noqa: SIM905
+    dynamic_update_slice gather iota jit optimization_barrier pad reduce_and reduce_max reduce_min
+    reduce_or reduce_sum reshape rev scan slice split squeeze stack transpose unstack while
+    xla_metadata_call""".split()  # noqa: SIM905
 )
 LARGEST_REDUCTION = 2048  # XLA hands much larger ones to a library
 
 
 def on_cpu() -> bool:
     """Whether JAX puts new computations on the CPU."""
-    device = jax.config.jax_default_device or jax.default_backend()
+    device = jax.default_device.value or jax.default_backend()
     return getattr(device, "platform", device) == "cpu"
 
 
@@ -50,7 +50,7 @@ def one_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
             run = xla_metadata_call(run, inlineable="false")
             run = xla_metadata_call(run, xla_cpu_small_call="true", inlineable="false")
             operands = jax.lax.optimization_barrier(operands)
-        return jax.tree.structure(result).unflatten(run(*operands))
+        return jax.tree.unflatten(jax.tree.structure(result), run(*operands))
 
     return call
 

@@ -84,7 +84,9 @@ class TracelessHyper(Hyper):
 def one_setting(hyper: Hyper) -> Hyper:
     """One run's settings as arrays of one type, with a concrete λ=0 staying concrete under jit."""
     if not isinstance(hyper, Hyper):
-        raise ValueError(f"hyper is a {type(hyper).__name__}; pass dtd.Hyper(gamma, lam, step_size)")
+        raise ValueError(
+            f"hyper is a {type(hyper).__name__}; pass dtd.Hyper(gamma, lam, step_size)"
+        )
     numbers = {name: getattr(hyper, name) for name in ("gamma", "lam", "step_size")}
     for name, value in numbers.items():
         checks.require_shape(name, value, (), "one number, and use sweep or jax.vmap for more")

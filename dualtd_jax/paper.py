@@ -42,7 +42,8 @@ def run(seeds: int = 30, episodes: int = 1000, progress: bool = False) -> xarray
         "mountain_car": dtd.problems.mountain_car(seed=0),
     }
     kinds, lams = (
-        xarray.DataArray(list(column), dims="curve") for column in zip(*CURVES.values(), strict=True)
+        xarray.DataArray(list(column), dims="curve")
+        for column in zip(*CURVES.values(), strict=True)
     )
     panels = []
     for number, (name, problem) in enumerate(problems.items(), 1):

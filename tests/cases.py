@@ -3,9 +3,9 @@
 from functools import partial
 
 import numpy as np
-import oracle
 
 import dualtd_jax as dtd
+import oracle
 
 TIMINGS = {"step": "step", "every 3": 3, "episode": "episode", "end": "end", "never": None}
 KINDS = ["table", "dual table", "linear", *(f"dual, {name}" for name in TIMINGS)]

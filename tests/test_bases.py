@@ -1,9 +1,9 @@
 import jax
 import numpy as np
-import oracle
 import pytest
 
 import dualtd_jax as dtd
+import oracle
 
 
 def test_random_bases_are_normalised_uniform_draws():
@@ -49,7 +49,10 @@ def test_random_features_do_not_repeat_the_problems_draws():
         (lambda p: dtd.bases.random(p, k=0), "k is 0"),
         (lambda p: dtd.bases.random(p, seed=2**32), "seed is 4294967296"),
         (lambda p: dtd.bases.random(p).apply(np.ones(3)), r"reward has shape \(3,\)"),
-        (lambda p: dtd.dual_features(dtd.bases.from_matrices([np.eye(2)]), p), "bases has 2 states"),
+        (
+            lambda p: dtd.dual_features(dtd.bases.from_matrices([np.eye(2)]), p),
+            "bases has 2 states",
+        ),
     ],
 )
 def test_bad_bases(problem, mistake, message):

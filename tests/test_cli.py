@@ -19,7 +19,10 @@ def command(tmp_path_factory):
     folder = tmp_path_factory.mktemp("paper")
     arguments = ["paper", "--out", "new/out", "--seeds", "3", "--episodes", "20"]
     finished = subprocess.run(
-        [sys.executable, "-m", "dualtd_jax", *arguments], cwd=folder, capture_output=True, check=True
+        [sys.executable, "-m", "dualtd_jax", *arguments],
+        cwd=folder,
+        capture_output=True,
+        check=True,
     )
     out = folder / "new" / "out"
     return finished, out, xarray.load_dataset(out / "figure1.nc")

@@ -1,9 +1,9 @@
 import jax
 import numpy as np
-import oracle
 import pytest
 
 import dualtd_jax as dtd
+import oracle
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -73,6 +73,8 @@ def test_bad_discounts(problem, solve, gamma):
 def test_values_under_jit_vmap_and_grad(arrays, problem):
     slope = jax.grad(lambda problem, gamma: dtd.exact.values(problem, gamma)[0], 1)
     gammas = np.array([0.3, 0.9])
-    expected = [(oracle.values(arrays, g + 1e-6) - oracle.values(arrays, g - 1e-6))[0] for g in gammas]
+    expected = [
+        (oracle.values(arrays, g + 1e-6) - oracle.values(arrays, g - 1e-6))[0] for g in gammas
+    ]
     found = jax.jit(jax.vmap(slope, (None, 0)))(problem, gammas)
     np.testing.assert_allclose(found, np.array(expected) / 2e-6, rtol=1e-6)

@@ -2,14 +2,14 @@
 
 from typing import NamedTuple
 
-import cases
 import jax
 import jax.numpy as jnp
 import numpy as np
-import oracle
 import pytest
 
+import cases
 import dualtd_jax as dtd
+import oracle
 
 GRID = {"gamma": [0.5, 0.9], "step_size": [0.02, 0.05, 0.1], "seeds": 2}
 BUDGET = {"episodes": 30, "max_steps": 5}
@@ -132,7 +132,9 @@ class Awkward(NamedTuple):
         order = jnp.argsort(w)
         w = jnp.zeros_like(w).at[order].set(jax.nn.relu(w[order]) + jnp.minimum(w[order], 0))
         ahead = jax.lax.cond(step.terminated, lambda: 0 * w[0], lambda: hyper.gamma * f2 @ w)
-        change = hyper.step_size * step.ratio * (jnp.outer(f, step.reward + ahead - f @ w) @ jnp.eye(1))
+        change = (
+            hyper.step_size * step.ratio * (jnp.outer(f, step.reward + ahead - f @ w) @ jnp.eye(1))
+        )
         other = {"key": jax.random.split(state.other["key"])[0], "count": state.other["count"] + 1}
         return State(w + step.valid * change[:, 0], other)
 

@@ -1,9 +1,9 @@
 """A loop that misses its kernel is still right, only many times slower, so check the structure."""
 
-import cases
 import jax
 import pytest
 
+import cases
 import dualtd_jax as dtd
 from dualtd_jax import fusion
 
@@ -21,6 +21,9 @@ def test_every_loop_of_the_built_in_learners_is_fused(arrays, problem, features,
     learner = cases.pair(kind, arrays, problem, features)[0]
     budget = {"episodes": 11, "max_steps": 11 + len(kind)}  # a shape that no cache holds
     dtd.sweep(problem, learner, gamma=[0.1, 0.2, 0.3, 0.4, 0.5], seeds=1, **budget)
-    jax.eval_shape(lambda k: dtd.simulate(problem, learner, dtd.Hyper(0.9, 0.5), k, **budget), jax.random.key(0))
+    jax.eval_shape(
+        lambda k: dtd.simulate(problem, learner, dtd.Hyper(0.9, 0.5), k, **budget),
+        jax.random.key(0),
+    )
     assert verdicts
     assert all(verdicts)

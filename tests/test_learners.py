@@ -1,13 +1,13 @@
-import cases
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import oracle
 import pytest
 
+import cases
 import dualtd_jax as dtd
+import oracle
 
 KEY = jax.random.key(3)
 STEP_SIZES = {
@@ -183,8 +183,14 @@ MISTAKES = [
     (lambda: dtd.learn(dtd.dual_td(np.eye(3)), LOG, dtd.Hyper(1)), "gamma is 1; the dual form"),
     (lambda: dtd.learn(TABLE, LOG._replace(state=[0, 3, 1]), HYPER), r"state\[1\] is 3"),
     (lambda: dtd.learn(TABLE, LOG._replace(state=[0, 0.5, 1]), HYPER), r"state\[1\] is 0.5"),
-    (lambda: dtd.learn(TABLE, LOG._replace(state=[0, 2**32, 1]), HYPER), r"state\[1\] is 4294967296"),
-    (lambda: dtd.learn(TABLE, LOG._replace(next_state=[0, 1, -1]), HYPER), r"next_state\[2\] is -1"),
+    (
+        lambda: dtd.learn(TABLE, LOG._replace(state=[0, 2**32, 1]), HYPER),
+        r"state\[1\] is 4294967296",
+    ),
+    (
+        lambda: dtd.learn(TABLE, LOG._replace(next_state=[0, 1, -1]), HYPER),
+        r"next_state\[2\] is -1",
+    ),
     (lambda: dtd.learn(TABLE, LOG._replace(reward=[0, np.nan, 1]), HYPER), r"reward\[1\] is nan"),
     (lambda: dtd.learn(TABLE, LOG._replace(reward=[0, 1]), HYPER), r"reward has shape \(2,\)"),
     (lambda: dtd.learn(TABLE, LOG._replace(ratio=[1, -1, 1]), HYPER), r"ratio\[1\] is -1"),

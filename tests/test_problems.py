@@ -2,10 +2,10 @@ import itertools
 
 import jax
 import numpy as np
-import oracle
 import pytest
 
 import dualtd_jax as dtd
+import oracle
 
 
 def changed(array, place, value):

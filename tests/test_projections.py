@@ -3,12 +3,12 @@ import itertools
 import jax
 import numpy as np
 import optax
-import oracle
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import dualtd_jax as dtd
+import oracle
 
 entries = st.one_of(st.floats(-3, 3), st.floats(-1e6, 1e6), st.sampled_from([0.0, 0.5, 1.0]))
 vectors = st.sampled_from([1, 2, 3, 5, 8, 13, 17, 40]).flatmap(

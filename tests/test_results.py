@@ -32,7 +32,9 @@ def test_results_are_stored_whole_even_while_the_old_ones_are_open(problem, tmp_
     storage.save(results.isel(seed=[0]), path)
     with xarray.open_dataset(path):
         storage.save(results, path)
-    xarray.testing.assert_identical(xarray.load_dataset(path), results.assign_attrs(format_version=1))
+    xarray.testing.assert_identical(
+        xarray.load_dataset(path), results.assign_attrs(format_version=1)
+    )
 
 
 def test_a_failed_write_loses_nothing(tmp_path):

@@ -1,7 +1,6 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import oracle
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -9,6 +8,7 @@ from jax.extend.random import threefry_2x32
 from scipy import stats
 
 import dualtd_jax as dtd
+import oracle
 from dualtd_jax.problems.alias import AliasTable
 from dualtd_jax.sampling import stream
 from dualtd_jax.sampling.bits import threefry

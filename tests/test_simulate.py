@@ -1,9 +1,9 @@
-import cases
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import cases
 import dualtd_jax as dtd
 from dualtd_jax.engine import simulate
 
@@ -61,7 +61,9 @@ def test_grad_is_finite_at_zero_error():
     still = dtd.Problem.from_arrays([[[1]]], [0])
 
     def loss(size):
-        return dtd.simulate(still, dtd.tabular_td(1), dtd.Hyper(0.5, 0, size), KEY, 2, 2).error.sum()
+        return dtd.simulate(
+            still, dtd.tabular_td(1), dtd.Hyper(0.5, 0, size), KEY, 2, 2
+        ).error.sum()
 
     assert jax.grad(loss)(0.1) == 0
 

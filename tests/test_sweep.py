@@ -1,4 +1,3 @@
-import cases
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -6,6 +5,7 @@ import optax
 import pytest
 import xarray
 
+import cases
 import dualtd_jax as dtd
 from dualtd_jax.engine import jobs, sweep, tiles
 
@@ -48,7 +48,9 @@ def test_few_and_many_features(problem, k):
 
 def test_tables_too_large_for_xlas_own_loops():
     states = 2100
-    ring = dtd.Problem.from_arrays(np.roll(np.eye(states), 1, 1)[:, None], np.cos(np.arange(states)))
+    ring = dtd.Problem.from_arrays(
+        np.roll(np.eye(states), 1, 1)[:, None], np.cos(np.arange(states))
+    )
     learners = {"v": dtd.tabular_td(ring), "M": dtd.dual_tabular_td(ring)}
     budget = {"episodes": 2, "max_steps": 20}
     results = dtd.sweep(ring, learners, gamma=0.5, lam=0.5, step_size=0.5, seeds=1, **budget)

@@ -4,7 +4,7 @@
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +13,6 @@ from jax import lax
 from dualtd_jax.engine.lanes import in_lanes, shared
 from dualtd_jax.engine.task import Task
 from dualtd_jax.fusion import any_in_batch, one_kernel
-from dualtd_jax.hyper import Hyper
-from dualtd_jax.learners.contract import Learner
 from dualtd_jax.learners.vectors import row, with_row
 from dualtd_jax.problems import Problem
 from dualtd_jax.sampling.budget import Budget
@@ -22,7 +20,9 @@ from dualtd_jax.sampling.stream import Block, decode
 from dualtd_jax.sampling.transition import Transition
 
 
-def by_scan(problem: Problem, budget: Budget, task: Task, state: Any, errors: jax.Array, block: Block) -> Any:
+def by_scan(
+    problem: Problem, budget: Budget, task: Task, state: Any, errors: jax.Array, block: Block
+) -> Any:
     """One run's state and errors, (records,), after its row of a block."""
     valid = jnp.arange(len(block.codes), dtype=jnp.int32) < block.length
     due = block.due(budget) & valid
@@ -38,7 +38,9 @@ def by_scan(problem: Problem, budget: Budget, task: Task, state: Any, errors: ja
     return state, errors.at[slots].set(found, mode="drop")
 
 
-def by_segments(problem: Problem, budget: Budget, task: Task, states: Any, errors: jax.Array, block: Block) -> Any:
+def by_segments(
+    problem: Problem, budget: Budget, task: Task, states: Any, errors: jax.Array, block: Block
+) -> Any:
     """The states (runs, ..., *lanes) and errors (runs, records, *lanes) after a block."""
     rank = errors.ndim - 2
 
@@ -73,9 +75,7 @@ def by_segments(problem: Problem, budget: Budget, task: Task, states: Any, error
             record,
             (errors, own.first_record),
         )
-        states = jax.tree.map(
-            lambda leaf, new: with_row(leaf, seed, new), states, state
-        )
+        states = jax.tree.map(lambda leaf, new: with_row(leaf, seed, new), states, state)
         return states, errors
 
     return lax.fori_loop(jnp.int32(0), jnp.int32(len(errors)), one_seed, (states, errors))
@@ -101,9 +101,9 @@ def segments(
         step = step_at(time)._replace(**flags)
         constants = {name: x for name, x in step._asdict().items() if isinstance(x, bool | float)}
         varying = step._replace(**dict.fromkeys(constants))
-        moved = in_lanes(lambda task, state, step: task.update(state, step._replace(**constants)), rank)(
-            task, state, shared(varying, rank)
-        )
+        moved = in_lanes(
+            lambda task, state, step: task.update(state, step._replace(**constants)), rank
+        )(task, state, shared(varying, rank))
         return jax.tree.map(lambda new, old: jnp.broadcast_to(new, old.shape), moved, state)
 
     @one_kernel

@@ -48,7 +48,8 @@ class Grid:
         """A learner's settings, as flat arrays, and the place of each in the flattened grid."""
         axes = self.entries[name].axes
         positions = [_positions(self.coordinates[axis], axes[axis]) for axis in AXES]
-        places = np.ravel_multi_index(np.ix_([list(self.entries).index(name)], *positions), self.shape)
+        mesh: Any = np.ix_(np.array([list(self.entries).index(name)]), *positions)
+        places = np.ravel_multi_index(mesh, self.shape)
         gamma, lam, step_size = (x.ravel() for x in np.meshgrid(*axes.values(), indexing="ij"))
         return Hyper(gamma, lam, None if np.isnan(step_size[0]) else step_size), places.ravel()
 

@@ -83,7 +83,9 @@ def run(
     for tile in job.tiles:
         with _precision(tile.dtype):
             task = jax.device_put(tile.task)
-            scale, initial_error, *carry = _start(problems[tile.dtype], task, job.width, budget, cpu)
+            scale, initial_error, *carry = _start(
+                problems[tile.dtype], task, job.width, budget, cpu
+            )
         tasks.append(task.with_scale(scale))
         carries.append(carry)
         initial_errors.append(initial_error)
@@ -143,7 +145,13 @@ def _start(problem: Problem, task: Task, width: int, budget: Budget, cpu: bool) 
 
 @partial(_jit, static_argnums=(1, 6), donate_argnums=(3, 4))
 def _advance(
-    problem: Problem, budget: Budget, task: Task, states: Any, errors: jax.Array, block: stream.Block, cpu: bool
+    problem: Problem,
+    budget: Budget,
+    task: Task,
+    states: Any,
+    errors: jax.Array,
+    block: stream.Block,
+    cpu: bool,
 ) -> tuple[Any, jax.Array]:
     if cpu:
         return by_segments(problem, budget, task, states, errors, block)

@@ -19,7 +19,9 @@ from jax.extend import core
 from dualtd_jax.engine.rewrites import rewrite
 from dualtd_jax.fusion import ELEMENTWISE, LARGEST_REDUCTION, materialize
 
-_VIEWS = frozenset({"dynamic_slice", "reshape", "slice", "split", "squeeze", "transpose", "unstack"})
+_VIEWS = frozenset(
+    {"dynamic_slice", "reshape", "slice", "split", "squeeze", "transpose", "unstack"}
+)
 _INLINED = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
 _REDUCTIONS = {
     "reduce_and": lax.bitwise_and,
@@ -40,7 +42,7 @@ def in_lanes(function: Callable[..., Any], rank: int) -> Callable[..., Any]:
         )
         jaxpr, result = jax.make_jaxpr(function, return_shape=True)(*one_run)
         outputs = _Replay(rank).run(jaxpr, [_Value(leaf) for leaf in jax.tree.leaves(args)])
-        return jax.tree.structure(result).unflatten(output.array for output in outputs)
+        return jax.tree.unflatten(jax.tree.structure(result), [x.array for x in outputs])
 
     return mapped
 
@@ -97,9 +99,9 @@ class _Replay(NamedTuple):
         known.update(zip(jaxpr.invars, inputs, strict=True))
 
         def read(atom: Any) -> _Value:
-            if isinstance(atom, core.Literal):
-                return self._constant(jnp.asarray(atom.val, atom.aval.dtype))
-            return known[atom]
+            if isinstance(atom, core.Var):
+                return known[atom]
+            return self._constant(jnp.asarray(atom.val, atom.aval.dtype))
 
         for equation in jaxpr.eqns:
             outputs = self._apply(equation, [read(atom) for atom in equation.invars])

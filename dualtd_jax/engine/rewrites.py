@@ -33,11 +33,15 @@ def _product(
     left, right = jnp.moveaxis(left, left_axis, 0), jnp.moveaxis(right, right_axis, 0)
     shape = (len(left), *result.shape)
     left = lax.broadcast_in_dim(left.astype(result.dtype), shape, range(left.ndim))
-    right = lax.broadcast_in_dim(right.astype(result.dtype), shape, (0, *range(len(shape))[len(shape) - right.ndim + 1 :]))
+    right = lax.broadcast_in_dim(
+        right.astype(result.dtype), shape, (0, *range(len(shape))[len(shape) - right.ndim + 1 :])
+    )
     return (left * right).sum(0, result.dtype)
 
 
-def _write_row(add: bool, mode: Any, table: jax.Array, index: jax.Array, new: jax.Array) -> jax.Array:
+def _write_row(
+    add: bool, mode: Any, table: jax.Array, index: jax.Array, new: jax.Array
+) -> jax.Array:
     """`table.at[index].set(new)` or `.add(new)`, for one index."""
     index = index[0]
     old = lax.dynamic_index_in_dim(table, index, keepdims=False, allow_negative_indices=False)

@@ -105,7 +105,7 @@ def _run(
 
     def advance(carry: Any) -> Any:
         position, block = stream.next_block(problem, carry[0], budget, fused=fast)
-        return position, *fold(problem, budget, task, *carry[1:], block)
+        return position, *fold(problem, budget, task, carry[1], carry[2], block)
 
     def unfinished(carry: Any) -> jax.Array:
         return any_in_batch(carry[0].records < budget.records)

@@ -64,7 +64,11 @@ def sweep(
     {'learner': 1, 'gamma': 2, 'lam': 1, 'seed': 3, 'episode': 20}
     """
     require_problem(problem)
-    budget, seeds, dtype = Budget.of(episodes, total_steps, max_steps), seed_list(seeds), _read(dtype)
+    budget, seeds, dtype = (
+        Budget.of(episodes, total_steps, max_steps),
+        seed_list(seeds),
+        _read(dtype),
+    )
     grid = Grid.of(problem, learners, {"gamma": gamma, "lam": lam, "step_size": step_size})
     if (size := math.prod(grid.shape) * len(seeds) * budget.records) > MOST_ERRORS:
         raise ValueError(
@@ -79,7 +83,7 @@ def sweep(
 def _read(dtype: Any) -> Any:
     """The precision to run in, or None to choose one for each setting."""
     if dtype is None:
-        return np.dtype(np.float64) if jax.config.jax_enable_x64 else None
+        return np.dtype(np.float64) if jax.enable_x64.value else None
     for known in map(np.dtype, ("float32", "float64")):
         if dtype == known.name if isinstance(dtype, str) else known == dtype:
             return known
@@ -109,7 +113,7 @@ def _run(problem: Problem, work: list[tiles.Tile], collector: Collector, progres
     seeds, budget, cpu = collector.seeds, collector.budget, on_cpu()
     workers = cpu_count() if cpu else 1
     problems = jobs.place(problem, {tile.dtype for tile in work})
-    device, stop = jax.config.jax_default_device, threading.Event()  # the device is per thread
+    device, stop = jax.default_device.value, threading.Event()  # the device is per thread
     bar = tqdm(
         total=sum(int((tile.places >= 0).sum()) for tile in work) * len(seeds) * budget.records,
         desc=progress if isinstance(progress, str) else "sweep",

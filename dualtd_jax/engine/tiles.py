@@ -51,7 +51,9 @@ def cut(
             continue
         if not cpu:
             layouts += _evenly(group[None], max(_DEVICE_TILE_BYTES // run_bytes, 1))
-        elif _lanes_pay(state.weights.shape, len(group), sparse and learner.feature_table() is None):
+        elif _lanes_pay(
+            state.weights.shape, len(group), sparse and learner.feature_table() is None
+        ):
             layouts += _rows_and_lanes(settings, group)
         else:
             layouts += map(np.asarray, group)

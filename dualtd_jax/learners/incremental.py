@@ -189,5 +189,3 @@ def _accumulate(sums: tuple[jax.Array, Any], change: jax.Array, valid: Any) -> A
     moved = weights + change
     lost = None if residue is None else change - (moved - weights)
     return when(valid, lambda _: (moved, lost), sums)
-
-

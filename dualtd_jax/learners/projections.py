@@ -34,7 +34,9 @@ def project_simplex(weights: Any) -> jax.Array:
 def _as_weights(weights: Any) -> jax.Array:
     weights = jnp.asarray(weights)
     if weights.ndim == 0 or weights.shape[-1] == 0:
-        raise ValueError(f"weights has shape {weights.shape}; pass at least one weight, as (..., k)")
+        raise ValueError(
+            f"weights has shape {weights.shape}; pass at least one weight, as (..., k)"
+        )
     return weights if jnp.issubdtype(weights.dtype, jnp.floating) else weights.astype(float)
 
 
@@ -69,7 +71,10 @@ def _sort_by_network(entries: list[jax.Array]) -> list[jax.Array]:
     """Sort downwards with a fixed sequence of exchanges, which vectorises across runs."""
     for i, j in _merge_exchange(len(entries)):
         ordered, pair = entries[i] > entries[j], (entries[i], entries[j])
-        entries[i], entries[j] = jax.lax.select(ordered, *pair), jax.lax.select(ordered, *pair[::-1])
+        entries[i], entries[j] = (
+            jax.lax.select(ordered, *pair),
+            jax.lax.select(ordered, *pair[::-1]),
+        )
     return entries
 
 

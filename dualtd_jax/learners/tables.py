@@ -152,7 +152,7 @@ class OccupancyTable(ValueTable):
         if self.expected_reward is not None:
             return state
 
-        def average(sums: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        def average(sums: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             mean, total = sums[0], sums[1] + step.ratio
             return mean + step.ratio / jnp.where(total > 0, total, 1) * (step.reward - mean), total
 
@@ -162,4 +162,6 @@ class OccupancyTable(ValueTable):
         sums = when(step.valid, average, tuple(row(table, step.state) for table in state.extra))
         extra = jax.tree.map(lambda table, new: with_row(table, step.state, new), state.extra, sums)
         end_row = when(step.valid & step.terminated, absorb, row(state.weights, step.next_state))
-        return state._replace(weights=with_row(state.weights, step.next_state, end_row), extra=extra)
+        return state._replace(
+            weights=with_row(state.weights, step.next_state, end_row), extra=extra
+        )

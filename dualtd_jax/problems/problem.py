@@ -129,7 +129,9 @@ class Problem:
             expected_reward=np.bincount(state, target_chance * outcomes.reward),
             reachable=reachable(initial > 0, state[possible], next_state[possible]),
             endless=reachable(~can_end, next_state[taken], state[taken]),
-            outcome_sampler=AliasTable.build(np.where(terminal[state], -1, state), sampled_chance, len(initial)),
+            outcome_sampler=AliasTable.build(
+                np.where(terminal[state], -1, state), sampled_chance, len(initial)
+            ),
             start_sampler=AliasTable.build(np.zeros(len(initial), int), initial, 1),
         )
 

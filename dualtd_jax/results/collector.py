@@ -40,7 +40,9 @@ class Collector:
             if diverged.any():
                 by_lane = np.where(np.logical_or.accumulate(diverged), np.inf, by_lane)
             self._errors[at, seed] = by_lane.T[used]
-        self._initial_error[at, seeds] = np.broadcast_to(initial_error, places.shape).ravel()[used, None]
+        self._initial_error[at, seeds] = np.broadcast_to(initial_error, places.shape).ravel()[
+            used, None
+        ]
         self._updates[at, seeds] = updates
         self._precision[at, seeds] = 8 * dtype.itemsize
 

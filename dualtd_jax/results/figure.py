@@ -42,7 +42,9 @@ def _draw_panel(axes: Axes, results: xarray.Dataset) -> None:
         diverged = int(results["diverged"].sel(learner=name).sum())
         label = f"{name}: {meaning}" + (f" ({diverged} diverged)" if diverged else "")
         marker = "o" if len(episodes) == 1 else None
-        axes.plot(episodes, curve["mean"], dashes, color=color, lw=width, marker=marker, label=label)
+        axes.plot(
+            episodes, curve["mean"], dashes, color=color, lw=width, marker=marker, label=label
+        )
         axes.fill_between(episodes, curve["low"], curve["high"], color=color, alpha=0.25, lw=0)
 
     means = summary["mean"].where(np.isfinite(summary["mean"]))

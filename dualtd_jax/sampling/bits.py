@@ -7,6 +7,7 @@ import numpy as np
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
 _PARITY = np.uint32(0x1BD11BDA)
 
+Word = jax.Array | np.uint32
 Words = tuple[jax.Array, jax.Array]
 
 
@@ -16,7 +17,7 @@ def key_words(key: jax.Array) -> jax.Array:
     return jnp.stack(threefry((data[0], data[1]), (~data[-2], ~data[-1])))
 
 
-def threefry(key: Words, counter: Words) -> Words:
+def threefry(key: Words, counter: tuple[Word, Word]) -> Words:
     """Threefry-2x32 with 20 rounds (Salmon et al. 2011), the generator behind `jax.random`.
 
     On the CPU, JAX's own loops over the rounds in memory; unrolled, they stay in registers.

@@ -12,8 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from dualtd_jax import checks
-from dualtd_jax.fusion import any_in_batch, on_cpu, one_kernel
+from dualtd_jax.fusion import any_in_batch, one_kernel
 from dualtd_jax.problems.alias import lookup
 from dualtd_jax.problems.problem import Problem, require_problem
 from dualtd_jax.sampling.bits import Words, key_words, threefry
@@ -109,7 +108,9 @@ def start(problem: Problem, keys: jax.Array) -> Stream:
     return Stream(key, handle, zeros, zeros, jnp.zeros((), jnp.uint32))
 
 
-def next_block(problem: Problem, stream: Stream, budget: Budget, fused: bool) -> tuple[Stream, Block]:
+def next_block(
+    problem: Problem, stream: Stream, budget: Budget, fused: bool
+) -> tuple[Stream, Block]:
     """Walk all the runs together: one chain alone would wait on memory at every step."""
     size = budget.block_size  # a power of two, so that a block shares its counter's high word
     high = stream.blocks >> (33 - size.bit_length())
@@ -154,7 +155,9 @@ def decode(problem: Problem, codes: jax.Array) -> Transition:
     ratio: Any = 1.0
     if problem.behavior is not None:
         ratio = lookup(problem.policy, state, action) / lookup(problem.behavior, state, action)
-    return Transition(state, reward, next_state, terminated, ended & ~terminated, action, None, ratio)
+    return Transition(
+        state, reward, next_state, terminated, ended & ~terminated, action, None, ratio
+    )
 
 
 def _draw_start(problem: Problem, words: Words) -> jax.Array:
