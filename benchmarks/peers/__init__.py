@@ -1,0 +1,1 @@
+"""Other implementations of the same learners, to time this library against."""
