@@ -25,7 +25,7 @@ _FUSABLE = ELEMENTWISE | frozenset(
     reduce_or reduce_sum reshape rev scan slice split squeeze stack transpose unstack while
     xla_metadata_call""".split()  # noqa: SIM905
 )
-LARGEST_REDUCTION = 2048  # XLA hands much larger ones to a library
+_LARGEST_REDUCTION = 2048  # XLA hands much larger ones to a library
 
 
 def on_cpu() -> bool:
@@ -80,7 +80,7 @@ def _goes_to_library(equation: core.JaxprEqn) -> bool:
     operands: list[Any] = [atom.aval for atom in equation.invars]
     if equation.primitive.name == "dot_general":
         return min(operand.ndim for operand in operands) > 1
-    return equation.primitive.name.startswith("reduce_") and operands[0].size > LARGEST_REDUCTION
+    return equation.primitive.name.startswith("reduce_") and operands[0].size > _LARGEST_REDUCTION
 
 
 @jax.custom_batching.custom_vmap

@@ -120,14 +120,19 @@ def _precision(dtype: Any) -> Any:
     return jax.enable_x64(dtype == np.float64)
 
 
-# The jobs already fill the cores, and a part of an operation would wait behind another job's loop.
-_jit = partial(jax.jit, compiler_options={"xla_disable_hlo_passes": "cpu-parallel-task-assigner"})
+_CPU_OPTIONS = {
+    # The jobs already fill the cores, and a part of an operation would wait behind another's loop.
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+    "xla_cpu_prefer_vector_width": 512,  # where the processor has it
+}
+_jit = partial(jax.jit, compiler_options=_CPU_OPTIONS)
 _next_block = _jit(stream.next_block, static_argnums=(2, 3))
 
 
 @partial(jax.jit, static_argnums=3)
 def _start_streams(problem: Problem, seeds: jax.Array, used: int, budget: Budget) -> stream.Stream:
-    position = stream.start(problem, jax.vmap(lambda seed: key_words(jax.random.key(seed)))(seeds))
+    keys = jax.vmap(lambda seed: key_words(jax.random.key(seed)))(seeds)
+    position = stream.start(problem, keys, budget)
     padding = jnp.arange(len(seeds)) >= used
     return position._replace(records=jnp.where(padding, budget.records, position.records))
 

@@ -17,7 +17,7 @@ from jax import lax
 from jax.extend import core
 
 from dualtd_jax.engine.rewrites import rewrite
-from dualtd_jax.fusion import ELEMENTWISE, LARGEST_REDUCTION, materialize
+from dualtd_jax.fusion import ELEMENTWISE, materialize
 
 _VIEWS = frozenset(
     {"dynamic_slice", "reshape", "slice", "split", "squeeze", "transpose", "unstack"}
@@ -30,7 +30,7 @@ _REDUCTIONS = {
     "reduce_or": lax.bitwise_or,
     "reduce_sum": lax.add,
 }
-_LONGEST_UNROLLED = 32
+_LONGEST_UNROLLED, _NARROWEST_STRIP = 32, 16
 
 
 def in_lanes(function: Callable[..., Any], rank: int) -> Callable[..., Any]:
@@ -134,7 +134,7 @@ class _Replay(NamedTuple):
             result = lax.broadcast_in_dim(_reused(operand, shape), shape, axes)
             return [_Value(result, operand.pending, constant)]
         if name in _REDUCTIONS and operands[0].array.size:
-            fold = partial(self._reduce, equation)
+            fold = partial(_reduce, _REDUCTIONS[name])
             result = reduce(fold, sorted(params["axes"], reverse=True), operands[0].array)
             return [_Value(result, True, constant)]
         if name == "dynamic_update_slice" and self._same_in_all_lanes(operands[2:]):
@@ -147,19 +147,6 @@ class _Replay(NamedTuple):
     def _same_in_all_lanes(self, operands: Sequence[_Value]) -> bool:
         return all(math.prod(self._lanes(x.array)) == 1 for x in operands)
 
-    def _reduce(self, equation: Any, array: jax.Array, axis: int) -> jax.Array:
-        """XLA reduces one lane at a time. Combining whole slices does all lanes at once."""
-        combine, length = _REDUCTIONS[equation.primitive.name], array.shape[axis]
-        if length > _LONGEST_UNROLLED:
-            if math.prod(self._lanes(array)) == 1 and array.size <= LARGEST_REDUCTION:
-                return equation.primitive.bind(array, **equation.params | {"axes": (axis,)})
-            entry = partial(lax.dynamic_index_in_dim, array, axis=axis, keepdims=False)
-            return lax.fori_loop(1, length, lambda i, total: combine(total, entry(i)), entry(0))
-        parts = [lax.index_in_dim(array, i, axis, keepdims=False) for i in range(length)]
-        while len(parts) > 1:  # in pairs, since a single run waits for each result
-            parts = [*parts[2:], combine(*parts[:2])]
-        return parts[0]
-
     def _update_slice(self, table: _Value, update: _Value, *start: _Value, lanes: Any) -> _Value:
         """`jax.vmap` would make this a scatter, which cannot be part of a kernel."""
         whole, part = (
@@ -169,6 +156,27 @@ class _Replay(NamedTuple):
         indices = [index.array.reshape(()) for index in start]
         indices += [jnp.zeros_like(indices[0])] * self.rank
         return _Value(lax.dynamic_update_slice(whole, part, indices, allow_negative_indices=False))
+
+
+def _reduce(combine: Callable[..., jax.Array], array: jax.Array, axis: int) -> jax.Array:
+    """XLA reduces one number at a time. Combining whole slices vectorises."""
+    length = array.shape[axis]
+    if length <= _LONGEST_UNROLLED:
+        entries = [lax.index_in_dim(array, i, axis, keepdims=False) for i in range(length)]
+        return _in_pairs(combine, entries)
+    width = _NARROWEST_STRIP * math.ceil(length / (_NARROWEST_STRIP * _LONGEST_UNROLLED))
+    whole = length - length % width
+    strips = [lax.slice_in_dim(array, i, i + width, axis=axis) for i in range(0, whole, width)]
+    parts = [materialize(_in_pairs(combine, strips))]
+    if whole < length:
+        parts.append(lax.slice_in_dim(array, whole, length, axis=axis))
+    return _in_pairs(combine, [_reduce(combine, part, axis) for part in parts])
+
+
+def _in_pairs(combine: Callable[..., jax.Array], parts: list[jax.Array]) -> jax.Array:
+    while len(parts) > 1:  # not in a chain, where each result would wait for the last
+        parts = [*parts[2:], combine(*parts[:2])]
+    return parts[0]
 
 
 def _bind(equation: Any, *arrays: jax.Array) -> list[jax.Array]:

@@ -18,7 +18,8 @@ def rewrite(equation: Any, in_lanes: bool) -> Callable[..., jax.Array] | None:
     if name == "dot_general":
         contracted, batched = params["dimension_numbers"]
         small = all(atom.aval.size <= _LARGEST_SPELLED_PRODUCT for atom in equation.invars)
-        if len(contracted[0]) == 1 and not batched[0] and (in_lanes or small):
+        by_vector = min(map(len, shapes)) == 1
+        if len(contracted[0]) == 1 and not batched[0] and (in_lanes or small or by_vector):
             return partial(_product, contracted[0][0], contracted[1][0], equation.outvars[0].aval)
     if name in ("scatter", "scatter-add") and shapes[1] == (1,):
         numbers = params["dimension_numbers"]
@@ -30,13 +31,13 @@ def rewrite(equation: Any, in_lanes: bool) -> Callable[..., jax.Array] | None:
 def _product(
     left_axis: int, right_axis: int, result: Any, left: jax.Array, right: jax.Array
 ) -> jax.Array:
-    left, right = jnp.moveaxis(left, left_axis, 0), jnp.moveaxis(right, right_axis, 0)
-    shape = (len(left), *result.shape)
+    # `left` keeps its order of axes, so that a matrix is read along its rows.
+    right = jnp.moveaxis(right, right_axis, 0)
+    shape = left.shape + right.shape[1:]
+    right_axes = (left_axis, *range(left.ndim, len(shape)))
     left = lax.broadcast_in_dim(left.astype(result.dtype), shape, range(left.ndim))
-    right = lax.broadcast_in_dim(
-        right.astype(result.dtype), shape, (0, *range(len(shape))[len(shape) - right.ndim + 1 :])
-    )
-    return (left * right).sum(0, result.dtype)
+    right = lax.broadcast_in_dim(right.astype(result.dtype), shape, right_axes)
+    return (left * right).sum(left_axis, result.dtype)
 
 
 def _write_row(

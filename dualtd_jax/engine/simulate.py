@@ -111,7 +111,7 @@ def _run(
         return any_in_batch(carry[0].records < budget.records)
 
     states = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (len(keys), *leaf.shape)), state)
-    carry = (stream.start(problem, keys), states, jnp.zeros((len(keys), budget.records)))
+    carry = (stream.start(problem, keys, budget), states, jnp.zeros((len(keys), budget.records)))
     return loop(unfinished, advance, carry, budget)[1:]
 
 

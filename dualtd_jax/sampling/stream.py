@@ -30,7 +30,7 @@ class Stream(NamedTuple):
 
     key: Words
     handle: jax.Array  # the current state's row in the problem's sampler
-    age: jax.Array  # steps taken in this episode
+    deadline: jax.Array  # the number of the step that truncates this episode, modulo 2³²
     records: jax.Array  # errors that have come due
     blocks: jax.Array  # blocks drawn so far
 
@@ -93,7 +93,7 @@ def one_key(key: Any) -> jax.Array:
 def _sample(problem: Problem, key: jax.Array, budget: Budget) -> Transition:
     _, blocks = lax.scan(
         lambda stream, _: next_block(problem, stream, budget, fused=False),
-        start(problem, key[None]),
+        start(problem, key[None], budget),
         length=budget.most_blocks,
     )
     steps = decode(problem, blocks.codes.reshape(-1)[: budget.most_steps])
@@ -101,11 +101,12 @@ def _sample(problem: Problem, key: jax.Array, budget: Budget) -> Transition:
     return jax.tree.map(lambda field: jnp.where(valid, field, jnp.zeros_like(field)), steps)
 
 
-def start(problem: Problem, keys: jax.Array) -> Stream:
+def start(problem: Problem, keys: jax.Array, budget: Budget) -> Stream:
     """A stream for each row of key words, (runs, 2)."""
     key, zeros = (keys[:, 0], keys[:, 1]), jnp.zeros(len(keys), jnp.int32)
     handle = _draw_start(problem, threefry(key, (_FIRST_START, np.uint32(0))))
-    return Stream(key, handle, zeros, zeros, jnp.zeros((), jnp.uint32))
+    deadline = jnp.full(len(keys), budget.max_steps - 1, jnp.uint32)
+    return Stream(key, handle, deadline, zeros, jnp.zeros((), jnp.uint32))
 
 
 def next_block(
@@ -115,34 +116,39 @@ def next_block(
     size = budget.block_size  # a power of two, so that a block shares its counter's high word
     high = stream.blocks >> (33 - size.bit_length())
     lows = stream.blocks * size + jnp.arange(size, dtype=jnp.uint32)
-    words = threefry((stream.key[0][None], stream.key[1][None]), (high, lows[:, None]))
     sampler = problem.outcome_sampler
 
-    def step(position: Any, draws: Any) -> tuple[Any, jax.Array]:
-        (handle, age, records, length), (low, words) = position, draws
+    def step(position: Any, low: jax.Array) -> tuple[Any, jax.Array]:
+        (handle, progress), words = position
         outcome = sampler.draw(handle, words)
         handle = lookup(sampler.handles, lookup(problem.outcomes.next_state, outcome))
-        ended = (handle == 0) | (age == budget.max_steps - 1)
+        ended = (handle == 0) | (progress[0] == low)
+        due = budget.is_due(ended, low)
 
-        def restart() -> jax.Array:
-            words = threefry(stream.key, (high | _RESTART, low))
-            return jnp.where(ended, _draw_start(problem, words), handle)
+        def restart_and_count() -> tuple[Any, jax.Array]:
+            deadline, records, length = progress
+            fresh = _draw_start(problem, threefry(stream.key, (high | _RESTART, low)))
+            last = due & (records == budget.records - 1)
+            counted = (
+                jnp.where(ended, low + np.uint32(budget.max_steps), deadline),
+                records + (due & (records < budget.records)).astype(jnp.int32),
+                jnp.where(last, (low % size + 1).astype(jnp.int32), length),
+            )
+            return (jnp.where(ended, fresh, handle), counted), jnp.where(ended, ~outcome, outcome)
 
-        valid = records < budget.records
-        position = (
-            lax.cond(any_in_batch(ended), restart, lambda: handle),
-            jnp.where(ended, 0, age + 1),
-            records + (valid & budget.is_due(ended, low)).astype(jnp.int32),
-            length + valid.astype(jnp.int32),
-        )
-        return position, jnp.where(ended, ~outcome, outcome)
+        eventful = any_in_batch(ended | due)
+        moved, code = lax.cond(eventful, restart_and_count, lambda: ((handle, progress), outcome))
+        # Hashed a step ahead, the words are made while the walk waits on memory.
+        return (moved, threefry(stream.key, (high, low + 1))), code
 
     kernel = one_kernel if fused else lambda function: function
-    position = (stream.handle, stream.age, stream.records, jnp.zeros_like(stream.age))
-    position, codes = kernel(partial(lax.scan, kernel(step)))(position, (lows, words))
-    handle, age, records, length = position
+    length = size * (stream.records < budget.records).astype(jnp.int32)
+    position = (stream.handle, (stream.deadline, stream.records, length))
+    words = threefry(stream.key, (high, lows[0]))
+    (position, _), codes = kernel(partial(lax.scan, kernel(step)))((position, words), lows)
+    handle, (deadline, records, length) = position
     block = Block(codes.T, length, stream.records, jnp.full(length.shape, lows[0]))
-    return Stream(stream.key, handle, age, records, stream.blocks + 1), block
+    return Stream(stream.key, handle, deadline, records, stream.blocks + 1), block
 
 
 def decode(problem: Problem, codes: jax.Array) -> Transition:
