@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dualtd_jax import checks
+from dualtd_jax import checks, pytrees
 from dualtd_jax.problems.problem import Problem, require_problem
 from dualtd_jax.sampling.bits import threefry
 
@@ -77,7 +77,7 @@ def _apply(bases: Bases, reward: jax.Array) -> jax.Array:
     return bases._apply(reward)
 
 
-@jax.tree_util.register_dataclass
+@pytrees.register
 @dataclass(frozen=True, eq=False)
 class _Matrices(Bases):
     matrices: Any
@@ -90,12 +90,12 @@ class _Matrices(Bases):
         return jnp.matmul(self.matrices, reward, precision="highest").T
 
 
-@jax.tree_util.register_dataclass
+@pytrees.register
 @dataclass(frozen=True, eq=False)
 class _Random(Bases):
     seed: jax.Array
     terminal: Any
-    k: int = field(metadata={"static": True})
+    k: int = field(metadata=pytrees.STATIC)
 
     @property
     def states(self) -> int:

@@ -8,7 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from dualtd_jax.learners.contract import STATIC, Learner
+from dualtd_jax import pytrees
+from dualtd_jax.learners.contract import Learner
 from dualtd_jax.learners.fingerprint import fingerprint
 
 
@@ -58,15 +59,15 @@ def _forwarded(name: str) -> Callable[..., Any]:
     return method
 
 
-@jax.tree_util.register_dataclass
+@pytrees.register
 @dataclass(frozen=True, eq=False)
 class _Adapted(Learner):
     numbers: list[Any]
-    static: _Static = field(metadata=STATIC)
+    static: _Static = field(metadata=pytrees.STATIC)
 
     @property
     def original(self) -> Any:
-        pairs = zip(self.numbers, self.static.leaves, strict=True)
+        pairs = zip(self.numbers, map(pytrees.with_new_views, self.static.leaves), strict=True)
         return self.static.structure.unflatten(b if a is None else a for a, b in pairs)
 
     init = _forwarded("init")

@@ -10,8 +10,6 @@ import numpy as np
 from dualtd_jax.hyper import Hyper
 from dualtd_jax.sampling.transition import Transition
 
-STATIC = {"static": True}  # the metadata of a dataclass field that is structure, not numbers
-
 
 class Learner(ABC):
     """Pure functions over an explicit state that has a field `weights`.

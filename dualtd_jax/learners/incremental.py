@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dualtd_jax import checks
+from dualtd_jax import checks, pytrees
 from dualtd_jax.hyper import Hyper, one_setting
-from dualtd_jax.learners.contract import STATIC, Learner
+from dualtd_jax.learners.contract import Learner
 from dualtd_jax.learners.rules import Rule, Sample
 from dualtd_jax.learners.step_sizes import NormalizedStep, VisitStep, count_up
 from dualtd_jax.learners.vectors import Sparse, Vector, row, with_row
@@ -37,8 +37,8 @@ class Incremental(Learner):
     """A rule on a representation. Subclasses give the features, signal, constraint and read-out."""
 
     start: Any  # the first weights, or None for the representation's own
-    rule: Rule = field(metadata=STATIC)
-    schedule: Schedule | None = field(metadata=STATIC)
+    rule: Rule = field(metadata=pytrees.STATIC)
+    schedule: Schedule | None = field(metadata=pytrees.STATIC)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(states={self.state_count()}, rule={self.rule})"

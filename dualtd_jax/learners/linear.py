@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
 
-from dualtd_jax import checks
+from dualtd_jax import checks, pytrees
 from dualtd_jax.hyper import Hyper, check_dual_discount
-from dualtd_jax.learners.contract import STATIC, Learner
+from dualtd_jax.learners.contract import Learner
 from dualtd_jax.learners.incremental import Incremental, LearnerState, Schedule, when
 from dualtd_jax.learners.options import shared_options
 from dualtd_jax.learners.projections import project_simplex
@@ -86,7 +86,7 @@ def _read_features(features: Any) -> tuple[Any, Any]:
     return features, abs(features).max(0)
 
 
-@jax.tree_util.register_dataclass
+@pytrees.register
 @dataclass(frozen=True, eq=False, repr=False)
 class Linear(Incremental):
     features: Any
@@ -157,10 +157,10 @@ class Projections(NamedTuple):
     steps_since: jax.Array
 
 
-@jax.tree_util.register_dataclass
+@pytrees.register
 @dataclass(frozen=True, eq=False, repr=False)
 class DualLinear(Linear):
-    project: str | int | None = field(metadata=STATIC)
+    project: str | int | None = field(metadata=pytrees.STATIC)
 
     def check(self, hyper: Hyper) -> None:
         check_dual_discount(hyper.gamma)

@@ -6,9 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from dualtd_jax import checks
+from dualtd_jax import checks, pytrees
 from dualtd_jax.hyper import Hyper, check_dual_discount
-from dualtd_jax.learners.contract import STATIC
 from dualtd_jax.learners.incremental import Incremental, LearnerState, Schedule, when
 from dualtd_jax.learners.options import shared_options
 from dualtd_jax.learners.rules import Rule
@@ -80,10 +79,10 @@ def _state_count(problem: Problem | int) -> int:
     return checks.whole_number("the number of states", problem)
 
 
-@jax.tree_util.register_dataclass
+@pytrees.register
 @dataclass(frozen=True, eq=False, repr=False)
 class ValueTable(Incremental):
-    states: int = field(metadata=STATIC)
+    states: int = field(metadata=pytrees.STATIC)
 
     _default_step = VisitStep()
 
@@ -113,7 +112,7 @@ class ValueTable(Incremental):
         return Sparse.unit(self.states, observation)
 
 
-@jax.tree_util.register_dataclass
+@pytrees.register
 @dataclass(frozen=True, eq=False, repr=False)
 class OccupancyTable(ValueTable):
     """Without a problem, `state.extra` holds each state's mean reward and its total weight."""

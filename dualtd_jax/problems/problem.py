@@ -3,10 +3,9 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
-from dualtd_jax import checks
+from dualtd_jax import checks, pytrees
 from dualtd_jax.problems import dense
 from dualtd_jax.problems.alias import AliasTable
 from dualtd_jax.problems.reachability import reachable
@@ -23,7 +22,7 @@ class Outcomes(NamedTuple):
     terminated: Any
 
 
-@jax.tree_util.register_dataclass
+@pytrees.register
 @dataclass(frozen=True, eq=False, repr=False)
 class Problem:
     """A Markov decision process and the policy whose values are wanted.

@@ -59,7 +59,7 @@ def checked_steps(steps: Transition, states: int | None, shape: tuple[int, ...] 
 def checked_entry(table: Any, observation: Any) -> jax.Array:
     """A state's row of `table`, or NaN for a traced state that is out of range."""
     index, in_range = _index("observation", observation, len(table))
-    entry = jnp.asarray(table)[index]
+    entry = jnp.asarray(table, float)[index]
     return jnp.where(jnp.reshape(in_range, index.shape + (1,) * (table.ndim - 1)), entry, jnp.nan)
 
 

@@ -1,0 +1,51 @@
+"""Pytrees that keep NumPy arrays on the host, for use in either precision.
+
+While a traced function holds an array, JAX (0.10 to 0.12) remembers its conversion by the array's
+identity, and reuses it after `enable_x64` has changed. So JAX is only ever shown new views.
+"""
+
+import copy
+import dataclasses
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+STATIC = {"static": True}  # the metadata of a dataclass field that is structure, not numbers
+
+T = TypeVar("T")
+
+
+def register(cls: type[T]) -> type[T]:
+    """`jax.tree_util.register_dataclass`, with new views of the arrays at every use."""
+    fields = dataclasses.fields(cls)  # type: ignore[arg-type]
+    static = [field.name for field in fields if field.metadata == STATIC]
+    numeric = [field.name for field in fields if field.name not in static]
+
+    def flatten(node: T) -> tuple[list[Any], tuple[Any, ...]]:
+        children = jax.tree.map(_view, [getattr(node, name) for name in numeric])
+        keys = map(jax.tree_util.GetAttrKey, numeric)
+        structure = tuple(getattr(node, name) for name in static)
+        return list(zip(keys, children, strict=True)), structure
+
+    def unflatten(structure: Any, children: Any) -> T:
+        values = *children, *map(with_new_views, structure)
+        return cls(**dict(zip(numeric + static, values, strict=True)))
+
+    jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+    return cls
+
+
+def with_new_views(owner: T) -> T:
+    """A user's own object, or a copy of it with new views where its attributes are arrays."""
+    attributes = getattr(owner, "__dict__", {})
+    arrays = {name: x.view() for name, x in attributes.items() if isinstance(x, np.ndarray)}
+    if not arrays:
+        return owner
+    viewer = copy.copy(owner)
+    vars(viewer).update(arrays)
+    return viewer
+
+
+def _view(leaf: Any) -> Any:
+    return leaf.view() if type(leaf) is np.ndarray else leaf
