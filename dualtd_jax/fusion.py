@@ -55,16 +55,22 @@ def one_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def materialize(array: jax.Array) -> jax.Array:
-    """Have XLA store `array`, where it would compute it again for every use.
+@jax.custom_jvp
+def materialize(arrays: Any) -> Any:
+    """Have XLA store `arrays`, all before any is used, where it would compute them for every use.
 
     JAX 0.10 drops `lax.optimization_barrier` before it decides that, but keeps a call.
     """
-    return xla_metadata_call(_identity, inlineable="false")(array)
+    return xla_metadata_call(_identity, inlineable="false")(arrays)
 
 
-def _identity(array: jax.Array) -> jax.Array:
-    return array
+@materialize.defjvp
+def _materialize_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
+    return materialize(*primals), tangents[0]  # JAX cannot always transpose the call
+
+
+def _identity(arrays: Any) -> Any:
+    return arrays
 
 
 def _is_fusable(jaxpr: core.Jaxpr) -> bool:

@@ -205,3 +205,12 @@ MISTAKES = [
 def test_mistakes_are_named(mistake, message):
     with pytest.raises(ValueError, match=message):
         mistake()
+
+
+def test_learn_from_a_log_of_many_blocks(problem, features, x64):
+    count = 10_007
+    steps = dtd.sample(problem, jax.random.key(3), max_steps=50, total_steps=count)
+    state = dtd.learn(dtd.td(features), steps, dtd.Hyper(0.9, 0.5, 0.01))
+    *_, (weights, _) = oracle.linear(steps, features, 0.9, 0.5, lambda t: 0.01)
+    assert state.steps == count
+    np.testing.assert_allclose(state.weights, weights, rtol=1e-10)

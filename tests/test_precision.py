@@ -73,3 +73,14 @@ def test_exact_values_and_bases_after_a_float32_closure(arrays):
     with jax.enable_x64(True):
         expected = arrays["transitions"] @ problem.expected_reward
         np.testing.assert_allclose(closure(0.0), expected, rtol=1e-12)
+
+
+@pytest.mark.parametrize("build", [dtd.tabular_td, dtd.dual_tabular_td])
+def test_compensated_tables_have_the_float64_gradient(problem, build):
+    def loss(step_size):
+        hyper = HYPER.replace(step_size=step_size)
+        return dtd.simulate(problem, build(6), hyper, jax.random.key(0), **BUDGET).error.sum()
+
+    with jax.enable_x64(True):
+        expected = float(loss(0.1 + 1e-6) - loss(0.1 - 1e-6)) / 2e-6
+    assert jax.grad(loss)(0.1) == pytest.approx(expected, rel=1e-4)

@@ -1,5 +1,6 @@
 """Learning from transitions that already exist."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -14,8 +15,11 @@ from dualtd_jax.fusion import on_cpu
 from dualtd_jax.hyper import Hyper, one_setting
 from dualtd_jax.learners.adapter import as_learner
 from dualtd_jax.learners.vectors import row
+from dualtd_jax.problems.alias import lookup
 from dualtd_jax.sampling.transition import Transition
 from dualtd_jax.sampling.validation import checked_log
+
+_BLOCK_BYTES = 2**15  # JAX 0.12 does not make one kernel of a loop that reads large arrays
 
 
 def learn(learner: Any, steps: Transition, hyper: Hyper, state: Any = None) -> Any:
@@ -59,5 +63,15 @@ def _by_scan(task: Task, state: Any, steps: Transition) -> Any:
 
 
 def _by_segments(task: Task, state: Any, steps: Transition) -> Any:
-    stops = jnp.broadcast_to(steps.terminated | steps.truncated | ~steps.valid, steps.reward.shape)
-    return segments(task, state, lambda time: _step_at(steps, time), stops, len(stops))[0]
+    count = len(steps.reward)
+    step_bytes = sum(field.size * field.itemsize for field in jax.tree.leaves(steps)) // count
+    size = min(max(_BLOCK_BYTES // step_bytes, 1), count)
+
+    def block(state: Any, first: jax.Array) -> tuple[Any, None]:
+        times = jnp.minimum(first + jnp.arange(size, dtype=jnp.uint32), np.uint32(count - 1))
+        part = jax.tree.map(lambda field: lookup(field, times) if field.ndim else field, steps)
+        stops = jnp.broadcast_to(part.terminated | part.truncated | ~part.valid, (size,))
+        length = jnp.minimum(np.uint32(count) - first, size).astype(jnp.int32)
+        return segments(task, state, partial(_step_at, part), stops, length)[0], None
+
+    return lax.scan(block, state, jnp.arange(0, count, size, dtype=jnp.uint32))[0]

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import chex
 import jax
@@ -11,16 +11,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from dualtd_jax import checks, pytrees
+from dualtd_jax.fusion import materialize
 from dualtd_jax.hyper import Hyper, one_setting
 from dualtd_jax.learners.contract import Learner
 from dualtd_jax.learners.rules import Rule, Sample
 from dualtd_jax.learners.step_sizes import NormalizedStep, VisitStep, count_up
-from dualtd_jax.learners.vectors import Sparse, Vector, row, with_row
+from dualtd_jax.learners.vectors import Sparse, Vector, row, when, with_row
 from dualtd_jax.sampling.transition import Transition
 from dualtd_jax.sampling.validation import checked_steps
 
 Schedule = Callable[[Any], Any]
-T = TypeVar("T")
 
 
 class LearnerState(NamedTuple):
@@ -85,7 +85,9 @@ class Incremental(Learner):
 
         statistics = state.statistics
         if hyper.step_size is None:
-            increment, statistics = self._default_step.scale(increment, statistics, features)
+            increment, statistics = self._default_step.scale(
+                increment, statistics, features, step.valid
+            )
         factor = 1.0 if hyper.step_size is None else hyper.step_size
         if self.schedule is not None:
             factor = factor * jnp.asarray(self.schedule(state.steps), state.weights.dtype)
@@ -93,9 +95,8 @@ class Incremental(Learner):
 
         ended = step.terminated | step.truncated
         memory = when(ended, lambda memory: self.rule.restart(memory, hyper), memory)
-        counted = (memory, count_up(state.steps), statistics)
-        kept = (state.memory, state.steps, state.statistics)
-        memory, steps, statistics = when(step.valid, lambda _: counted, kept)
+        memory = when(step.valid, lambda _: memory, state.memory)
+        steps = when(step.valid, count_up, state.steps)
         state = LearnerState(weights, memory, steps, residue, statistics, state.extra)
         return self._after_step(state, step)
 
@@ -154,15 +155,6 @@ class Incremental(Learner):
         return state
 
 
-def when(condition: Any, change: Callable[[T], T], value: T) -> T:
-    """`change(value)` where `condition` holds, else `value`. A Python boolean costs nothing."""
-    if isinstance(condition, bool):
-        return change(value) if condition else value
-    return jax.tree.map(
-        lambda new, old: old if new is old else jnp.where(condition, new, old), change(value), value
-    )
-
-
 @jax.jit
 def _update(learner: Learner, state: Any, step: Transition, hyper: Hyper) -> Any:
     return learner.update_unchecked(state, step, hyper)
@@ -177,6 +169,8 @@ def _add(state: LearnerState, direction: Vector, error: Any, valid: Any) -> tupl
     for index, coefficient in direction.entries:
         rows = jax.tree.map(lambda table, i=index: row(table, i), sums)
         rows = _accumulate(rows, coefficient * error, valid)
+        if state.residue is not None:  # read both tables before writing one, or XLA copies them
+            rows = materialize(rows)
         sums = jax.tree.map(lambda table, new, i=index: with_row(table, i, new), sums, rows)
     return sums
 

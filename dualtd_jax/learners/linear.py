@@ -10,12 +10,12 @@ from jax.tree_util import Partial
 from dualtd_jax import checks, pytrees
 from dualtd_jax.hyper import Hyper, check_dual_discount
 from dualtd_jax.learners.contract import Learner
-from dualtd_jax.learners.incremental import Incremental, LearnerState, Schedule, when
+from dualtd_jax.learners.incremental import Incremental, LearnerState, Schedule
 from dualtd_jax.learners.options import shared_options
 from dualtd_jax.learners.projections import project_simplex
 from dualtd_jax.learners.rules import Rule
 from dualtd_jax.learners.step_sizes import NormalizedStep
-from dualtd_jax.learners.vectors import row
+from dualtd_jax.learners.vectors import row, when
 from dualtd_jax.sampling.transition import Transition
 from dualtd_jax.sampling.validation import checked_entry
 

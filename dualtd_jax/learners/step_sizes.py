@@ -8,7 +8,7 @@ import numpy as np
 
 from dualtd_jax.checks import LARGEST_COUNT
 from dualtd_jax.learners.rules import Increment
-from dualtd_jax.learners.vectors import Sparse, row, with_row
+from dualtd_jax.learners.vectors import Sparse, row, when, with_row
 
 
 def count_up(count: jax.Array) -> jax.Array:
@@ -22,13 +22,16 @@ class NormalizedStep:
     def init(self, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
         return jnp.zeros((), jnp.int32), jnp.zeros((), weights.dtype)
 
-    def scale(self, increment: Increment, statistics: Any, features: Any) -> tuple[Increment, Any]:
+    def scale(
+        self, increment: Increment, statistics: Any, features: Any, valid: Any
+    ) -> tuple[Increment, Any]:
         count, mean_square = statistics
         time = count.astype(mean_square.dtype)
         mean_square += ((features * features).sum() - mean_square) / (time + 1)
         # While every feature has been zero, so is the increment.
         size = self._size(time, jnp.where(mean_square > 0, mean_square, 1))
-        return increment._replace(error=size * increment.error), (count_up(count), mean_square)
+        statistics = when(valid, lambda _: (count_up(count), mean_square), statistics)
+        return increment._replace(error=size * increment.error), statistics
 
     def least(self, steps: int, distribution: np.ndarray, features: Any) -> float:
         return self._size(steps, distribution @ np.square(features).sum(1) or 1)
@@ -43,10 +46,12 @@ class VisitStep:
     def init(self, weights: jax.Array) -> jax.Array:
         return jnp.zeros(len(weights), jnp.int32)
 
-    def scale(self, increment: Increment, visits: Any, features: Any) -> tuple[Increment, Any]:
+    def scale(
+        self, increment: Increment, visits: Any, features: Any, valid: Any
+    ) -> tuple[Increment, Any]:
         # Counted first and discounted after: to read the old counts, XLA would copy them all.
         ((current, _),) = features.entries
-        visits = with_row(visits, current, count_up(row(visits, current)))
+        visits = with_row(visits, current, when(valid, count_up, row(visits, current)))
 
         def size(count: jax.Array, state: Any) -> jax.Array:
             earlier = jnp.where(state == current, count - 1, count)

@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 
 from dualtd_jax import checks, pytrees
+from dualtd_jax.fusion import materialize
 from dualtd_jax.hyper import Hyper, check_dual_discount
-from dualtd_jax.learners.incremental import Incremental, LearnerState, Schedule, when
+from dualtd_jax.learners.incremental import Incremental, LearnerState, Schedule
 from dualtd_jax.learners.options import shared_options
 from dualtd_jax.learners.rules import Rule
 from dualtd_jax.learners.step_sizes import VisitStep
-from dualtd_jax.learners.vectors import Sparse, row, with_row
+from dualtd_jax.learners.vectors import Sparse, row, when, with_row
 from dualtd_jax.problems import Problem
 from dualtd_jax.sampling.transition import Transition
 from dualtd_jax.sampling.validation import checked_entry
@@ -162,5 +163,5 @@ class OccupancyTable(ValueTable):
         extra = jax.tree.map(lambda table, new: with_row(table, step.state, new), state.extra, sums)
         end_row = when(step.valid & step.terminated, absorb, row(state.weights, step.next_state))
         return state._replace(
-            weights=with_row(state.weights, step.next_state, end_row), extra=extra
+            weights=with_row(state.weights, step.next_state, materialize(end_row)), extra=extra
         )

@@ -1,12 +1,15 @@
 """Feature vectors, dense or sparse, so that one rule serves features and tables alike."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,15 @@ def row(table: jax.Array, index: Any) -> jax.Array:
 def with_row(table: jax.Array, index: Any, value: Any) -> jax.Array:
     """`table.at[index].set(value)`, for an index that is known to be in range."""
     return lax.dynamic_update_index_in_dim(table, value, _unsigned(index), 0)
+
+
+def when(condition: Any, change: Callable[[T], T], value: T) -> T:
+    """`change(value)` where `condition` holds, else `value`. A Python boolean costs nothing."""
+    if isinstance(condition, bool):
+        return change(value) if condition else value
+    return jax.tree.map(
+        lambda new, old: old if new is old else jnp.where(condition, new, old), change(value), value
+    )
 
 
 def _unsigned(index: Any) -> jax.Array:
