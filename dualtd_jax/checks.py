@@ -21,7 +21,8 @@ def require(ok: Any, name: str, values: Any, cure: str) -> None:
     """Refuse the first entry of `values` at which `ok` is false."""
     if not np.all(ok):
         place = np.unravel_index(np.argmin(ok), np.shape(ok))
-        raise ValueError(f"{_entry(name, place)} is {np.asarray(values)[place]:.10g}; {cure}")
+        value = str(np.asarray(values)[place]).removesuffix(".0")
+        raise ValueError(f"{_entry(name, place)} is {value}; {cure}")
 
 
 def real_array(name: str, value: Any) -> np.ndarray:
@@ -76,7 +77,7 @@ def whole_number(name: str, value: Any, least: int = 1, most: int = LARGEST_COUN
     if is_traced(value):
         raise ValueError(f"{name} is traced; pass a Python int, or mark it static")
     if isinstance(value, np.ndarray | jax.Array) and value.ndim == 0:
-        value = value.item()
+        value = value.item() if jax.dtypes.issubdtype(value.dtype, np.number) else value.dtype
     number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else np.nan
     if not (least <= number <= most and number.is_integer()):
         raise ValueError(f"{name} is {value!r}; pass a whole number from {least} to {most}")

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from dualtd_jax import checks
-from dualtd_jax.hyper import check_dual_discount, check_unit_interval
-from dualtd_jax.problems import Problem
+from dualtd_jax.hyper import check_dual_discount, check_representable, check_unit_interval
+from dualtd_jax.problems.problem import Problem, require_problem
 
 
 def values(problem: Problem, gamma: Any) -> jax.Array:
@@ -21,11 +21,9 @@ def values(problem: Problem, gamma: Any) -> jax.Array:
     >>> values(loop, gamma=0.5).tolist()
     [4.0, 2.0]
     """
-    _check_discount(gamma)
+    _check(problem, gamma)
     problem.check_discount(gamma)
-    return discounted_sum(problem, jnp.asarray(gamma, float), problem.expected_reward[:, None])[
-        :, 0
-    ]
+    return _values(problem, jnp.asarray(gamma, float))
 
 
 def occupancy(problem: Problem, gamma: Any) -> jax.Array:
@@ -35,7 +33,7 @@ def occupancy(problem: Problem, gamma: Any) -> jax.Array:
     >>> print(3 * occupancy(loop, gamma=0.5)[0])
     [2. 1.]
     """
-    _check_discount(gamma)
+    _check(problem, gamma)
     check_dual_discount(gamma)
     identity = jnp.eye(problem.states)
     gamma = jnp.asarray(gamma, float)
@@ -51,6 +49,7 @@ def state_distribution(problem: Problem, max_steps: int = 1000) -> jax.Array:
     >>> print(3 * state_distribution(loop, max_steps=3))
     [2. 1.]
     """
+    require_problem(problem)
     return _state_distribution(problem, checks.whole_number("max_steps", max_steps))
 
 
@@ -72,6 +71,16 @@ def discounted_sum(problem: Problem, gamma: jax.Array, reward: jax.Array) -> jax
     return jnp.where(undefined, jnp.nan, jnp.linalg.solve(system, jnp.where(solved, reward, 0)))
 
 
+@jax.jit
+def _values(problem: Problem, gamma: jax.Array) -> jax.Array:
+    # Πr from the outcomes, not as stored, so that a gradient reaches the policy and the rewards.
+    state, action, _, probability, reward, _ = problem.outcomes
+    paid = problem.policy[state, action] * probability * reward
+    return discounted_sum(
+        problem, gamma, jax.ops.segment_sum(paid, state, problem.states)[:, None]
+    )[:, 0]
+
+
 @partial(jax.jit, static_argnames="steps")
 def _state_distribution(problem: Problem, steps: int) -> jax.Array:
     product = partial(jnp.matmul, precision="highest")
@@ -91,6 +100,8 @@ def _state_distribution(problem: Problem, steps: int) -> jax.Array:
     return visits / visits.sum()
 
 
-def _check_discount(gamma: Any) -> None:
+def _check(problem: Problem, gamma: Any) -> None:
+    require_problem(problem)
     check_unit_interval("gamma", gamma)
     checks.require_shape("gamma", gamma, (), "one number, and use jax.vmap for more")
+    check_representable(gamma)

@@ -8,6 +8,13 @@ import numpy as np
 
 from dualtd_jax import checks
 
+# As extra settings, these would be accepted and never read.
+_OTHER_NAMES = {
+    **dict.fromkeys(["gamma", "γ", "discount", "discountfactor"], "gamma"),
+    **dict.fromkeys(["lam", "λ", "lambda", "lambd", "lamb", "lamda", "lmbda"], "lam"),
+    **dict.fromkeys(["stepsize", "stepsizes", "α", "alpha", "lr", "learningrate"], "step_size"),
+}
+
 
 @jax.tree_util.register_pytree_node_class
 class Hyper:
@@ -26,8 +33,12 @@ class Hyper:
     gamma: Any
     lam: Any
     step_size: Any
+    traceless = False  # whether a step may leave out its trace
 
     def __init__(self, gamma: Any, lam: Any = 0.0, step_size: Any = None, **extra: Any) -> None:
+        for name in extra:
+            if meant := _OTHER_NAMES.get(name.lower().replace("_", "")):
+                raise ValueError(f"{name} is not a setting; pass it as {meant}")
         # None is let through so that a Hyper can describe the `in_axes` of `jax.vmap`.
         for name, value in [("gamma", gamma), ("lam", lam)]:
             if value is not None:
@@ -48,10 +59,9 @@ class Hyper:
     def replace(self, **changes: Any) -> "Hyper":
         return Hyper(**vars(self) | changes)
 
-    @property
-    def traceless(self) -> bool:
-        """Whether λ is known to be 0 while JAX traces."""
-        return not checks.is_traced(self.lam) and not np.any(self.lam)
+    def with_traces(self) -> "Hyper":
+        """The same settings, under which a step keeps its trace even at λ=0."""
+        return Hyper.unchecked(**vars(self))
 
     @classmethod
     def unchecked(cls, **fields: Any) -> "Hyper":
@@ -71,6 +81,8 @@ class Hyper:
 @jax.tree_util.register_pytree_node_class
 class TracelessHyper(Hyper):
     """Settings whose λ=0 belongs to the pytree's structure, where `jit` cannot trace it."""
+
+    traceless = True
 
     def tree_flatten(self) -> tuple[list[Any], tuple[str, ...]]:
         names = tuple(sorted(vars(self).keys() - {"lam"}))
@@ -92,7 +104,8 @@ def one_setting(hyper: Hyper) -> Hyper:
         checks.require_shape(name, value, (), "one number, and use sweep or jax.vmap for more")
         if value is None and name != "step_size":
             raise ValueError(f"{name} is None; pass a number from 0 to 1")
-    kind = TracelessHyper if hyper.traceless else Hyper
+    check_representable(hyper.gamma)
+    kind = Hyper if checks.is_traced(hyper.lam) or hyper.lam else TracelessHyper
     return kind.unchecked(**vars(hyper) | jax.tree.map(_as_float, numbers))
 
 
@@ -114,6 +127,12 @@ def check_dual_discount(gamma: Any) -> None:
     if not checks.is_traced(gamma):
         cure = "the dual form is undefined there, so use gamma below 1 or a primal learner"
         checks.require(np.asarray(gamma) < 1, "gamma", gamma, cure)
+
+
+def check_representable(gamma: Any) -> None:
+    if not checks.is_traced(gamma):
+        kept = (_as_float(gamma) < 1) | (np.asarray(gamma) == 1)
+        checks.require(kept, "gamma", gamma, "float32 rounds that to 1, so use jax.enable_x64")
 
 
 def _as_float(value: Any) -> Any:

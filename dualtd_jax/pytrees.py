@@ -1,15 +1,17 @@
 """Pytrees that keep NumPy arrays on the host, for use in either precision.
 
 While a traced function holds an array, JAX (0.10 to 0.12) remembers its conversion by the array's
-identity, and reuses it after `enable_x64` has changed. So JAX is only ever shown new views.
+identity, and reuses it after `enable_x64` has changed. So JAX is only shown new views and copies.
 """
 
-import copy
 import dataclasses
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+
+from dualtd_jax.snapshots import snapshot
 
 STATIC = {"static": True}  # the metadata of a dataclass field that is structure, not numbers
 
@@ -29,22 +31,16 @@ def register(cls: type[T]) -> type[T]:
         return list(zip(keys, children, strict=True)), structure
 
     def unflatten(structure: Any, children: Any) -> T:
-        values = *children, *map(with_new_views, structure)
+        values = *children, *snapshot(structure)
         return cls(**dict(zip(numeric + static, values, strict=True)))
 
     jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
     return cls
 
 
-def with_new_views(owner: T) -> T:
-    """A user's own object, or a copy of it with new views where its attributes are arrays."""
-    attributes = getattr(owner, "__dict__", {})
-    arrays = {name: x.view() for name, x in attributes.items() if isinstance(x, np.ndarray)}
-    if not arrays:
-        return owner
-    viewer = copy.copy(owner)
-    vars(viewer).update(arrays)
-    return viewer
+def in_current_precision(leaf: Any) -> jax.Array:
+    array = jnp.asarray(leaf)
+    return array.astype(float) if jnp.issubdtype(array.dtype, jnp.floating) else array
 
 
 def _view(leaf: Any) -> Any:

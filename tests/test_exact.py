@@ -78,3 +78,10 @@ def test_values_under_jit_vmap_and_grad(arrays, problem):
     ]
     found = jax.jit(jax.vmap(slope, (None, 0)))(problem, gammas)
     np.testing.assert_allclose(found, np.array(expected) / 2e-6, rtol=1e-6)
+
+
+def test_the_gradient_of_values_reaches_rewards_and_policy():
+    stay = dtd.Problem.from_arrays([[[1]]], rewards=[3])  # v = πr / (1 − γπ)
+    slopes = jax.grad(lambda p: dtd.exact.values(p, 0.5)[0], allow_int=True)(stay)
+    assert slopes.outcomes.reward == pytest.approx(2)
+    assert slopes.policy[0] == pytest.approx(12)

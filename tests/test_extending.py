@@ -1,5 +1,6 @@
 """Rules and learners written here, as a user would write them."""
 
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import jax
@@ -114,6 +115,19 @@ def test_a_changed_attribute_is_not_served_from_the_cache(compilations):
     dtd.learn(Constant(2.0), log, hyper)
     dtd.learn(dtd.tabular_td(1, rule=rule), log, hyper)
     assert compilations == []
+
+
+def test_a_change_deep_inside_a_rule_is_not_served_from_the_cache():
+    class Push(dtd.Rule):
+        def increment(self, memory, weights, sample, hyper):
+            return dtd.Increment(sample.features, jnp.asarray(self.config["push"].size)), memory
+
+    log, rule = dtd.Transition([0], [0], [0]), Push()
+    rule.config = {"push": SimpleNamespace()}
+    rule.config["push"].owner = rule
+    for size in 1.0, 2.0:
+        rule.config["push"].size = size
+        assert dtd.learn(dtd.tabular_td(1, rule=rule), log, dtd.Hyper(0.5, 0, 1)).weights[0] == size
 
 
 class Awkward(NamedTuple):

@@ -197,6 +197,15 @@ MISTAKES = [
     (lambda: dtd.learn(TABLE, LOG._replace(terminated=[0, 2, 0]), HYPER), r"terminated\[1\] is 2"),
     (lambda: dtd.learn(TABLE, LOG, dtd.Hyper([0.5, 0.9])), r"gamma has shape \(2,\)"),
     (lambda: dtd.learn(TABLE, LOG, HYPER, dtd.tabular_td(2).init()), r"state.weights has shape"),
+    (lambda: dtd.learn(dtd.dual_td(np.eye(3)), LOG, HYPER, TABLE.init()), "another kind"),
+    (lambda: dtd.Hyper(0.9, alpha=0.1), "alpha is not a setting; pass it as step_size"),
+    (lambda: dtd.Hyper(0.9, lambda_=0.1), "lambda_ is not a setting; pass it as lam"),
+    (lambda: dtd.Hyper(0.9, 1 + 2**-52), r"lam is 1.0000000000000002"),
+    (lambda: dtd.learn(TABLE, LOG, dtd.Hyper(1 - 1e-9)), "float32 rounds that to 1"),
+    (
+        lambda: dtd.learn(dtd.td(jnp.sin), dtd.Transition([[0, np.nan]], [1], [[1, 1]]), HYPER),
+        r"state\[0, 1\] is nan",
+    ),
     (lambda: dtd.learn(dtd.tabular_td, LOG, HYPER), "no method init"),
 ]
 
@@ -214,3 +223,53 @@ def test_learn_from_a_log_of_many_blocks(problem, features, x64):
     *_, (weights, _) = oracle.linear(steps, features, 0.9, 0.5, lambda t: 0.01)
     assert state.steps == count
     np.testing.assert_allclose(state.weights, weights, rtol=1e-10)
+
+
+@pytest.mark.parametrize("model", [False, True])
+def test_the_dual_table_reads_a_log_that_resets_itself(model):
+    """A terminating step names the next episode's first state, which does not absorb."""
+    loop = dtd.Problem.from_arrays([[[0, 1]], [[1, 0]]], rewards=[1, 2])
+    learner = dtd.dual_tabular_td(loop if model else 2)
+    log = dtd.Transition([0, 1] * 200, [1, 2] * 200, [1, 0] * 200, terminated=[0, 1] * 200)
+    hyper = dtd.Hyper(0.9, 0, 0.1)
+    np.testing.assert_allclose(
+        learner.values(dtd.learn(learner, log, hyper), hyper), [2.8, 2], 1e-5
+    )
+
+
+@pytest.mark.parametrize("kind", cases.KINDS)
+def test_a_schedule_of_lambdas_may_pass_through_zero(arrays, problem, features, steps, kind):
+    learner = cases.pair(kind, arrays, problem, features)[0]
+    expected = by_update = by_learn = learner.init()
+    traced = jax.jit(learner.update)
+    for part, lam in enumerate([0.9, 0, 0.9, 0, 0, 0.5] * 2):
+        hyper, log = dtd.Hyper(0.9, lam, 0.1), one(steps, slice(3 * part, 3 * part + 3))
+        by_learn = dtd.learn(learner, log, hyper, by_learn)
+        for time in range(3):
+            expected = traced(expected, one(log, time), hyper)
+            by_update = learner.update(by_update, one(log, time), hyper)
+    np.testing.assert_allclose(by_update.weights, expected.weights, atol=1e-12)
+    np.testing.assert_allclose(by_learn.weights, expected.weights, atol=1e-12)
+
+
+def test_logs_as_people_write_them():
+    log = dtd.Transition(state=(0, 1), reward=(1, 2), next_state=(1, 2))
+    hyper, start = dtd.Hyper(0.9, 0.5, 0.5), TABLE.init()._replace(weights=np.zeros(3, int))
+    arrays = dtd.Transition(*map(np.array, log[:3])).broadcast()
+    for state in (
+        dtd.learn(TABLE, log, hyper, start),
+        jax.jit(dtd.learn)(TABLE, dtd.Transition(*map(list, log[:3])), hyper),
+        jax.lax.scan(lambda s, x: (TABLE.update(s, x, hyper), None), TABLE.init(), arrays)[0],
+    ):
+        np.testing.assert_allclose(state.weights, [0.95, 1, 0], rtol=1e-6)
+
+
+def test_grad_of_a_vmap_of_learn(features, steps):
+    def loss(size):
+        return dtd.learn(dtd.td(features), steps, dtd.Hyper(0.9, 0.5, size)).weights.sum()
+
+    sizes = jnp.array([0.01, 0.1])
+    differences = (jax.vmap(loss)(sizes + 1e-7) - jax.vmap(loss)(sizes - 1e-7)) / 2e-7
+    np.testing.assert_allclose(
+        jax.grad(lambda x: jax.vmap(loss)(x).sum())(sizes), differences, 1e-6
+    )

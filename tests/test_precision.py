@@ -84,3 +84,14 @@ def test_compensated_tables_have_the_float64_gradient(problem, build):
     with jax.enable_x64(True):
         expected = float(loss(0.1 + 1e-6) - loss(0.1 - 1e-6)) / 2e-6
     assert jax.grad(loss)(0.1) == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_state_moves_between_precisions():
+    learner, log, hyper = dtd.tabular_td(1), dtd.Transition([0], [1], [0]), dtd.Hyper(0.5, 0.5)
+    state = None
+    for double in False, True, False:
+        with jax.enable_x64(double):
+            state = dtd.learn(learner, log, hyper, state)
+        assert state.weights.dtype == (np.float64 if double else np.float32)
+    whole = dtd.learn(learner, dtd.Transition([0] * 3, 1, 0), hyper)
+    np.testing.assert_allclose(state.weights, whole.weights, rtol=1e-6)

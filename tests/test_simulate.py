@@ -138,3 +138,29 @@ def test_mistakes_are_named(problem):
     ]:
         with pytest.raises(ValueError, match=message):
             dtd.simulate(*arguments, KEY, 3)
+
+
+@pytest.mark.parametrize("kind", ["table", "dual, step"])
+def test_grad_of_a_mean_over_keys_and_settings(arrays, problem, features, kind, x64):
+    learner = cases.pair(kind, arrays, problem, features)[0]
+
+    def error(size, key):
+        return dtd.simulate(problem, learner, dtd.Hyper(0.9, 0.5, size), key, 5, 6).error[-1]
+
+    @jax.jit
+    def loss(sizes):
+        over_keys = jax.vmap(error, (None, 0))
+        return jax.vmap(over_keys, (0, None))(sizes, jax.random.split(KEY, 3)).mean()
+
+    at = np.array([0.05, 0.1])
+    differences = [(loss(at + h) - loss(at - h)) / 2e-7 for h in 1e-7 * np.eye(2)]
+    np.testing.assert_allclose(jax.grad(loss)(at), differences, rtol=1e-5)
+
+
+def test_a_resumed_run_starts_a_new_episode(problem):
+    table, hyper = dtd.tabular_td(problem), dtd.Hyper(0.9, 0.9, 0.1)
+    traced = table.init()._replace(memory=jnp.ones(6))
+    fresh, resumed = (
+        dtd.simulate(problem, table, hyper, KEY, 2, 5, state=x) for x in (table.init(), traced)
+    )
+    np.testing.assert_array_equal(resumed.error, fresh.error)

@@ -128,37 +128,6 @@ def test_work_follows_the_steps_taken_and_memory_does_not(monkeypatch):
     assert max(drawn) <= 4096
 
 
-@pytest.mark.parametrize("project", ["step", "episode", "end"])
-def test_divergence_is_marked_and_kept_whatever_the_projection(problem, features, project):
-    learner, sizes = dtd.dual_td(features, project), [0.05, 1e12]
-    results = dtd.sweep(problem, learner, gamma=0.9, step_size=sizes, seeds=3, **BUDGET).squeeze()
-    assert results["diverged"].values.tolist() == [[False] * 3, [True] * 3]
-    mean = results["error"].mean("seed")
-    assert np.isfinite(mean[0]).all()
-    assert np.isposinf(mean[1]).all()
-    run = dtd.simulate(problem, learner, dtd.Hyper(0.9, 0, 1e12), jax.random.key(0), **BUDGET)
-    assert run.diverged
-    assert np.isposinf(run.error).all()
-
-
-def test_divergence_starts_at_a_million_times_the_scale_and_is_for_good():
-    """v′ − 2 = (1 − α/2)(v − 2). The error triples for 15 steps, and then α=2 removes it."""
-    problem = dtd.Problem.from_arrays([[[1]]], [1])
-    learner = dtd.tabular_td(1, schedule=lambda t: jnp.where(t < 15, 8, 2))
-    budget = {"episodes": 20, "max_steps": 1}
-    run = dtd.simulate(problem, learner, dtd.Hyper(0.5, 0, 1), jax.random.key(0), **budget)
-    results = dtd.sweep(problem, learner, gamma=0.5, step_size=1, seeds=1, **budget)
-    assert run.state.weights[0] == pytest.approx(2)
-    for errors in run.error, results["error"].squeeze():
-        np.testing.assert_allclose(errors, [*(2 * 3 ** np.arange(1, 13)), *[np.inf] * 8], 1e-6)
-
-
-def test_tiny_features_are_not_mistaken_for_divergence(problem, features):
-    learners = {"usual": dtd.td(features), "tiny": dtd.td(features * 1e-9)}
-    errors = dtd.sweep(problem, learners, gamma=0.9, seeds=2, **BUDGET)["error"]
-    np.testing.assert_allclose(errors[0], errors[1], rtol=1e-4)
-
-
 @pytest.mark.parametrize("learner", [dtd.tabular_td(1), dtd.td([[1]])], ids=repr)
 def test_float64_is_chosen_where_float32_would_stall(learner):
     problem = dtd.Problem.from_arrays([[[1]]], [1])

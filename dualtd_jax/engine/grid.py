@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from dualtd_jax import checks
-from dualtd_jax.hyper import Hyper
+from dualtd_jax.hyper import Hyper, check_step_size
 from dualtd_jax.learners.adapter import as_learner
 from dualtd_jax.learners.contract import Learner
 from dualtd_jax.problems import Problem
@@ -72,9 +72,8 @@ def _entry(problem: Problem, name: str, given: Any, shared: Mapping[str, Any]) -
             (nearest,) = difflib.get_close_matches(str(key), AXES, n=1, cutoff=0)
             raise ValueError(f"its grid has no axis {key!r}; did you mean {nearest!r}?")
         learner = as_learner(learner).on_states(problem.states)
-        hyper = Hyper(**{**shared, **own})
-        axes = {axis: _coordinates(axis, getattr(hyper, axis)) for axis in AXES}
-        learner.check(hyper.replace(gamma=axes["gamma"]))  # rounding may have made it 1
+        axes = {axis: _coordinates(axis, {**shared, **own}[axis]) for axis in AXES}
+        learner.check(Hyper(axes["gamma"], axes["lam"]))
         problem.check_discount(axes["gamma"])
     except ValueError as error:
         raise ValueError(f"learner {name!r}: {error}") from None
@@ -86,6 +85,8 @@ def _coordinates(name: str, values: Any) -> np.ndarray:
         if name != "step_size":
             raise ValueError(f"{name} is missing; pass a number from 0 to 1, or a list of them")
         return np.array([np.nan])
+    if name == "step_size":
+        check_step_size(values)
     numbers = np.atleast_1d(checks.real_array(name, values))
     single = np.asarray(values).dtype == np.float32
     rounded = [_as_typed(number, single) for number in numbers.ravel()]

@@ -14,6 +14,7 @@ from dualtd_jax.engine.lanes import in_lanes, vmap_lanes
 from dualtd_jax.engine.task import Task
 from dualtd_jax.engine.tiles import Tile
 from dualtd_jax.problems import Problem
+from dualtd_jax.pytrees import in_current_precision
 from dualtd_jax.sampling import stream
 from dualtd_jax.sampling.bits import key_words
 from dualtd_jax.sampling.budget import Budget
@@ -141,7 +142,7 @@ def _start_streams(problem: Problem, seeds: jax.Array, used: int, budget: Budget
 def _start(problem: Problem, task: Task, width: int, budget: Budget, cpu: bool) -> tuple[Any, ...]:
     lanes = jnp.broadcast_shapes(*map(jnp.shape, jax.tree.leaves(task.hyper)))
     learner = jax.tree.map(lambda x: x.reshape(x.shape[: x.ndim - len(lanes)]), task.learner)
-    state = jax.tree.map(_in_current_precision, learner.uncompensated(learner.init()))
+    state = jax.tree.map(in_current_precision, learner.uncompensated(learner.init()))
     state = spread_state(task, state, stream.decode(problem, jnp.int32(0)), None if cpu else lanes)
     scale, initial_error = (in_lanes if cpu else vmap_lanes)(Task.begin, len(lanes))(task, state)
     states = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (width, *leaf.shape)), state)
@@ -166,8 +167,3 @@ def _advance(
         return fold(task, state, errors)
 
     return jax.vmap(one_seed)(states, errors, block)
-
-
-def _in_current_precision(leaf: Any) -> jax.Array:
-    leaf = jnp.asarray(leaf)
-    return leaf.astype(float) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf

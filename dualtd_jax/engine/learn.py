@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from dualtd_jax import checks
 from dualtd_jax.engine.dispatch import closes_over_tracers, with_derivative_of
 from dualtd_jax.engine.fold import segments
 from dualtd_jax.engine.task import Task
@@ -39,12 +40,25 @@ def learn(learner: Any, steps: Transition, hyper: Hyper, state: Any = None) -> A
     if state is None:
         example = jax.tree.map(lambda x: np.zeros(x.shape[1:], x.dtype), steps.state)
         state = learner.init_for(example)
-    learner.check_state(state)
-    return _learn(Task(learner, hyper), state, steps) if count else state
+    if not count:
+        return learner.checked_state(state)
+    keep_trace = hyper.traceless and not checks.is_traced((state, steps))
+    return _learn(Task(learner, hyper), state, steps, keep_trace)
 
 
-@jax.jit
-def _learn(task: Task, state: Any, steps: Transition) -> Any:
+@partial(jax.jit, static_argnames="keep_trace")
+def _learn(task: Task, state: Any, steps: Transition, keep_trace: bool) -> Any:
+    state = task.learner.checked_state(state)
+    if not keep_trace:
+        return _fold(task, state, steps)
+    # At λ=0 only the last step leaves a trace, which matters if learning goes on at another λ.
+    times = jnp.arange(len(steps.reward))
+    last = jnp.where(steps.valid, times, 0).max()
+    state = _fold(task, state, steps._replace(valid=steps.valid & (times < last)))
+    return task._replace(hyper=task.hyper.with_traces()).update(state, _step_at(steps, last))
+
+
+def _fold(task: Task, state: Any, steps: Transition) -> Any:
     if not on_cpu() or closes_over_tracers(task, state, _step_at(steps, 0)):
         return _by_scan(task, state, steps)
     fast = jax.custom_batching.sequential_vmap(_by_segments)

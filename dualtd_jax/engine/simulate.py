@@ -61,8 +61,6 @@ def simulate(
     budget, hyper = Budget.of(episodes, total_steps, max_steps), one_setting(hyper)
     learner = as_learner(learner).on_states(problem.states)
     learner.check(hyper)
-    if state is not None:
-        learner.check_state(state)
     problem.check_discount(hyper.gamma)
     return _simulate(problem, learner, hyper, stream.one_key(key), state, budget)
 
@@ -71,13 +69,18 @@ def simulate(
 def _simulate(
     problem: Problem, learner: Learner, hyper: Hyper, key: jax.Array, state: Any, budget: Budget
 ) -> Run:
-    state = jax.tree.map(jnp.asarray, learner.init() if state is None else state)
+    untrained = jax.tree.map(jnp.asarray, learner.init())
     values = jnp.where(problem.reachable, exact.values(problem, hyper.gamma), 0)
     scale = jnp.maximum(jnp.abs(values).max(), jnp.abs(problem.outcomes.reward).max())
     weights = exact.state_distribution(problem, budget.max_steps)
     task = Task(learner, hyper, Reference(values, weights, scale, jnp.zeros(())))
-    scale, initial_error = task.begin(state)
+    scale, initial_error = task.begin(untrained)
     task = task.with_scale(scale)
+    if state is None:
+        state = untrained
+    else:
+        state = learner.restarted(learner.checked_state(state), hyper)
+        initial_error = task.error(state)
 
     run = partial(_run, budget=budget, loop=_bounded_loop, fast=False)
     if not closes_over_tracers(task, state, stream.decode(problem, jnp.int32(0))):
@@ -85,7 +88,7 @@ def _simulate(
         run = with_derivative_of(run, _batched_by_keys(fast) if on_cpu() else fast)  # type: ignore[assignment]
     state, errors = jax.tree.map(lambda leaf: leaf[0], run(problem, task, state, key[None]))
 
-    diverged = lax.cummax(jnp.isinf(errors).astype(jnp.int32)) > 0
+    diverged = jnp.isinf(initial_error) | (lax.cummax(jnp.isinf(errors).astype(jnp.int32)) > 0)
     errors = jnp.where(diverged, jnp.inf, errors)
     return Run(learner.finalize(state), errors, initial_error, diverged[-1])
 

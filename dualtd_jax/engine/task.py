@@ -6,10 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from dualtd_jax.hyper import Hyper
-from dualtd_jax.learners.contract import Learner
+from dualtd_jax.learners.contract import DIVERGENCE_FACTOR, Learner
 from dualtd_jax.sampling.transition import Transition
-
-DIVERGENCE_FACTOR = 1e6
 
 
 class Reference(NamedTuple):

@@ -43,7 +43,7 @@ def cut(
     run_bytes = itemsize * (records + sum(leaf.size for leaf in jax.tree.leaves(state)))
     chosen = np.arange(len(places))
     # For a table, λ=0 is a different and far cheaper step.
-    traceless = (settings.lam == 0) & (learner.feature_table() is None or settings.traceless)
+    traceless = (settings.lam == 0) & (learner.feature_table() is None or not settings.lam.any())
 
     layouts: list[np.ndarray] = []
     for group, sparse in (chosen[traceless], True), (chosen[~traceless], False):

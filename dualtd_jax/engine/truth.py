@@ -70,6 +70,8 @@ class Yardstick:
         size = np.sqrt(truth.distribution @ truth.values**2)[at]
         with np.errstate(divide="ignore", invalid="ignore"):
             remembered = np.fmin(steps, self._slowness[at] / step_size)
+            # γ is rounded too, which moves 1/(1−γ) by that many roundings.
+            remembered = np.fmax(remembered, np.where(gamma < 1, 1 / (1 - gamma), 0))
         allowed = np.maximum(_SHARE_OF_VALUES * size, _SHARE_OF_ERROR * self._reference.floor[at])
         return _ROUNDING * remembered * size > allowed
 

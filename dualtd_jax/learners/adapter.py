@@ -1,6 +1,5 @@
 """Running a user's own learner, which may be no pytree and may have only the required methods."""
 
-import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,7 +9,7 @@ import numpy as np
 
 from dualtd_jax import pytrees
 from dualtd_jax.learners.contract import Learner
-from dualtd_jax.learners.fingerprint import fingerprint
+from dualtd_jax.snapshots import fingerprint, snapshot
 
 
 def as_learner(learner: Any) -> Learner:
@@ -34,10 +33,11 @@ def as_learner(learner: Any) -> Learner:
 class _Static:
     """The parts of a learner that are not arrays, as they are now. They need not be hashable."""
 
+    __slots__ = ("_key", "leaves", "structure")
+
     def __init__(self, structure: Any, leaves: list[Any]) -> None:
-        self.structure = structure
-        self.leaves = [leaf if callable(leaf) else copy.copy(leaf) for leaf in leaves]
-        self._key = (structure, *map(fingerprint, self.leaves))
+        self.structure, self.leaves = structure, snapshot(leaves)
+        self._key = structure, fingerprint(self.leaves)
 
     def __hash__(self) -> int:
         return hash(self._key)
@@ -67,7 +67,7 @@ class _Adapted(Learner):
 
     @property
     def original(self) -> Any:
-        pairs = zip(self.numbers, map(pytrees.with_new_views, self.static.leaves), strict=True)
+        pairs = zip(self.numbers, snapshot(self.static.leaves), strict=True)
         return self.static.structure.unflatten(b if a is None else a for a, b in pairs)
 
     init = _forwarded("init")
@@ -77,7 +77,8 @@ class _Adapted(Learner):
     finalize = _forwarded("finalize")
     state_count = _forwarded("state_count")
     check = _forwarded("check")
-    check_state = _forwarded("check_state")
+    checked_state = _forwarded("checked_state")
+    restarted = _forwarded("restarted")
     magnitude = _forwarded("magnitude")
     least_step_size = _forwarded("least_step_size")
 

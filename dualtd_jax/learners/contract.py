@@ -10,6 +10,8 @@ import numpy as np
 from dualtd_jax.hyper import Hyper
 from dualtd_jax.sampling.transition import Transition
 
+DIVERGENCE_FACTOR = 1e6
+
 
 class Learner(ABC):
     """Pure functions over an explicit state that has a field `weights`.
@@ -45,8 +47,13 @@ class Learner(ABC):
     def check(self, hyper: Hyper) -> None:  # noqa: B027
         """Raise ValueError for settings that the learner cannot use."""
 
-    def check_state(self, state: Any) -> None:  # noqa: B027
-        """Raise ValueError for a state that is not this learner's."""
+    def checked_state(self, state: Any) -> Any:
+        """`state` in JAX's precision. Raise ValueError if it is not this learner's."""
+        return state
+
+    def restarted(self, state: Any, hyper: Hyper) -> Any:
+        """`state` as a new episode finds it."""
+        return state
 
     def on_states(self, states: int) -> "Learner":
         """The learner, ready for observations that are the indices of this many states."""

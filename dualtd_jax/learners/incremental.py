@@ -17,6 +17,7 @@ from dualtd_jax.learners.contract import Learner
 from dualtd_jax.learners.rules import Rule, Sample
 from dualtd_jax.learners.step_sizes import NormalizedStep, VisitStep, count_up
 from dualtd_jax.learners.vectors import Sparse, Vector, row, when, with_row
+from dualtd_jax.pytrees import in_current_precision
 from dualtd_jax.sampling.transition import Transition
 from dualtd_jax.sampling.validation import checked_steps
 
@@ -29,6 +30,7 @@ class LearnerState(NamedTuple):
     steps: jax.Array  # updates so far, which stops at the largest int32
     residue: Any  # what float32 rounded away from the weights; None in float64
     statistics: Any  # what the default step size has seen
+    peak_error: jax.Array  # the largest TD error, where the step size varies
     extra: Any = None  # the representation's own
 
 
@@ -61,8 +63,9 @@ class Incremental(Learner):
             weights,
             memory=self.rule.init(weights),
             steps=jnp.zeros((), jnp.int32),
-            residue=None if weights.dtype == jnp.float64 else jnp.zeros_like(weights),
+            residue=_no_residue(weights),
             statistics=self._default_step.init(weights),
+            peak_error=jnp.zeros(weights.shape[1:], weights.dtype),
             extra=self._init_extra(weights),
         )
 
@@ -73,15 +76,25 @@ class Incremental(Learner):
         """The state after one transition. A traced index out of range makes the weights NaN."""
         hyper = one_setting(hyper)
         self.check(hyper)
-        self.check_state(state)
-        return _update(self, state, checked_steps(step, self.state_count()), hyper)
+        step = checked_steps(step, self.state_count())
+        # Outside a compiled loop the state is copied anyway, so the trace may as well be kept.
+        return _update(self, state, step, hyper if checks.is_traced(state) else hyper.with_traces())
 
     def update_unchecked(self, state: LearnerState, step: Transition, hyper: Hyper) -> LearnerState:
         features = self._features(step.state)
         next_features = self._next_features(step)
-        sample = Sample(features, next_features, self._signal(step, hyper), step.ratio)
+        sample = Sample(features, next_features, self._signal(state, step, hyper), step.ratio)
         increment, memory = self.rule.increment(state.memory, state.weights, sample, hyper)
         chex.assert_equal_shape([increment.error, sample.signal])
+
+        peak = state.peak_error
+        if hyper.step_size is None or self.schedule is not None:
+            # As its step size falls, a run can blow up and recover between two records.
+            size = jnp.abs(jax.lax.stop_gradient(increment.error))
+            peak = jnp.where(step.valid & (size > peak), size, peak)
+            if isinstance(increment.direction, Sparse):  # as in `_add`, read before writing
+                error, peak = materialize((increment.error, peak))
+                increment = increment._replace(error=error)
 
         statistics = state.statistics
         if hyper.step_size is None:
@@ -97,14 +110,25 @@ class Incremental(Learner):
         memory = when(ended, lambda memory: self.rule.restart(memory, hyper), memory)
         memory = when(step.valid, lambda _: memory, state.memory)
         steps = when(step.valid, count_up, state.steps)
-        state = LearnerState(weights, memory, steps, residue, statistics, state.extra)
+        state = LearnerState(weights, memory, steps, residue, statistics, peak, state.extra)
         return self._after_step(state, step)
 
-    def check_state(self, state: LearnerState) -> None:
+    def checked_state(self, state: LearnerState) -> LearnerState:
         if not isinstance(state, LearnerState):
             raise ValueError(f"state is a {type(state).__name__}; pass one from learner.init()")
         if shape := self._weights_shape():
             checks.require_shape("state.weights", state.weights, shape, "from this learner's init")
+        state = jax.tree.map(in_current_precision, state)
+        weights = state.weights.astype(float)
+        if type(state.extra) is not type(self._init_extra(weights)):
+            raise ValueError(
+                "state is from another kind of learner; pass learner.init(weights=state.weights)"
+            )
+        residue = _no_residue(weights) if state.residue is None else state.residue
+        return state._replace(weights=weights, residue=residue)
+
+    def restarted(self, state: LearnerState, hyper: Hyper) -> LearnerState:
+        return state._replace(memory=self.rule.restart(state.memory, hyper.with_traces()))
 
     def on_states(self, states: int) -> Learner:
         if self.state_count() != states:
@@ -145,7 +169,7 @@ class Incremental(Learner):
             return features * when(step.terminated, lambda _: 0.0, 1.0)
         return when(step.terminated, jnp.zeros_like, features)
 
-    def _signal(self, step: Transition, hyper: Hyper) -> jax.Array:
+    def _signal(self, state: LearnerState, step: Transition, hyper: Hyper) -> jax.Array:
         return step.reward
 
     def _init_extra(self, weights: jax.Array) -> Any:
@@ -157,7 +181,11 @@ class Incremental(Learner):
 
 @jax.jit
 def _update(learner: Learner, state: Any, step: Transition, hyper: Hyper) -> Any:
-    return learner.update_unchecked(state, step, hyper)
+    return learner.update_unchecked(learner.checked_state(state), step, hyper)
+
+
+def _no_residue(weights: jax.Array) -> jax.Array | None:
+    return None if weights.dtype == jnp.float64 else jnp.zeros_like(weights)
 
 
 def _add(state: LearnerState, direction: Vector, error: Any, valid: Any) -> tuple[jax.Array, Any]:

@@ -123,13 +123,18 @@ class Linear(Incremental):
         return self._read_out(checked_entry(self.features, observation), state.weights, hyper)
 
     def magnitude(self, state: LearnerState, hyper: Hyper) -> jax.Array:
-        return self._read_out(self.extent, self._largest_weights(state), hyper)
+        bound = self._read_out(self.extent, self._largest_weights(state), hyper)
+        return jnp.maximum(bound, self._as_values(state.peak_error / 2, hyper))
 
     def _largest_weights(self, state: LearnerState) -> jax.Array:
         return jnp.abs(state.weights)
 
     def _read_out(self, features: Any, weights: jax.Array, hyper: Hyper) -> jax.Array:
-        return jnp.matmul(jnp.asarray(features, weights.dtype), weights, precision="highest")
+        total = jnp.matmul(jnp.asarray(features, weights.dtype), weights, precision="highest")
+        return self._as_values(total, hyper)
+
+    def _as_values(self, estimate: jax.Array, hyper: Hyper) -> jax.Array:
+        return estimate
 
     def _weights_shape(self) -> tuple[int, ...] | None:
         return None if callable(self.features) else self.features.shape[-1:]
@@ -171,15 +176,15 @@ class DualLinear(Linear):
     def _largest_weights(self, state: LearnerState) -> jax.Array:
         return jnp.maximum(jnp.abs(state.weights), state.extra.peak)
 
-    def _read_out(self, features: Any, weights: jax.Array, hyper: Hyper) -> jax.Array:
+    def _as_values(self, estimate: jax.Array, hyper: Hyper) -> jax.Array:
         self.check(hyper)
-        return super()._read_out(features, weights, hyper) / (1 - hyper.gamma)
+        return estimate / (1 - hyper.gamma)
 
     def _default_weights(self, observation: Any) -> jax.Array:
         zeros = super()._default_weights(observation)
         return zeros + 1 / len(zeros)
 
-    def _signal(self, step: Transition, hyper: Hyper) -> jax.Array:
+    def _signal(self, state: LearnerState, step: Transition, hyper: Hyper) -> jax.Array:
         return (1 - hyper.gamma) * step.reward
 
     def _init_extra(self, weights: jax.Array) -> Projections:

@@ -1,11 +1,11 @@
 """The arguments that every learner takes."""
 
-import copy
 from typing import Any
 
 from dualtd_jax import checks
 from dualtd_jax.learners.incremental import Schedule
 from dualtd_jax.learners.rules import TD, Rule
+from dualtd_jax.snapshots import snapshot
 
 
 def shared_options(
@@ -20,4 +20,4 @@ def shared_options(
             "schedule, and give a constant as step_size"
         )
     start = None if weights is None else checks.finite_array("weights", weights)
-    return start, TD() if rule is None else copy.copy(rule), schedule
+    return start, TD() if rule is None else snapshot(rule), schedule

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from dualtd_jax.hyper import Hyper
-from dualtd_jax.learners.fingerprint import fingerprint
 from dualtd_jax.learners.vectors import Vector, dot
+from dualtd_jax.snapshots import fingerprint
 
 
 class Sample(NamedTuple):
@@ -59,7 +59,7 @@ class TD(Rule):
 
     δ = signal + (γf′ − f)·w,   z ← ρ(γλz + f),   w ← w + αδz
 
-    With a concrete λ=0 the stored trace is neither read nor written.
+    With `hyper.traceless`, the stored trace is neither read nor written.
     """
 
     def increment(

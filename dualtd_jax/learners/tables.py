@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from dualtd_jax import checks, pytrees
 from dualtd_jax.fusion import materialize
 from dualtd_jax.hyper import Hyper, check_dual_discount
+from dualtd_jax.learners.contract import DIVERGENCE_FACTOR
 from dualtd_jax.learners.incremental import Incremental, LearnerState, Schedule
 from dualtd_jax.learners.options import shared_options
 from dualtd_jax.learners.rules import Rule
@@ -97,8 +98,7 @@ class ValueTable(Incremental):
         return self._read_out(checked_entry(state.weights, observation), state, hyper)
 
     def magnitude(self, state: LearnerState, hyper: Hyper) -> jax.Array:
-        # A weight that is not finite makes its row's value so too.
-        return jnp.abs(self.values(state, hyper)).max()
+        return jnp.maximum(jnp.abs(state.weights).max(), state.peak_error / 2)
 
     def _read_out(self, rows: jax.Array, state: LearnerState, hyper: Hyper) -> jax.Array:
         return rows
@@ -124,6 +124,12 @@ class OccupancyTable(ValueTable):
     def check(self, hyper: Hyper) -> None:
         check_dual_discount(hyper.gamma)
 
+    def magnitude(self, state: LearnerState, hyper: Hyper) -> jax.Array:
+        # M has the scale 1, and can blow up in directions that the rewards do not show.
+        columns = jnp.maximum(jnp.abs(state.weights).max(0), state.peak_error / 2)
+        bounded = columns.max() <= DIVERGENCE_FACTOR
+        return jnp.where(bounded, jnp.abs(self.values(state, hyper)).max(), jnp.inf)
+
     def _read_out(self, rows: jax.Array, state: LearnerState, hyper: Hyper) -> jax.Array:
         self.check(hyper)
         reward = state.extra[0] if self.expected_reward is None else self.expected_reward
@@ -137,11 +143,20 @@ class OccupancyTable(ValueTable):
         absorbing = False if self.terminal is None else self.terminal[:, None]
         return jnp.where(absorbing, jnp.eye(self.states), 1 / self.states)
 
-    def _signal(self, step: Transition, hyper: Hyper) -> jax.Array:
+    def _signal(self, state: LearnerState, step: Transition, hyper: Hyper) -> jax.Array:
         # The terminal state's row is e_T, so a step that does not bootstrap still adds γe_T.
         visit = (1 - hyper.gamma) * self._features(step.state).dense()
         end = self._features(step.next_state)
-        return when(step.terminated, lambda visit: visit + hyper.gamma * end.dense(), visit)
+        return when(self._absorbed(state, step), lambda x: x + hyper.gamma * end.dense(), visit)
+
+    def _absorbed(self, state: LearnerState, step: Transition) -> Any:
+        """Whether the step ends in a terminal state. A log may name an ordinary one instead."""
+        if step.terminated is False:
+            return False
+        if self.terminal is not None:
+            return step.terminated & row(jnp.asarray(self.terminal), step.next_state)
+        never_left = (row(state.extra[1], step.next_state) == 0) & (step.next_state != step.state)
+        return step.terminated & never_left
 
     def _init_extra(self, weights: jax.Array) -> Any:
         if self.expected_reward is None:
@@ -161,7 +176,7 @@ class OccupancyTable(ValueTable):
 
         sums = when(step.valid, average, tuple(row(table, step.state) for table in state.extra))
         extra = jax.tree.map(lambda table, new: with_row(table, step.state, new), state.extra, sums)
-        end_row = when(step.valid & step.terminated, absorb, row(state.weights, step.next_state))
-        return state._replace(
-            weights=with_row(state.weights, step.next_state, materialize(end_row)), extra=extra
-        )
+        state = state._replace(extra=extra)
+        absorbed = step.valid & self._absorbed(state, step)
+        end_row = materialize(when(absorbed, absorb, row(state.weights, step.next_state)))
+        return state._replace(weights=with_row(state.weights, step.next_state, end_row))

@@ -15,6 +15,8 @@ def mean_interval(errors: "xarray.DataArray", confidence: float = 0.95) -> "xarr
     """
     from scipy.special import stdtrit  # slow to import
 
+    if not hasattr(errors, "to_dataset") or "seed" not in errors.dims:
+        raise ValueError('errors is not one variable over seeds; pass results["error"]')
     if not 0 < confidence < 1:
         raise ValueError(f"confidence is {confidence}; pass a number between 0 and 1, such as 0.95")
     errors, seeds = errors.astype(np.float64), errors.sizes["seed"]

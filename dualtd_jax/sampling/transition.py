@@ -2,6 +2,10 @@
 
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
+import numpy as np
+
 
 class Transition(NamedTuple):
     """One step, or many along a leading axis.
@@ -27,3 +31,11 @@ class Transition(NamedTuple):
     next_action: Any = None
     ratio: Any = 1.0
     valid: Any = True
+
+    def broadcast(self) -> "Transition":
+        """Many steps with an entry per step in every field, as `lax.scan` and `vmap` need."""
+
+        def spread(field: Any) -> jax.Array:
+            return jnp.asarray(field) if np.ndim(field) else jnp.full(len(self.reward), field)
+
+        return jax.tree.map(spread, self)

@@ -14,7 +14,14 @@ def checked_log(steps: Transition, states: int | None) -> tuple[Transition, int]
     """Many steps, checked and as arrays, and their number."""
     if not isinstance(steps, Transition):
         raise ValueError(f"steps is a {type(steps).__name__}; pass one dtd.Transition of arrays")
-    steps = Transition(*(np.asarray(x) if isinstance(x, list | range) else x for x in steps))
+    # An observation that is a tuple is a pytree, unless states are indices.
+    pytrees = ("state", "next_state") if states is None else ()
+    arrays = {
+        name: (jnp if checks.is_traced(field) else np).asarray(field)
+        for name, field in steps._asdict().items()
+        if isinstance(field, list | range) or (type(field) is tuple and name not in pytrees)
+    }
+    steps = steps._replace(**arrays)
     fields = [x for x in jax.tree.leaves(steps) if np.ndim(x)]
     if not fields:
         raise ValueError("steps holds a single step; pass arrays, or use learner.update")
@@ -45,6 +52,8 @@ def checked_steps(steps: Transition, states: int | None, shape: tuple[int, ...] 
     if not checks.is_traced(steps.ratio):
         checks.require(steps.ratio >= 0, "ratio", steps.ratio, "π/μ must not be negative")
     if states is None:
+        _check_observations("state", steps.state, valid)
+        _check_observations("next_state", steps.next_state, valid > steps.terminated)
         return steps
 
     for name in ("state", "next_state"):
@@ -61,6 +70,14 @@ def checked_entry(table: Any, observation: Any) -> jax.Array:
     index, in_range = _index("observation", observation, len(table))
     entry = jnp.asarray(table, float)[index]
     return jnp.where(jnp.reshape(in_range, index.shape + (1,) * (table.ndim - 1)), entry, jnp.nan)
+
+
+def _check_observations(name: str, observations: Any, used: Any) -> None:
+    for leaf in jax.tree.leaves(observations):
+        if checks.is_traced((leaf, used)) or np.shape(leaf)[: np.ndim(used)] != np.shape(used):
+            continue
+        if jnp.issubdtype(jnp.result_type(leaf), jnp.floating):
+            checks.require_finite(name, np.where(used, np.asarray(leaf).T, 0).T)
 
 
 def _index(name: str, value: Any, states: int) -> tuple[Any, Any]:
