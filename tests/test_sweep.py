@@ -128,6 +128,13 @@ def test_work_follows_the_steps_taken_and_memory_does_not(monkeypatch):
     assert max(drawn) <= 4096
 
 
+def test_a_long_sweep_equals_the_same_run_in_shorter_blocks(problem, features, x64):
+    learner, budget = dtd.td(features), {"total_steps": 200_000, "max_steps": 7}
+    results = dtd.sweep(problem, learner, gamma=0.9, lam=0.5, step_size=0.01, seeds=1, **budget)
+    run = dtd.simulate(problem, learner, dtd.Hyper(0.9, 0.5, 0.01), jax.random.key(0), **budget)
+    np.testing.assert_allclose(results["error"].squeeze(), run.error, rtol=1e-9)
+
+
 @pytest.mark.parametrize("learner", [dtd.tabular_td(1), dtd.td([[1]])], ids=repr)
 def test_float64_is_chosen_where_float32_would_stall(learner):
     problem = dtd.Problem.from_arrays([[[1]]], [1])

@@ -75,6 +75,7 @@ def sweep(
             f"learners × settings × seeds × episodes is {size:,} errors; "
             f"split the sweep into parts of at most {MOST_ERRORS:,}"
         )
+    budget = budget.in_long_blocks(may_terminate=bool(problem.terminal.any()))
     collector = Collector(grid, seeds, budget, dtype or np.dtype(np.float32))
     _run(problem, list(_tiles(problem, grid, budget, dtype)), collector, progress)
     return collector.dataset()

@@ -30,7 +30,7 @@ class LearnerState(NamedTuple):
     steps: jax.Array  # updates so far, which stops at the largest int32
     residue: Any  # what float32 rounded away from the weights; None in float64
     statistics: Any  # what the default step size has seen
-    peak_error: jax.Array  # the largest TD error, where the step size varies
+    peak_error: jax.Array  # the largest TD error, where the step size may start too large
     extra: Any = None  # the representation's own
 
 
@@ -88,8 +88,8 @@ class Incremental(Learner):
         chex.assert_equal_shape([increment.error, sample.signal])
 
         peak = state.peak_error
-        if hyper.step_size is None or self.schedule is not None:
-            # As its step size falls, a run can blow up and recover between two records.
+        if self.schedule is not None or (hyper.step_size is None and not hyper.traceless):
+            # A step size that starts too large lets a run blow up and recover between records.
             size = jnp.abs(jax.lax.stop_gradient(increment.error))
             peak = jnp.where(step.valid & (size > peak), size, peak)
             if isinstance(increment.direction, Sparse):  # as in `_add`, read before writing

@@ -1,13 +1,13 @@
 """How long a run lasts, and when its error is recorded."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 import numpy as np
 
 from dualtd_jax import checks
 
-_LARGEST_BLOCK = 4096
+_BLOCK, _LONG_BLOCK = 4096, 16384
 _RECORDS_OF_STEPS = 1000
 
 
@@ -18,6 +18,7 @@ class Budget:
     episodes: int | None
     total_steps: int | None
     max_steps: int
+    largest_block: int = _BLOCK
 
     @classmethod
     def of(cls, episodes: int | None, total_steps: int | None, max_steps: int) -> "Budget":
@@ -30,13 +31,18 @@ class Budget:
             return cls(None, checks.whole_number("total_steps", total_steps), max_steps)
         return cls(checks.whole_number("episodes", episodes), None, max_steps)
 
+    def in_long_blocks(self, may_terminate: bool) -> "Budget":
+        """With fewer calls, if the run is sure to be long enough to make up for the padding."""
+        least_steps = self.episodes if self.episodes and may_terminate else self.most_steps
+        return replace(self, largest_block=_LONG_BLOCK) if least_steps >= 10 * _LONG_BLOCK else self
+
     @property
     def most_steps(self) -> int:
         return self.total_steps or (self.episodes or 0) * self.max_steps
 
     @property
     def block_size(self) -> int:
-        return min(2 ** self.most_steps.bit_length(), _LARGEST_BLOCK)
+        return min(2 ** self.most_steps.bit_length(), self.largest_block)
 
     @property
     def most_blocks(self) -> int:
