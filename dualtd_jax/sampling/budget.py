@@ -7,7 +7,7 @@ import numpy as np
 
 from dualtd_jax import checks
 
-_BLOCK, _LONG_BLOCK = 4096, 16384
+_BLOCK, _LONG_BLOCK = 4096, 8192  # any longer, and JAX 0.12 does not fuse float64 loops
 _RECORDS_OF_STEPS = 1000
 
 
