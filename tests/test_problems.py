@@ -6,6 +6,8 @@ import pytest
 
 import dualtd_jax as dtd
 import oracle
+from dualtd_jax.problems import alias
+from dualtd_jax.problems.random_mdp import MOST_OUTCOMES
 
 
 def changed(array, place, value):
@@ -114,3 +116,50 @@ def test_mountain_car_with_a_restarting_goal():
     assert not problem.terminal.any()
     np.testing.assert_allclose(problem.expected_reward, [-1] * 221 + [100])
     np.testing.assert_allclose(dtd.exact.chain(problem)[221], problem.initial, atol=1e-6)
+
+
+@pytest.mark.parametrize("states", [6, 20])
+def test_garnet_rows_have_distinct_uniform_successors(states):
+    problem = dtd.problems.garnet(states=states, actions=1000, branching=5)
+    _, _, successors, chances, rewards, _ = (x.reshape(-1, 5) for x in problem.outcomes)
+    assert (np.diff(successors) > 0).all()
+    np.testing.assert_allclose(np.bincount(successors.ravel()), 5000, rtol=0.05)
+    np.testing.assert_allclose(chances.sum(1), 1, rtol=1e-14)
+    np.testing.assert_allclose(chances.var(0), 4 / 150, rtol=0.1)  # of a gap, which is Beta(1, 4)
+    assert not np.ptp(rewards, axis=1).any()
+    assert (rewards.mean(), rewards.std()) == pytest.approx((0, 1), abs=0.05)
+
+
+def test_garnet_with_termination_is_what_its_dense_arrays_give():
+    problem = dtd.problems.garnet(states=30, termination=0.1)
+    state, action, next_state, probability, reward, _ = problem.outcomes
+    transitions, rewards = np.zeros((31, 4, 31)), np.zeros((31, 4))
+    transitions[state, action, next_state], rewards[state, action] = probability, reward
+    np.testing.assert_array_equal(transitions[:30, :, 30], 0.1)
+    dense = dtd.Problem.from_arrays(
+        transitions, rewards, problem.policy, terminal=np.arange(31) == 30
+    )
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-12), problem, dense)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"states": 4}, "branching is 5; .* from 1 to 4"),
+        ({"termination": 1.5}, "termination is 1.5; pass a probability"),
+        ({"termination": np.nan}, "termination is nan"),
+        ({"termination": [0.1]}, r"termination has shape \(1,\)"),
+        ({"states": 10**7}, "200,000,000 outcomes"),
+    ],
+)
+def test_bad_garnets(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        dtd.problems.garnet(**arguments)
+
+
+def test_alias_tables_stay_within_int32(monkeypatch):
+    # Termination can double a Garnet's outcomes, and padding can double them again.
+    assert 4 * MOST_OUTCOMES < alias.MOST_CELLS
+    monkeypatch.setattr(alias, "MOST_CELLS", 100)
+    with pytest.raises(ValueError, match="has 200 outcomes; lower them to at most 50"):
+        dtd.problems.garnet(states=10)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 _CELL = 2**32  # the probability mass of one cell, in units of one random word
+MOST_CELLS = 2**31 // 3  # three words each, indexed in int32; handles reach only twice the cells
 
 
 class AliasTable(NamedTuple):
@@ -27,6 +28,10 @@ class AliasTable(NamedTuple):
             row[item], return_index=True, return_inverse=True, return_counts=True
         )
         widths = 2 ** np.ceil(np.log2(counts)).astype(np.int64)
+        if widths.sum() > MOST_CELLS:
+            raise ValueError(
+                f"the problem has {len(item):,} outcomes; lower them to at most {MOST_CELLS // 2:,}"
+            )
         order = np.argsort(-widths, kind="stable")
         first_cell = np.empty_like(widths)
         first_cell[order] = np.cumsum(widths[order]) - widths[order]
