@@ -12,6 +12,8 @@ from dualtd_jax import checks, pytrees
 from dualtd_jax.problems.problem import Problem, require_problem
 from dualtd_jax.sampling.bits import threefry
 
+MOST_DRAWS = 10**11
+MOST_ROWS = 2**31 - 1
 _ENTRIES_AT_ONCE = 2**20
 
 
@@ -30,15 +32,24 @@ class Bases(ABC):
     def _apply(self, reward: jax.Array) -> jax.Array: ...
 
 
-def random(problem: Problem, k: int = 5, seed: Any = 0) -> Bases:
+def random(problem: Problem, k: int = 5, seed: Any = 0, support: int | None = None) -> Bases:
     """The paper's bases: U(0, 1) entries, normalised by row. Terminal states absorb.
 
-    Rows are drawn when they are used, so memory grows with S and not with S².
+    Rows are drawn when they are used, so memory grows with S and not with S². Time grows with
+    k·S², or with k·S·`support` if each row covers only that many states, drawn with replacement.
     """
     require_problem(problem)
     if not checks.is_traced(seed):
         seed = checks.seed_number("seed", seed)
-    return _Random(jnp.uint32(seed), problem.terminal, checks.whole_number("k", k))
+    k = checks.whole_number("k", k, most=MOST_ROWS // problem.states)
+    if support is not None:
+        support = checks.whole_number("support", support, most=problem.states)
+    if (draws := k * problem.states * (support or problem.states)) > MOST_DRAWS:
+        raise ValueError(
+            f"k={k} and support={support} on {problem.states:,} states make {draws:,} draws; "
+            f"pass support=10, or whatever keeps k × states × support at most {MOST_DRAWS:,}"
+        )
+    return _Random(jnp.uint32(seed), problem.terminal, k, support)
 
 
 def from_matrices(matrices: Any) -> Bases:
@@ -96,21 +107,23 @@ class _Random(Bases):
     seed: jax.Array
     terminal: Any
     k: int = field(metadata=pytrees.STATIC)
+    support: int | None = field(metadata=pytrees.STATIC)
 
     @property
     def states(self) -> int:
         return self.terminal.shape[-1]
 
     def _apply(self, reward: jax.Array) -> jax.Array:
-        columns = jnp.arange(self.states, dtype=jnp.uint32)
+        columns = jnp.arange(self.support or self.states, dtype=jnp.uint32)
 
         def one_row(index: jax.Array) -> jax.Array:
             basis, state = jnp.divmod(index, np.uint32(self.states))
-            bits, _ = threefry((self.seed, basis), (state, columns))
+            bits, place = threefry((self.seed, basis), (state, columns))
             entries = ((bits >> 8) + 1).astype(reward.dtype) / 2**24  # exact in both precisions
-            return (entries * reward).sum() / entries.sum()
+            paid = reward[place % np.uint32(self.states)] if self.support else reward
+            return (entries * paid).sum() / entries.sum()
 
         rows = jnp.arange(self.k * self.states, dtype=jnp.uint32)
-        batch = min(max(_ENTRIES_AT_ONCE // self.states, 1), len(rows))
+        batch = min(max(_ENTRIES_AT_ONCE // len(columns), 1), len(rows))
         rows = jax.lax.map(one_row, rows, batch_size=batch).reshape(self.k, self.states).T
         return jnp.where(self.terminal[:, None], reward[:, None], rows)
