@@ -1,17 +1,19 @@
 """A sweep's exact references, in float64 on the host, and what they say about precision."""
 
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from typing import Any
 
-import jax
 import numpy as np
 
-from dualtd_jax import exact
 from dualtd_jax.engine.task import Reference
+from dualtd_jax.exact import moves, sums, visits
 from dualtd_jax.problems import Problem
 
 _ROUNDING = 2.0**-24
 _SHARE_OF_VALUES = 1e-4
 _SHARE_OF_ERROR = 1e-2
+_ENTRIES_AT_ONCE = 2**22
 
 
 class Truth:
@@ -19,12 +21,13 @@ class Truth:
 
     def __init__(self, problem: Problem, gammas: np.ndarray, max_steps: int) -> None:
         self.problem, self.gammas = problem, np.sort(gammas)
-        payments = np.stack([problem.expected_reward, np.ones(problem.states)], axis=1)
-        with jax.enable_x64(True):
-            self.distribution = np.asarray(exact.state_distribution(problem, max_steps))
-            self.chain = np.asarray(exact.chain(problem))
-            sums = [exact.discounted_sum(problem, gamma, payments) for gamma in self.gammas]
-        self.values, horizons = np.where(problem.reachable[:, None], sums, 0).T
+        payments = np.stack([problem.expected_reward, np.ones(problem.states)]) * ~problem.terminal
+        with ThreadPoolExecutor(1) as pool:  # SciPy's products release the interpreter
+            shares = pool.submit(visits.shares, problem, max_steps)
+            found = sums.discounted_sums(problem, self.gammas, payments)
+        self.distribution = visits.require_settled(shares.result(), max_steps)
+        found = sums.require_found(found, self.gammas)
+        self.values, horizons = np.where(problem.reachable[:, None], found, 0)
         self.horizon = horizons.max(0)  # 1/(1−γ), or less where episodes terminate
         self.scale = np.maximum(np.abs(self.values).max(0), np.abs(problem.outcomes.reward).max())
 
@@ -37,21 +40,19 @@ class Yardstick:
     """
 
     def __init__(self, truth: Truth, features: Any) -> None:
-        self._truth = truth
+        self._truth, self._features = truth, features
         if features is None:
             floor = np.zeros(len(truth.gammas))
             self._reference = Reference(truth.values, truth.distribution, truth.scale, floor)
-            self._slowness = truth.horizon
             return
-        features = np.asarray(features, np.float64)
         root = np.sqrt(truth.distribution)[:, None]
-        basis, sizes, directions = np.linalg.svd(root * features, full_matrices=False)
+        basis, sizes, directions = _decompose(root * np.asarray(features, np.float64))
         inside = basis.T @ (root * truth.values)
         floor = np.linalg.norm(root * truth.values - basis @ inside, axis=0)
         condensed = sizes[:, None] * directions
         self._reference = Reference(inside, np.ones(len(sizes)), truth.scale, floor, condensed)
         used = sizes > sizes[0] * 1e-7  # weights do not move along the rest
-        self._slowness = _slowness(truth, features @ directions[used].T / sizes[used], sizes[used])
+        self._sizes, self._directions = sizes[used], directions[used]
 
     def reference(self, gamma: np.ndarray) -> Reference:
         """The reference for runs at these discounts, whose axes it gets as lanes."""
@@ -75,14 +76,35 @@ class Yardstick:
         allowed = np.maximum(_SHARE_OF_VALUES * size, _SHARE_OF_ERROR * self._reference.floor[at])
         return _ROUNDING * remembered * size > allowed
 
+    @cached_property
+    def _slowness(self) -> np.ndarray:
+        """The time constant of TD(0)'s slowest direction at α=1."""
+        truth = self._truth
+        if self._features is None:
+            return truth.horizon
+        sizes = self._sizes
+        if not len(sizes):
+            return np.zeros(len(truth.gammas))
+        basis = np.asarray(self._features) @ (self._directions.T / sizes)  # orthonormal in D
+        following = moves.continuing(truth.problem) @ basis
+        following *= truth.distribution[:, None]
+        overlap, identity = basis.T @ following, np.eye(len(sizes))
+        parts = 1 + len(truth.gammas) * overlap.size // _ENTRIES_AT_ONCE
+        least = [
+            np.linalg.svdvals(sizes[:, None] * (identity - gammas[:, None, None] * overlap))[:, -1]
+            for gammas in np.array_split(truth.gammas, parts)
+        ]
+        with np.errstate(divide="ignore"):
+            return 1 / (np.concatenate(least) * sizes[-1])
 
-def _slowness(truth: Truth, basis: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """The time constant of TD(0)'s slowest direction at α=1. The `basis` is orthonormal in D."""
-    if not len(sizes):
-        return np.zeros(len(truth.gammas))
-    problem = truth.problem
-    following = truth.chain @ np.where(problem.terminal[:, None], 0, basis)
-    overlap = (basis.T * truth.distribution) @ following
-    drift = sizes[:, None] * (np.eye(len(sizes)) - truth.gammas[:, None, None] * overlap)
-    with np.errstate(divide="ignore"):
-        return 1 / (np.linalg.svd(drift, compute_uv=False)[:, -1] * sizes[-1])
+
+def _decompose(matrix: np.ndarray) -> Any:
+    """The thin SVD. For a tall matrix, AᵀA gives it ten times as fast, but squares the rounding."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        gram = matrix.T @ matrix
+    if np.isfinite(gram).all():
+        _, squares, directions = np.linalg.svd(gram, hermitian=True)
+        if squares[-1] > 1e-6 * squares[0]:
+            sizes = np.sqrt(squares)
+            return matrix @ (directions.T / sizes), sizes, directions
+    return np.linalg.svd(matrix, full_matrices=False)

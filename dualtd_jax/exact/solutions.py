@@ -1,0 +1,185 @@
+"""Exact solutions as JAX functions. Small or dense problems stay in JAX; others use the host."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from dualtd_jax import checks
+from dualtd_jax.exact import sums, visits
+from dualtd_jax.exact.callback import on_host
+from dualtd_jax.exact.moves import chances, is_dense
+from dualtd_jax.hyper import check_dual_discount, check_representable, check_unit_interval
+from dualtd_jax.problems.problem import Problem, require_problem
+
+MOST_MATRIX_STATES = 30_000  # a matrix then takes 3.6 GB in float32
+MOST_KEPT_FOR_GRADIENT = 2**31
+
+
+def values(problem: Problem, gamma: Any) -> jax.Array:
+    """The policy's values v = Πr + γΠPv, (S,).
+
+    At γ=1, a state that sampling cannot reach and that may never terminate has the value NaN.
+
+    >>> loop = Problem.from_arrays([[[0, 1]], [[1, 0]]], rewards=[3, 0])
+    >>> values(loop, gamma=0.5).tolist()
+    [4.0, 2.0]
+    """
+    _check(problem, gamma)
+    problem.check_discount(gamma)
+    if is_dense(problem) or checks.is_traced((problem, gamma)):
+        return _values(problem, jnp.asarray(gamma, float))
+    problem = jax.device_get(problem)
+    reward = np.bincount(problem.outcomes.state, chances(problem) * problem.outcomes.reward)
+    return discounted_sum(problem, gamma, reward[:, None])[:, 0]
+
+
+def occupancy(problem: Problem, gamma: Any) -> jax.Array:
+    """The paper's M = (1−γ)I + γΠPM, (S, S): row s is where discounted time is spent from s.
+
+    >>> loop = Problem.from_arrays([[[0, 1]], [[1, 0]]], rewards=[3, 0])
+    >>> print(3 * occupancy(loop, gamma=0.5)[0])
+    [2. 1.]
+    """
+    _check(problem, gamma)
+    check_dual_discount(gamma)
+    moves, identity = chain(problem), jnp.eye(problem.states)
+    gamma = jnp.asarray(gamma, float)
+    return jnp.linalg.solve(identity - gamma * moves, (1 - gamma) * identity)
+
+
+def state_distribution(problem: Problem, max_steps: int = 1000) -> jax.Array:
+    """The paper's D, (S,): each non-terminal state's expected share of an episode's steps.
+
+    It follows the policy that is sampled, from `problem.initial`, for at most `max_steps` steps.
+
+    >>> loop = Problem.from_arrays([[[0, 1]], [[1, 0]]], rewards=[3, 0], initial=[1, 0])
+    >>> print(3 * state_distribution(loop, max_steps=3))
+    [2. 1.]
+    """
+    require_problem(problem)
+    steps = checks.whole_number("max_steps", max_steps)
+    if is_dense(problem):
+        return _plain_distribution(problem, steps)
+    if checks.is_traced(problem):
+        return _host_distribution(problem, steps)
+    return jnp.asarray(visits.require_settled(visits.shares(problem, steps), steps), float)
+
+
+@partial(jax.jit, static_argnames="sampled")
+def chain(problem: Problem, sampled: bool = False) -> jax.Array:
+    """The paper's ΠP, (S, S), under the policy to evaluate or the one that is `sampled`."""
+    if problem.states > MOST_MATRIX_STATES:
+        raise ValueError(
+            f"problem has {problem.states:,} states, and chain and occupancy are S×S; above "
+            f"{MOST_MATRIX_STATES:,}, use values, discounted_sum or problem.outcomes"
+        )
+    state, _, next_state, *_ = problem.outcomes
+    chance = _chances(problem, sampled)
+    empty = jnp.zeros((problem.states, problem.states), chance.dtype)
+    return empty.at[state, next_state].add(chance)
+
+
+def discounted_sum(problem: Problem, gamma: Any, reward: Any) -> jax.Array:
+    """The expected discounted sums of each column of `reward`, (S, n), up to termination."""
+    if is_dense(problem) or checks.is_traced((problem, gamma, reward)):
+        return _discounted_sum(problem, gamma, reward)
+    problem, gammas = jax.device_get(problem), np.array([gamma], np.float64)
+    undefined = problem.endless[:, None] & (gammas == 1)
+    paid = np.where(problem.terminal[:, None] | undefined, 0, checks.finite_array("reward", reward))
+    found = sums.require_found(sums.discounted_sums(problem, gammas, paid.T), gammas)
+    return jnp.asarray(np.where(undefined, np.nan, found[..., 0].T), float)
+
+
+def _chances(problem: Problem, sampled: bool = False) -> jax.Array:
+    policy = problem.behavior if sampled and problem.behavior is not None else problem.policy
+    state, action, _, probability, *_ = problem.outcomes
+    return policy[state, action] * probability
+
+
+@jax.jit
+def _values(problem: Problem, gamma: jax.Array) -> jax.Array:
+    # Πr from the outcomes, not as stored, so that a gradient reaches the policy and the rewards.
+    paid = _chances(problem) * problem.outcomes.reward
+    reward = jax.ops.segment_sum(paid, problem.outcomes.state, problem.states)
+    return _discounted_sum(problem, gamma, reward[:, None])[:, 0]
+
+
+@jax.jit
+def _discounted_sum(problem: Problem, gamma: jax.Array, reward: jax.Array) -> jax.Array:
+    undefined = problem.endless[:, None] & (gamma == 1)
+    solved = ~problem.terminal[:, None] & ~undefined
+    reward = jnp.where(solved, reward, 0).astype(float)
+    if is_dense(problem):
+        system = jnp.eye(problem.states) - gamma * jnp.where(solved, chain(problem), 0)
+        return jnp.where(undefined, jnp.nan, jnp.linalg.solve(system, reward))
+
+    state, _, next_state, *_, terminated = problem.outcomes
+    chance = jnp.where(solved[state] & ~terminated[:, None], _chances(problem)[:, None], 0)
+
+    def product(x: jax.Array) -> jax.Array:  # only derivatives run this
+        return x - gamma * jax.ops.segment_sum(chance * x[next_state], state, problem.states)
+
+    def solve(_: Any, side: jax.Array, transposed: bool = False) -> jax.Array:
+        def run(problem: Problem, gamma: np.ndarray, side: np.ndarray) -> np.ndarray:
+            gammas, sides = np.array([gamma], np.float64), side.T.astype(np.float64)
+            return sums.discounted_sums(problem, gammas, sides, transposed)[..., 0].T
+
+        return on_host(run, side, problem, gamma, side)
+
+    found = lax.custom_linear_solve(product, reward, solve, partial(solve, transposed=True))
+    return jnp.where(undefined, jnp.nan, found)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(1,))
+@partial(jax.jit, static_argnums=1)
+def _host_distribution(problem: Problem, steps: int) -> jax.Array:
+    return on_host(partial(visits.shares, steps=steps), problem.initial, problem)
+
+
+@_host_distribution.defjvp
+def _derivative(steps: int, primals: Any, tangents: Any) -> Any:
+    # Every step is taken: a distribution can be at rest while its derivative is not.
+    return jax.jvp(partial(_plain_distribution, steps=steps), primals, tangents)
+
+
+@partial(jax.jit, static_argnames="steps")
+def _plain_distribution(problem: Problem, steps: int) -> jax.Array:
+    # Squaring costs as much as about S steps, and halves the number of steps that are left.
+    states, few = problem.states, max(problem.states, 1024)
+    dense = is_dense(problem) or (steps > few and states <= visits.MOST_SQUARED_STATES)
+    if not dense and steps * states > MOST_KEPT_FOR_GRADIENT:
+        raise ValueError(
+            f"max_steps is {steps}; the derivative of a large problem's state distribution keeps "
+            f"every step, so lower it to at most {MOST_KEPT_FOR_GRADIENT // states:,}"
+        )
+    state, _, next_state, *_ = problem.outcomes
+    moves = chain(problem, sampled=True) if dense else _chances(problem, sampled=True)
+    walk = visits.Walk(jnp.zeros_like(problem.initial), problem.initial, moves, steps)
+
+    @partial(jax.checkpoint, prevent_cse=False)  # a gradient keeps S numbers a step
+    def step(carry: Any, _: None) -> tuple[Any, None]:
+        total, current = carry
+        if dense:
+            return (total + current, current @ walk.moves), None
+        return (
+            total + current,
+            jax.ops.segment_sum(moves * current[state], next_state, states),
+        ), None
+
+    with jax.default_matmul_precision("highest"):
+        while dense and walk.steps > few:
+            walk = walk.halved()
+        (total, _), _ = lax.scan(step, (walk.visits, walk.current), length=walk.steps)
+    total = jnp.where(problem.terminal, 0, total)
+    return total / total.sum()
+
+
+def _check(problem: Problem, gamma: Any) -> None:
+    require_problem(problem)
+    check_unit_interval("gamma", gamma)
+    checks.require_shape("gamma", gamma, (), "one number, and use jax.vmap for more")
+    check_representable(gamma)

@@ -1,0 +1,43 @@
+"""Expected discounted sums of rewards, in float64 on the host."""
+
+import numpy as np
+
+from dualtd_jax import checks
+from dualtd_jax.exact import linear
+from dualtd_jax.exact.moves import continuing
+from dualtd_jax.problems.problem import Problem
+
+LONGEST_HORIZON = 1e13  # beyond it, rounding the probabilities to float64 changes the values
+
+
+def discounted_sums(
+    problem: Problem, gammas: np.ndarray, rewards: np.ndarray, transposed: bool = False
+) -> np.ndarray:
+    """(I − γΠP)⁻¹, or its transpose, times each of the `rewards`, (n, S): (n, S, gammas).
+
+    Sums stop at terminal states and, at γ=1, at endless ones. They are NaN if they are not found.
+    """
+    sums = np.empty((*rewards.shape, len(gammas)))
+    for chosen, stopped in (gammas != 1, None), (gammas == 1, problem.endless):
+        if not chosen.any():
+            continue
+        moves, gamma = continuing(problem, stopped), gammas[chosen]
+        if transposed:
+            moves = moves.T.tocsr()
+        if transposed or gamma.max() < 1 - 1 / LONGEST_HORIZON:
+            sums[..., chosen] = linear.solve(moves, gamma, rewards)
+        else:  # a small residual means a small error only if the horizon is within bounds
+            found = linear.solve(moves, gamma, np.vstack([rewards, np.ones(problem.states)]))
+            bounded = np.all((found[-1] > 0) & (found[-1] <= LONGEST_HORIZON), 0)
+            sums[..., chosen] = np.where(bounded, found[:-1], np.nan)
+    return sums
+
+
+def require_found(sums: np.ndarray, gammas: np.ndarray) -> np.ndarray:
+    cure = (
+        "the values cannot be found to float64's precision, because the chain mixes too slowly or "
+        f"episodes last over {LONGEST_HORIZON:.0e} steps, so use a lower gamma"
+    )
+    for gamma in gammas[np.isnan(sums).any((0, 1))]:
+        checks.require(False, "gamma", gamma, cure)
+    return sums
