@@ -84,7 +84,7 @@ def test_the_stream_does_not_repeat_after_2_to_the_32_steps():
     problem, budget = dtd.problems.random_mdp(states=1, actions=50), Budget.of(10**4, None, 10**9)
     first = stream.start(problem, stream.one_key(KEY)[None], budget)
     later = first._replace(blocks=jnp.uint32(2**32 // budget.block_size))
-    codes = [stream.next_block(problem, at, budget, False)[1].codes for at in (first, later)]
+    codes = [stream.next_block(problem, at, budget)[1].codes for at in (first, later)]
     assert np.mean(codes[0] == codes[1]) < 0.1
 
 

@@ -1,3 +1,5 @@
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +9,8 @@ import xarray
 
 import cases
 import dualtd_jax as dtd
-from dualtd_jax.engine import jobs, sweep, tiles
+from dualtd_jax.engine import scan, sweep, threads
+from dualtd_jax.engine.kernels import cpu, cpu_walk
 
 GRID = {"gamma": [0.9, 0.5], "lam": [0, 0.4, 0.8], "step_size": np.linspace(0.01, 0.1, 13)}
 BUDGET = {"episodes": 40, "max_steps": 5}
@@ -38,6 +41,17 @@ def test_the_path_for_other_devices_agrees(arrays, problem, features, kind, monk
     assert_runs_match_alone(results, problem, learner, 1e-4, budget)
 
 
+def test_scan_in_many_jobs(problem, features, monkeypatch):
+    learner, grid = dtd.dual_td(features), GRID | {"lam": 0.5, "seeds": 5} | BUDGET
+    usual = dtd.sweep(problem, learner, **grid)
+    monkeypatch.setattr(sweep, "on_cpu", lambda: False)
+    monkeypatch.setattr(sweep.gpu, "cuda_device", lambda: None)
+    monkeypatch.setattr(scan, "_JOB_BYTES", {"cpu": 2000, "device": 2000})
+    pieces = dtd.sweep(problem, learner, **grid)
+    assert (pieces["path"] == "scan").all()
+    xarray.testing.assert_allclose(pieces.drop_vars("path"), usual.drop_vars("path"), 1e-4)
+
+
 @pytest.mark.parametrize("k", [1, 20, 3000])
 def test_few_and_many_features(problem, k):
     features = np.random.default_rng(0).normal(size=(6, k)) / np.sqrt(k)
@@ -63,8 +77,8 @@ def test_results_ignore_tiling_jobs_and_precision(problem, features, monkeypatch
     learner = dtd.dual_td(features, schedule=optax.linear_schedule(1, 0.1, 100))
     grid = GRID | {"lam": np.linspace(0, 1, 40), "seeds": 5} | BUDGET
     usual = dtd.sweep(problem, learner, **grid, dtype=np.float64)
-    monkeypatch.setattr(tiles, "_MOST_ROWS", 2)
-    monkeypatch.setitem(jobs._JOB_BYTES, "cpu", 1)
+    monkeypatch.setattr(cpu, "_JOB_BYTES", 1)
+    monkeypatch.setattr(threads, "cores", lambda: 7)
     pieces = dtd.sweep(problem, learner, **grid, dtype=jnp.float32)
     assert (usual["error"].dtype, pieces["error"].dtype) == (np.float64, np.float32)
     xarray.testing.assert_allclose(usual["error"], pieces["error"], rtol=1e-4)
@@ -114,18 +128,13 @@ def test_work_follows_the_steps_taken_and_memory_does_not(monkeypatch):
     corridor = dtd.Problem.from_arrays(
         np.eye(11, k=1)[:, None], np.ones(11), initial=np.eye(11)[0], terminal=np.eye(11)[10]
     )
-    drawn, next_block = [], jobs._next_block
-
-    def counted(*args):
-        position, block = next_block(*args)
-        drawn.append(block.codes.size)
-        return position, block
-
-    monkeypatch.setattr(jobs, "_next_block", counted)
+    calls, run = [], cpu.native.run
+    monkeypatch.setattr(cpu, "paced", lambda first: itertools.repeat(first))
+    monkeypatch.setattr(cpu.native, "run", lambda *args: calls.append(run(*args)))
+    monkeypatch.setattr(sweep, "on_cpu", lambda: True)
     results = dtd.sweep(corridor, dtd.tabular_td(11), gamma=1, seeds=1, episodes=5000)
     assert results["updates"].item() == 50_000
-    assert sum(drawn) < 55_000
-    assert max(drawn) <= 4096
+    assert 50_000 <= len(calls) * cpu_walk.BLOCK < 55_000
 
 
 def test_a_long_sweep_equals_the_same_run_in_shorter_blocks(problem, features, x64):

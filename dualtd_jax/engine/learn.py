@@ -10,17 +10,16 @@ from jax import lax
 
 from dualtd_jax import checks
 from dualtd_jax.engine.dispatch import closes_over_tracers, with_derivative_of
-from dualtd_jax.engine.fold import segments
+from dualtd_jax.engine.kernels import traced
 from dualtd_jax.engine.task import Task
-from dualtd_jax.fusion import on_cpu
 from dualtd_jax.hyper import Hyper, one_setting
 from dualtd_jax.learners.adapter import as_learner
 from dualtd_jax.learners.vectors import row
-from dualtd_jax.problems.alias import lookup
 from dualtd_jax.sampling.transition import Transition
 from dualtd_jax.sampling.validation import checked_log
+from dualtd_jax.xla import on_cpu
 
-_BLOCK_BYTES = 2**15  # JAX 0.12 does not make one kernel of a loop that reads large arrays
+_FEWEST_STEPS_FOR_A_KERNEL = 1024  # calling one costs about as much as scanning these
 
 
 def learn(learner: Any, steps: Transition, hyper: Hyper, state: Any = None) -> Any:
@@ -59,10 +58,10 @@ def _learn(task: Task, state: Any, steps: Transition, keep_trace: bool) -> Any:
 
 
 def _fold(task: Task, state: Any, steps: Transition) -> Any:
-    if not on_cpu() or closes_over_tracers(task, state, _step_at(steps, 0)):
-        return _by_scan(task, state, steps)
-    fast = jax.custom_batching.sequential_vmap(_by_segments)
-    return with_derivative_of(_by_scan, fast)(task, state, steps)
+    suits = on_cpu() and len(steps.reward) >= _FEWEST_STEPS_FOR_A_KERNEL
+    suits = suits and not closes_over_tracers(task, state, _step_at(steps, 0))
+    kernel = suits and traced.learner_of_logs(_step_at, task, state, steps)
+    return (with_derivative_of(_by_scan, kernel) if kernel else _by_scan)(task, state, steps)
 
 
 def _step_at(steps: Transition, time: Any) -> Transition:
@@ -74,18 +73,3 @@ def _by_scan(task: Task, state: Any, steps: Transition) -> Any:
         return task.update(state, _step_at(steps, time)), None
 
     return lax.scan(step, state, jnp.arange(len(steps.reward)))[0]
-
-
-def _by_segments(task: Task, state: Any, steps: Transition) -> Any:
-    count = len(steps.reward)
-    step_bytes = sum(field.size * field.itemsize for field in jax.tree.leaves(steps)) // count
-    size = min(max(_BLOCK_BYTES // step_bytes, 1), count)
-
-    def block(state: Any, first: jax.Array) -> tuple[Any, None]:
-        times = jnp.minimum(first + jnp.arange(size, dtype=jnp.uint32), np.uint32(count - 1))
-        part = jax.tree.map(lambda field: lookup(field, times) if field.ndim else field, steps)
-        stops = jnp.broadcast_to(part.terminated | part.truncated | ~part.valid, (size,))
-        length = jnp.minimum(np.uint32(count) - first, size).astype(jnp.int32)
-        return segments(task, state, partial(_step_at, part), stops, length)[0], None
-
-    return lax.scan(block, state, jnp.arange(0, count, size, dtype=jnp.uint32))[0]

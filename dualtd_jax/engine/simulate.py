@@ -9,18 +9,24 @@ import jax.numpy as jnp
 from jax import lax
 
 from dualtd_jax import exact
-from dualtd_jax.engine.dispatch import closes_over_tracers, with_derivative_of
-from dualtd_jax.engine.fold import by_scan, by_segments
+from dualtd_jax.engine import scan
+from dualtd_jax.engine.dispatch import (
+    closes_over_tracers,
+    over_settings_and_keys,
+    with_derivative_of,
+)
+from dualtd_jax.engine.kernels import traced
 from dualtd_jax.engine.task import Reference, Task
-from dualtd_jax.fusion import any_in_batch, on_cpu
 from dualtd_jax.hyper import Hyper, one_setting
 from dualtd_jax.learners.adapter import as_learner
 from dualtd_jax.learners.contract import Learner
 from dualtd_jax.problems.problem import Problem, require_problem
-from dualtd_jax.sampling import stream
+from dualtd_jax.sampling import stream, walk
 from dualtd_jax.sampling.budget import Budget
+from dualtd_jax.xla import any_in_batch, on_cpu
 
-_MOST_KEYS_AT_ONCE = 64
+# A call of a kernel costs about as much as these steps of one run among many in a scan.
+_FEWEST_STEPS_FOR_A_CALL_EACH = 2**14
 
 
 class Run(NamedTuple):
@@ -82,39 +88,43 @@ def _simulate(
         state = learner.restarted(learner.checked_state(state), hyper)
         initial_error = task.error(state)
 
-    run = partial(_run, budget=budget, loop=_bounded_loop, fast=False)
-    if not closes_over_tracers(task, state, stream.decode(problem, jnp.int32(0))):
-        fast = partial(_run, budget=budget, loop=_loop_until_done, fast=on_cpu())
-        run = with_derivative_of(run, _batched_by_keys(fast) if on_cpu() else fast)  # type: ignore[assignment]
-    state, errors = jax.tree.map(lambda leaf: leaf[0], run(problem, task, state, key[None]))
+    run: Callable[..., Any] = partial(_by_scan, budget, _bounded_loop)
+    if not closes_over_tracers(task, state, walk.decode(problem, jnp.int32(0))):
+        run = with_derivative_of(run, partial(_fastest, budget))
+    state, errors = run(problem, task, state, key)
 
-    diverged = jnp.isinf(initial_error) | (lax.cummax(jnp.isinf(errors).astype(jnp.int32)) > 0)
-    errors = jnp.where(diverged, jnp.inf, errors)
-    return Run(learner.finalize(state), errors, initial_error, diverged[-1])
+    errors = jnp.where(jnp.isinf(initial_error), jnp.inf, scan.stay_diverged(errors))
+    return Run(learner.finalize(state), errors, initial_error, jnp.isinf(errors[-1]))
 
 
-def _run(
-    problem: Problem,
-    task: Task,
-    state: Any,
-    keys: jax.Array,
-    *,
-    budget: Budget,
-    loop: Callable[..., Any],
-    fast: bool,
+def _fastest(budget: Budget, problem: Problem, task: Task, state: Any, key: jax.Array) -> Any:
+    many = problem, task.map_settings(lambda x: x[..., None]), state, key[None]
+    if not (on_cpu() and traced.can_simulate(budget, *many)):
+        return _by_scan(budget, _loop_until_done, problem, task, state, key)
+    kernel = partial(traced.simulate, budget)
+
+    def among_others(problem: Problem, task: Task, state: Any, keys: jax.Array) -> Any:
+        if task.settings * len(keys) * budget.most_steps >= _FEWEST_STEPS_FOR_A_CALL_EACH:
+            return kernel(problem, task, state, keys)
+        run = partial(_by_scan, budget, _loop_until_done, problem)
+        return scan.over_settings(lambda task: jax.vmap(partial(run, task, state))(keys), task)
+
+    results = over_settings_and_keys(kernel, among_others)(*many)
+    return jax.tree.map(lambda leaf: leaf[0, 0], results)
+
+
+def _by_scan(
+    budget: Budget, loop: Callable[..., Any], problem: Problem, task: Task, state: Any, key: Any
 ) -> tuple[Any, jax.Array]:
-    """The last state and the errors for each row of `keys`."""
-    fold = by_segments if fast else jax.vmap(by_scan, (None, None, None, 0, 0, 0))
-
     def advance(carry: Any) -> Any:
-        position, block = stream.next_block(problem, carry[0], budget, fused=fast)
-        return position, *fold(problem, budget, task, carry[1], carry[2], block)
+        drawn, block = stream.next_block(problem, carry[0], budget)
+        block = jax.tree.map(lambda field: field[0], block)
+        return drawn, *scan.fold(problem, task, carry[1], carry[2], block)
 
     def unfinished(carry: Any) -> jax.Array:
-        return any_in_batch(carry[0].records < budget.records)
+        return any_in_batch(carry[0].position.records < budget.records)
 
-    states = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (len(keys), *leaf.shape)), state)
-    carry = (stream.start(problem, keys, budget), states, jnp.zeros((len(keys), budget.records)))
+    carry = stream.start(problem, key[None], budget), state, jnp.zeros(budget.records)
     return loop(unfinished, advance, carry, budget)[1:]
 
 
@@ -128,25 +138,3 @@ def _bounded_loop(unfinished: Any, advance: Any, carry: Any, budget: Budget) -> 
         return lax.cond(unfinished(carry), advance, lambda carry: carry, carry), None
 
     return lax.scan(block, carry, length=budget.most_blocks)[0]
-
-
-def _batched_by_keys(run: Callable[..., Any]) -> Callable[..., Any]:
-    """`run`, which under `vmap` samples keys together and takes anything else one at a time."""
-    batched = jax.custom_batching.custom_vmap(run)
-    in_turn = jax.custom_batching.sequential_vmap(run)
-
-    @batched.def_vmap
-    def rule(size: int, mapped: Any, *args: Any) -> tuple[Any, Any]:
-        *rest, keys = args
-        if any(jax.tree.leaves(mapped[:-1])):
-            axes = jax.tree.map(lambda is_mapped: 0 if is_mapped else None, tuple(mapped))
-            results = jax.vmap(in_turn, axes)(*args)
-        elif size * keys.shape[1] > _MOST_KEYS_AT_ONCE:
-            together = max(_MOST_KEYS_AT_ONCE // keys.shape[1], 1)
-            results = lax.map(partial(batched, *rest), keys, batch_size=together)
-        else:
-            flat = batched(*rest, keys.reshape(-1, 2))
-            results = jax.tree.map(lambda x: x.reshape(keys.shape[:2] + x.shape[1:]), flat)
-        return results, jax.tree.map(lambda _: True, results)
-
-    return batched

@@ -1,22 +1,21 @@
 """Many learners, settings and seeds at once."""
 
 import math
-import threading
-from collections.abc import Iterator
-from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
 from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 from tqdm.auto import tqdm
 
-from dualtd_jax.engine import jobs, tiles
+from dualtd_jax.engine import scan, threads
+from dualtd_jax.engine.batches import Batch, batches
 from dualtd_jax.engine.grid import Grid, seed_list
-from dualtd_jax.engine.truth import Truth, Yardstick
-from dualtd_jax.fusion import on_cpu
+from dualtd_jax.engine.kernels import cpu, gpu
 from dualtd_jax.problems.problem import Problem, require_problem
-from dualtd_jax.results.collector import Collector
+from dualtd_jax.results.collector import Collector, dataset
+from dualtd_jax.sampling.bits import seed_words
 from dualtd_jax.sampling.budget import Budget
+from dualtd_jax.xla import on_cpu
 
 if TYPE_CHECKING:
     import xarray
@@ -53,8 +52,9 @@ def sweep(
 
     Returns:
       `error`, over learner, gamma, lam, step_size, seed and episode (or step); and without the
-      last, `diverged`, `ran`, `updates`, `initial_error` and `precision`. An error is +inf once
-      its run has diverged, and NaN where a learner's own grid left the run out.
+      last, `diverged`, `ran`, `updates`, `initial_error` and `precision`; and without seed,
+      `path`. An error is +inf once its run has diverged, and NaN where a learner's own grid left
+      the run out.
 
     >>> import dualtd_jax as dtd
     >>> problem = dtd.problems.random_mdp(states=10)
@@ -75,10 +75,12 @@ def sweep(
             f"learners × settings × seeds × episodes is {size:,} errors; "
             f"split the sweep into parts of at most {MOST_ERRORS:,}"
         )
-    budget = budget.in_long_blocks(may_terminate=bool(problem.terminal.any()))
-    collector = Collector(grid, seeds, budget, dtype or np.dtype(np.float32))
-    _run(problem, list(_tiles(problem, grid, budget, dtype)), collector, progress)
-    return collector.dataset()
+    work, places = list(batches(problem, grid, budget, dtype)), math.prod(grid.shape)
+    collector = Collector(places, seed_words(seeds), budget, dtype or np.dtype(np.float32))
+    precision, path = np.zeros(places, np.int8), np.full(places, "", "U10")
+    for batch, taken in zip(work, _run(problem, work, collector, progress), strict=True):
+        precision[batch.places], path[batch.places] = 8 * batch.dtype.itemsize, taken
+    return dataset(collector, grid, seeds, precision, path)
 
 
 def _read(dtype: Any) -> Any:
@@ -91,53 +93,33 @@ def _read(dtype: Any) -> Any:
     raise ValueError(f"dtype is {dtype!r}; pass 'float32', 'float64', or None to have it chosen")
 
 
-def _tiles(problem: Problem, grid: Grid, budget: Budget, dtype: Any) -> Iterator[tiles.Tile]:
-    truth = Truth(problem, grid.coordinates["gamma"], budget.max_steps)
-    for name, entry in grid.entries.items():
-        learner, (settings, places) = entry.learner, grid.settings(name)
-        yardstick = Yardstick(truth, learner.feature_table())
-        double = np.full(len(places), dtype == np.float64)
-        if dtype is None:
-            least = learner.least_step_size(settings, budget.most_steps, truth.distribution)
-            double = yardstick.stalls_in_float32(settings.gamma, least, budget.most_steps)
-        for chosen, precision in (~double, np.dtype(np.float32)), (double, np.dtype(np.float64)):
-            if chosen.any():
-                part = jax.tree.map(lambda axis, chosen=chosen: axis[chosen], settings)
-                yield from tiles.cut(
-                    learner, part, places[chosen], yardstick, precision, budget.records, on_cpu()
-                )
-
-
-def _run(problem: Problem, work: list[tiles.Tile], collector: Collector, progress: Any) -> None:
-    from joblib import cpu_count  # slow to import
-
-    seeds, budget, cpu = collector.seeds, collector.budget, on_cpu()
-    workers = cpu_count() if cpu else 1
-    problems = jobs.place(problem, {tile.dtype for tile in work})
-    device, stop = jax.default_device.value, threading.Event()  # the device is per thread
+def _run(problem: Problem, work: list[Batch], collector: Collector, progress: Any) -> list[str]:
+    """Fill the collector, and return the path that each batch took."""
+    runs = sum(len(batch.places) for batch in work) * len(collector.keys)
     bar = tqdm(
-        total=sum(int((tile.places >= 0).sum()) for tile in work) * len(seeds) * budget.records,
+        total=runs * collector.budget.records,
         desc=progress if isinstance(progress, str) else "sweep",
         bar_format="{l_bar}{bar}| {elapsed} elapsed, {remaining} left",
         disable=not progress,
     )
 
     def report(records: int) -> None:
-        if stop.is_set():
-            raise CancelledError
         with bar.get_lock():
             bar.update(records)
 
-    def do(job: jobs.Job) -> None:
-        with jax.default_device(device):
-            for tile, *results in jobs.run(job, problems, seeds, budget, cpu, report):
-                collector.add(tile.places, job.seeds, tile.dtype, *results)
-
-    with bar, ThreadPoolExecutor(workers) as pool:
-        try:
-            planned = jobs.plan(work, len(seeds), workers, cpu)
-            for future in as_completed([pool.submit(do, job) for job in planned]):
-                future.result()
-        finally:  # after an error or Ctrl-C, the other threads stop at their next block
-            stop.set()
-            pool.shutdown(cancel_futures=True)
+    with bar:
+        if on_cpu():
+            workers, kernel = threads.cores(), cpu.PATH
+            plan = cpu.Plan(problem, collector, max(batch.dtype for batch in work), workers)
+            paths = [kernel if plan.add(batch) else scan.PATH for batch in work]
+            jobs = list(plan.jobs())
+        else:
+            workers, jobs = 1, []
+            paths = [
+                gpu.PATH if gpu.run(problem, x, collector, report) else scan.PATH for x in work
+            ]
+        for batch, path in zip(work, paths, strict=True):
+            if path == scan.PATH:
+                jobs += scan.jobs(problem, batch, collector, workers)
+        threads.run_all(jobs, workers, report)
+    return paths

@@ -1,13 +1,15 @@
 """What stays the same through a run: its learner, its setting, and the truth it is judged by."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from dualtd_jax.hyper import Hyper
-from dualtd_jax.learners.contract import DIVERGENCE_FACTOR, Learner
+from dualtd_jax.learners.contract import DIVERGENCE_FACTOR
 from dualtd_jax.sampling.transition import Transition
+from dualtd_jax.xla import full_precision
 
 
 class Reference(NamedTuple):
@@ -21,12 +23,22 @@ class Reference(NamedTuple):
 
 
 class Task(NamedTuple):
-    learner: Learner
+    learner: Any  # a Learner
     hyper: Hyper
     reference: Any = None  # a Reference, where errors are wanted
 
+    @property
+    def settings(self) -> int:
+        """In a batch's task, how many settings there are."""
+        return max(leaf.shape[-1] for leaf in jax.tree.leaves((self.hyper, self.reference)))
+
+    def map_settings(self, function: Callable[[Any], Any]) -> "Task":
+        """Apply a function to each array that, in a batch's task, ends in an axis of settings."""
+        return Task(self.learner, *jax.tree.map(function, (self.hyper, self.reference)))
+
     def update(self, state: Any, step: Transition) -> Any:
-        moved = self.learner.update_unchecked(state, step, self.hyper)
+        with full_precision():
+            moved = self.learner.update_unchecked(state, step, self.hyper)
         return jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), moved, state)
 
     def begin(self, state: Any) -> tuple[jax.Array, jax.Array]:
@@ -42,7 +54,9 @@ class Task(NamedTuple):
         """The D-weighted RMS error if the experiment ended now, or +inf if the run has diverged."""
         learner, (values, weights, scale, floor, features) = self.learner, self.reference
         reader = learner if features is None else learner.with_feature_table(features)
-        estimate = reader.values(learner.finalize(state), self.hyper)
+        with full_precision():
+            estimate = reader.values(learner.finalize(state), self.hyper)
+            magnitude = learner.magnitude(state, self.hyper)
         if estimate.shape != values.shape:
             raise ValueError(
                 f"learner.values returned shape {estimate.shape}; "
@@ -52,5 +66,5 @@ class Task(NamedTuple):
         gaps = (estimate - values) * (1 / scale)
         square = (weights * gaps * gaps).sum() + (floor / scale) ** 2
         root = jnp.where(square == 0, 0, jnp.sqrt(jnp.where(square == 0, 1, square)))  # for grad
-        bounded = learner.magnitude(state, self.hyper) / scale <= DIVERGENCE_FACTOR
+        bounded = magnitude / scale <= DIVERGENCE_FACTOR
         return jnp.where(bounded & jnp.isfinite(root), scale * root, jnp.inf)

@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from dualtd_jax import checks, pytrees
-from dualtd_jax.fusion import materialize
 from dualtd_jax.hyper import Hyper, one_setting
 from dualtd_jax.learners.contract import Learner
 from dualtd_jax.learners.rules import Rule, Sample
@@ -20,6 +19,7 @@ from dualtd_jax.learners.vectors import Sparse, Vector, row, when, with_row
 from dualtd_jax.pytrees import in_current_precision
 from dualtd_jax.sampling.transition import Transition
 from dualtd_jax.sampling.validation import checked_steps
+from dualtd_jax.xla import materialize
 
 Schedule = Callable[[Any], Any]
 

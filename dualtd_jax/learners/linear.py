@@ -18,6 +18,7 @@ from dualtd_jax.learners.step_sizes import NormalizedStep
 from dualtd_jax.learners.vectors import row, when
 from dualtd_jax.sampling.transition import Transition
 from dualtd_jax.sampling.validation import checked_entry
+from dualtd_jax.xla import full_precision
 
 
 def td(
@@ -100,7 +101,8 @@ class Linear(Incremental):
     def on_states(self, states: int) -> Learner:
         if not callable(self.features):
             return super().on_states(states)
-        table, extent = _read_features(jax.vmap(self._features)(jnp.arange(states)))
+        with full_precision():
+            table, extent = _read_features(jax.vmap(self._features)(jnp.arange(states)))
         return replace(self, features=table, extent=extent)
 
     def feature_table(self) -> Any:
@@ -198,6 +200,7 @@ class DualLinear(Linear):
             since = when(step.valid, lambda since: since + 1, state.extra.steps_since)
             due = since == self.project
             state = state._replace(extra=state.extra._replace(steps_since=jnp.where(due, 0, since)))
+            return jax.lax.cond(due & step.valid, _projected, lambda state: state, state)
         return when(due & step.valid, _projected, state)
 
 

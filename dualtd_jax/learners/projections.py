@@ -8,6 +8,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from dualtd_jax.xla import translating
+
 _LARGEST_NETWORK = 16
 
 
@@ -54,12 +56,30 @@ def _onto_simplex(weights: jax.Array) -> jax.Array:
         top, *rest = _sort_by_network([weights[..., i : i + 1] for i in range(size)])
         sums = accumulate((entry - top for entry in rest), initial=jnp.full_like(top, -1))
         shift = reduce(_larger, (total * (1 / j) for j, total in enumerate(sums, 1)))
+    elif translating.value and weights.ndim == 1:
+        top = weights.max()
+        shift = _shift_by_elimination(weights - top, top)
     else:
         ordered = jnp.sort(weights, descending=True)
         top = ordered[..., :1]
         counts = jax.lax.broadcasted_iota(weights.dtype, weights.shape, weights.ndim - 1) + 1
         shift = ((jnp.cumsum(ordered - top, -1) - 1) / counts).max(-1, keepdims=True)
     return _larger(jnp.zeros_like(weights), weights - top - shift)
+
+
+def _shift_by_elimination(centred: jax.Array, top: jax.Array) -> jax.Array:
+    """The same θ by Michelot's method, for kernels: near the simplex it takes a few passes.
+
+    The entries above any guess give a θ that is not too large, and from there it only rises.
+    """
+
+    def improved(guess: jax.Array) -> jax.Array:
+        kept = centred > guess
+        return (jnp.where(kept, centred, 0).sum() - 1) / kept.astype(centred.dtype).sum()
+
+    first = improved(jnp.where((top > 0) & (top < 1), -top, -1))
+    guesses = jnp.full_like(first, -jnp.inf), first
+    return jax.lax.while_loop(lambda x: x[1] > x[0], lambda x: (x[1], improved(x[1])), guesses)[1]
 
 
 def _larger(first: jax.Array, second: jax.Array) -> jax.Array:

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 
 from dualtd_jax import checks, pytrees
-from dualtd_jax.fusion import materialize
 from dualtd_jax.hyper import Hyper, check_dual_discount
 from dualtd_jax.learners.contract import DIVERGENCE_FACTOR
 from dualtd_jax.learners.incremental import Incremental, LearnerState, Schedule
@@ -18,6 +17,7 @@ from dualtd_jax.learners.vectors import Sparse, row, when, with_row
 from dualtd_jax.problems import Problem
 from dualtd_jax.sampling.transition import Transition
 from dualtd_jax.sampling.validation import checked_entry
+from dualtd_jax.xla import materialize
 
 MOST_DUAL_STATES = 30_000  # M then takes 3.6 GB in float32
 
@@ -126,8 +126,8 @@ class OccupancyTable(ValueTable):
 
     def magnitude(self, state: LearnerState, hyper: Hyper) -> jax.Array:
         # M has the scale 1, and can blow up in directions that the rewards do not show.
-        columns = jnp.maximum(jnp.abs(state.weights).max(0), state.peak_error / 2)
-        bounded = columns.max() <= DIVERGENCE_FACTOR
+        bounded = (jnp.abs(state.weights) <= DIVERGENCE_FACTOR).all()
+        bounded &= (state.peak_error / 2 <= DIVERGENCE_FACTOR).all()
         return jnp.where(bounded, jnp.abs(self.values(state, hyper)).max(), jnp.inf)
 
     def _read_out(self, rows: jax.Array, state: LearnerState, hyper: Hyper) -> jax.Array:
@@ -177,6 +177,7 @@ class OccupancyTable(ValueTable):
         sums = when(step.valid, average, tuple(row(table, step.state) for table in state.extra))
         extra = jax.tree.map(lambda table, new: with_row(table, step.state, new), state.extra, sums)
         state = state._replace(extra=extra)
-        absorbed = step.valid & self._absorbed(state, step)
+        if (absorbed := step.valid & self._absorbed(state, step)) is False:
+            return state
         end_row = materialize(when(absorbed, absorb, row(state.weights, step.next_state)))
         return state._replace(weights=with_row(state.weights, step.next_state, end_row))

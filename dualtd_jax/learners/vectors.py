@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 T = TypeVar("T")
@@ -29,12 +28,9 @@ class Sparse:
         return cls(size, ((index, 1.0),))
 
     def dense(self) -> jax.Array:
-        # A window on one long impulse is a plain load, where comparing indices takes five steps.
-        impulse = np.zeros(2 * self.size, jnp.result_type(float))
-        impulse[self.size] = 1
+        places = jnp.arange(self.size, dtype=jnp.uint32)
         first, *rest = (
-            value * lax.dynamic_slice(impulse, [_unsigned(self.size - index)], [self.size])
-            for index, value in self.entries
+            value * (places == _unsigned(index)).astype(float) for index, value in self.entries
         )
         return sum(rest, first)
 

@@ -48,15 +48,21 @@ class AliasTable(NamedTuple):
 
     def draw(self, handle: jax.Array, words: tuple[jax.Array, jax.Array]) -> jax.Array:
         """An item of each row, from two uniform uint32 words per draw."""
+        return self.item(self.cell(handle, words[0]), words[1])
+
+    def cell(self, handle: jax.Array, word: jax.Array) -> jax.Array:
         width = handle & -handle
-        cell = 3 * (((handle - width) >> 1) + (words[0].astype(jnp.int32) & (width - 1)))
-        side = words[1] >= lookup(self.cells, cell).astype(jnp.uint32)
+        return 3 * (((handle - width) >> 1) + (word.astype(jnp.int32) & (width - 1)))
+
+    def item(self, cell: jax.Array, word: jax.Array) -> jax.Array:
+        side = word >= lookup(self.cells, cell).astype(jnp.uint32)
         return lookup(self.cells, cell + 1 + side.astype(jnp.int32))
 
 
 def lookup(table: Any, *index: Any) -> jax.Array:
-    """`table[index]` without bounds checks, for indices that came from a validated problem."""
-    entries = jnp.asarray(table).at[index]
+    """`table[index]`, for indices that came from a validated problem."""
+    # Every index is clamped all the same, and an unsigned one at only one end.
+    entries = jnp.asarray(table).at[tuple(jnp.asarray(at).astype(jnp.uint32) for at in index)]
     return entries.get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 

@@ -17,6 +17,14 @@ def key_words(key: jax.Array) -> jax.Array:
     return jnp.stack(threefry((data[0], data[1]), (~data[-2], ~data[-1])))
 
 
+def seed_words(seeds: np.ndarray) -> np.ndarray:
+    """The words of `jax.random.key(seed)` for each seed, (seeds, 2)."""
+    return np.asarray(_seed_words(seeds.astype(np.uint32)))
+
+
+_seed_words = jax.jit(jax.vmap(lambda seed: key_words(jax.random.key(seed))))
+
+
 def threefry(key: Words, counter: tuple[Word, Word]) -> Words:
     """Threefry-2x32 with 20 rounds (Salmon et al. 2011), the generator behind `jax.random`.
 

@@ -1,14 +1,22 @@
 """How long a run lasts, and when its error is recorded."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from dualtd_jax import checks
 
-_BLOCK, _LONG_BLOCK = 4096, 8192  # any longer, and JAX 0.12 does not fuse float64 loops
-_RECORDS_OF_STEPS = 1000
+_BLOCK = 4096
+
+
+class Limits(NamedTuple):
+    """A budget as numbers that a kernel reads, so that a new budget needs no new kernel."""
+
+    max_steps: Any
+    records: Any
+    spacing: Any  # steps from one record to the next, or None to record after each episode
+    final_step: Any  # likewise None
 
 
 @dataclass(frozen=True)
@@ -18,7 +26,7 @@ class Budget:
     episodes: int | None
     total_steps: int | None
     max_steps: int
-    largest_block: int = _BLOCK
+    most_records: int = 1000  # on a budget of steps
 
     @classmethod
     def of(cls, episodes: int | None, total_steps: int | None, max_steps: int) -> "Budget":
@@ -31,18 +39,13 @@ class Budget:
             return cls(None, checks.whole_number("total_steps", total_steps), max_steps)
         return cls(checks.whole_number("episodes", episodes), None, max_steps)
 
-    def in_long_blocks(self, may_terminate: bool) -> "Budget":
-        """With fewer calls, if the run is sure to be long enough to make up for the padding."""
-        least_steps = self.episodes if self.episodes and may_terminate else self.most_steps
-        return replace(self, largest_block=_LONG_BLOCK) if least_steps >= 10 * _LONG_BLOCK else self
-
     @property
     def most_steps(self) -> int:
         return self.total_steps or (self.episodes or 0) * self.max_steps
 
     @property
     def block_size(self) -> int:
-        return min(2 ** self.most_steps.bit_length(), self.largest_block)
+        return min(2 ** self.most_steps.bit_length(), _BLOCK)
 
     @property
     def most_blocks(self) -> int:
@@ -61,11 +64,12 @@ class Budget:
         return "step", np.minimum(counts * self._spacing, self.most_steps)
 
     @property
-    def _spacing(self) -> int:
-        return -(-self.most_steps // _RECORDS_OF_STEPS)
-
-    def is_due(self, ended: jax.Array, step: jax.Array) -> jax.Array:
-        """Whether a record follows the step of this number, which may have ended an episode."""
+    def limits(self) -> Limits:
+        always = np.uint32(self.max_steps), np.int32(self.records)
         if self.episodes:
-            return ended
-        return ((step + 1) % self._spacing == 0) | (step + 1 == self.most_steps)
+            return Limits(*always, None, None)
+        return Limits(*always, np.uint32(self._spacing), np.uint32(self.most_steps - 1))
+
+    @property
+    def _spacing(self) -> int:
+        return -(-self.most_steps // self.most_records)

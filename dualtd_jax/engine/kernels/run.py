@@ -1,0 +1,171 @@
+"""The code of one run, or of a run in each lane, that every kernel shares."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from dualtd_jax.engine.kernels.cache import Shape
+from dualtd_jax.engine.task import Task
+from dualtd_jax.sampling.transition import Transition
+from dualtd_jax.translator.arrays import read
+from dualtd_jax.translator.code import INT32, Buffer, Code, Value
+from dualtd_jax.translator.program import Program, assign, call
+
+
+class Step(NamedTuple):
+    transition: Transition
+    eventful: Any  # whether it may end an episode, be invalid, or be followed by a record
+    due: Any = False
+
+
+class Tally(NamedTuple):
+    """What a run keeps in order to record its errors."""
+
+    scale: Any
+    records: Any
+    diverged: Any
+
+
+class Run:
+    """Writes the parts of a run. `task`, `start` and `source` are pytrees of buffers.
+
+    `step_at(source, time)` is a JAX function that gives a `Step`. Unless the `whole` state is
+    wanted, the parts that no error depends on are left out.
+    """
+
+    def __init__(
+        self,
+        code: Code,
+        slot: Value,
+        task: Task,
+        start: Any,
+        source: Any,
+        step_at: Callable[[Any, jax.Array], Step],
+        whole: bool,
+    ) -> None:
+        self._code, self._source, self._start = code, source, start
+        self._task = jax.tree.map(partial(_in_registers, code), task)
+
+        def any_step(state: Any, task: Task, source: Any, time: jax.Array) -> Any:
+            return task.update(state, step_at(source, time).transition)
+
+        def plain_step(state: Any, task: Task, source: Any, time: jax.Array) -> Any:
+            # With constant flags, restarts and most projections leave the inner loop.
+            step = step_at(source, time).transition
+            return task.update(state, step._replace(terminated=False, truncated=False, valid=True))
+
+        time, arguments = Shape((), INT32), (start, task, source)
+        self._steps = [Program.trace(step, *arguments, time) for step in (plain_step, any_step)]
+        self._flags = Program.trace(lambda *args: step_at(*args)[1:], source, time)
+
+        first = jax.tree.leaves(start)
+        wanted, tally = set(range(len(first))), []
+        if task.reference is not None:
+            tally = [Shape((), np.dtype(x)) for x in (jnp.result_type(float), INT32, bool)]
+            self._record = Program.trace(
+                _record, start, task, Tally(*tally), Shape((), np.dtype(bool))
+            )
+            if not whole:
+                wanted = self._with_sources(self._record.sources([0]), wanted)
+        self._held = [i for i in sorted(wanted) if not all(x.passes_on(i, i) for x in self._steps)]
+
+        varying = self._varying([leaf.width > 1 for leaf in jax.tree.leaves(arguments)])
+        kept = [(first[i], code.lanes if varying[i] else 1) for i in self._held]
+        kept += [(shape, code.lanes) for shape in tally]
+        self._homes = [code.lasting(slot, x.dtype, x.shape, width) for x, width in kept]
+        self._places = [
+            code.temporary(home.dtype, home.shape, home.width) if read(code, home).short else home
+            for home in self._homes
+        ]
+        self._changing, self._tally = (
+            self._places[: len(self._held)],
+            self._places[len(self._held) :],
+        )
+
+    @property
+    def state(self) -> Any:
+        leaves, structure = jax.tree.flatten(self._start)
+        changing = dict(zip(self._held, self._changing, strict=True))
+        return jax.tree.unflatten(structure, [changing.get(i, leaf) for i, leaf in enumerate(leaves)])
+
+    def begin(self, measure: bool) -> Value | None:
+        """Start from the first state. If asked, `measure` its scale and return its error."""
+        code, first, error = self._code, jax.tree.leaves(self._start), None
+        assign(code, self._changing, [first[i] for i in self._held])
+        if self._tally:
+            scale = self._task.reference.scale
+            if measure:
+                scale, error = call(code, Task.begin, self._task, self._start)
+            assign(code, self._tally, [scale, code.constant(0), code.constant(False, bool)])
+        return error and error[()]
+
+    def resume(self) -> None:
+        assign(self._code, self._places, self._homes)
+
+    def pause(self) -> None:
+        assign(self._code, self._homes, self._places)
+
+    def is_eventful(self, time: Value) -> Value:
+        return self._flags(self._code, self._source, time, only=[0])[0][()]
+
+    def step(self, time: Value, eventful: bool) -> None:
+        arguments = self.state, self._task, self._source, time
+        moved = self._steps[eventful](self._code, *arguments, only=self._held)
+        assign(self._code, self._changing, moved)
+
+    def record(self, time: Value, errors: Buffer, first: Value) -> None:
+        """Store the error if one is due, in the run's part of `errors` that begins at `first`."""
+        code, tally = self._code, Tally(*self._tally)
+        due = self._flags(code, self._source, time, only=[1])[1][()]
+        with code.when(due):
+            place = first + code.convert(code.load(tally.records), first.dtype)
+            error, counted = self._record(code, self.state, self._task, tally, due)
+            code.store(errors, (place,), error[()], where=due)
+            assign(code, tally, counted)
+
+    def advance(self, length: Value, after_event: Callable[[Value], None]) -> None:
+        """Take the source's first `length` steps."""
+        code = self._code
+        clock = code.variable(code.constant(0))
+        with code.forever() as finish_if:
+            with code.forever() as leave_if:
+                time = code.load(clock)
+                leave_if(time >= length)
+                leave_if(self.is_eventful(time))
+                self.step(time, eventful=False)
+                code.store(clock, (), time + 1)
+            time = code.load(clock)
+            finish_if(~code.any(time < length))
+            self.step(time, eventful=True)
+            after_event(time)
+            code.store(clock, (), time + 1)
+
+    def _with_sources(self, inputs: set[int], state: set[int]) -> set[int]:
+        """The parts of the state among `inputs`, and those that they come to depend on."""
+        found = inputs & state
+        more = found.union(*(step.sources(found) for step in self._steps)) & state
+        return found if more == found else self._with_sources(more, state)
+
+    def _varying(self, inputs: list[bool]) -> list[bool]:
+        """Which inputs come to differ between lanes, given those that differ at first."""
+        sources = {i: set().union(*(step.sources([i]) for step in self._steps)) for i in self._held}
+        varying = [*inputs, False]  # the time
+        for _ in self._held:
+            for part in self._held:
+                varying[part] |= any(varying[source] for source in sources[part])
+        return varying
+
+
+def _in_registers(code: Code, buffer: Buffer) -> Any:
+    array = read(code, buffer, jax.dtypes.canonicalize_dtype(buffer.dtype))
+    return array.computed() if array.short else array
+
+
+def _record(state: Any, task: Task, tally: Tally, due: jax.Array) -> tuple[jax.Array, Tally]:
+    error = jnp.where(tally.diverged, jnp.inf, task.with_scale(tally.scale).error(state))
+    diverged = jnp.where(due, jnp.isinf(error), tally.diverged)
+    return error, Tally(tally.scale, tally.records + due.astype(jnp.int32), diverged)

@@ -1,0 +1,97 @@
+"""The CPU's kernels as operations inside a JAX program, for `simulate` and `learn`."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.buffer_callback import buffer_callback
+
+from dualtd_jax.engine import threads
+from dualtd_jax.engine.batches import Batch
+from dualtd_jax.engine.kernels import cpu
+from dualtd_jax.engine.kernels.cache import any_length, once_per_structure
+from dualtd_jax.engine.kernels.run import Run, Step
+from dualtd_jax.engine.task import Task
+from dualtd_jax.problems import Problem
+from dualtd_jax.results.collector import Collector
+from dualtd_jax.sampling.budget import Budget
+from dualtd_jax.sampling.transition import Transition
+from dualtd_jax.translator import native
+from dualtd_jax.translator.llvm import Assembly
+from dualtd_jax.translator.program import assign
+
+_FEWEST_STEPS_FOR_THREADS = 10**5
+
+
+def can_simulate(budget: Budget, *args: Any) -> bool:
+    """Whether `simulate` below can translate these arguments."""
+    if any(jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended) for x in jax.tree.leaves(args)):
+        return False
+    stand_ins = jax.tree.map(lambda x: np.broadcast_to(np.zeros((), x.dtype), x.shape), args)
+    states = any_length(jax.tree.map(lambda x: x[None], stand_ins[2]))
+    return _plan(budget, jnp.result_type(float), states, *stand_ins)[0] is not None
+
+
+def simulate(budget: Budget, problem: Problem, task: Task, state: Any, keys: jax.Array) -> Any:
+    """The last state and the errors, over (settings, keys), for a task like a batch's."""
+    runs, dtype = (task.settings, len(keys)), jnp.result_type(float)
+    can_simulate(budget, problem, task, state, keys)  # translates now, while JAX is tracing anyway
+
+    def run(results: Any, *args: Any) -> None:
+        states, errors = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), results)
+        plan, collector = _plan(budget, dtype, states, *args)
+        threads.run_all(list(plan.jobs()), plan.workers)
+        errors[:] = collector.errors
+
+    one_run = state, jax.ShapeDtypeStruct((budget.records,), dtype)
+    results = jax.tree.map(lambda x: jax.ShapeDtypeStruct(runs + x.shape, x.dtype), one_run)
+    return _on_host(run, results, problem, task, state, keys)
+
+
+def _plan(
+    budget: Budget, dtype: Any, states: Any, problem: Problem, task: Task, state: Any, keys: Any
+) -> tuple[Any, Collector]:
+    collector = Collector(task.settings, keys, budget, dtype)
+    long = task.settings * len(keys) * budget.most_steps >= _FEWEST_STEPS_FOR_THREADS
+    plan = cpu.Plan(problem, collector, dtype, threads.cores() if long else 1)
+    taken = plan.add(Batch(task, state, np.arange(task.settings), dtype), states)
+    return plan if taken else None, collector
+
+
+def learner_of_logs(
+    step_at: Callable[..., Transition], task: Task, state: Any, steps: Transition
+) -> Callable[..., Any] | None:
+    """A function of (task, state, steps) like these that gives the last state, if translatable."""
+    function = _log_kernel((task, state, steps), step_at)
+
+    def run(results: Any, *args: Any) -> None:
+        native.run([function.bound_to((*args, results), slots=1)])  # type: ignore[union-attr]
+
+    return None if function is None else partial(_on_host, run, jax.eval_shape(lambda: state))
+
+
+@once_per_structure
+def _log_kernel(shapes: Any, step_at: Callable[..., Transition]) -> native.Function:
+    def flagged(steps: Transition, time: jax.Array) -> Step:
+        step = step_at(steps, time)
+        return Step(step, step.terminated | step.truncated | ~step.valid)
+
+    code = Assembly(native.vector_bytes())
+    task, state, steps, last_state = arguments = code.parameters((*shapes, shapes[1]))
+    run = Run(code, code.constant(0), task, state, steps, flagged, whole=True)
+    run.begin(measure=False)
+    run.advance(code.constant(steps.reward.shape[0]), lambda time: None)
+    assign(code, last_state, run.state)
+    return native.Function(code, arguments)
+
+
+def _on_host(function: Callable[..., None], results: Any, *args: Any) -> Any:
+    """Have `function(results, *args)` fill the results in, on NumPy views of XLA's own memory."""
+
+    def callback(context: Any, *buffers: Any) -> None:
+        function(*jax.tree.map(np.asarray, buffers))
+
+    return buffer_callback(callback, results, vmap_method="sequential")(*args)

@@ -1,0 +1,123 @@
+"""JAX's elementwise operations on values, with XLA's answers for NaN and zero divisors."""
+
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+
+from dualtd_jax.translator.code import COMPARISONS, Value
+
+LIBRARY = frozenset(
+    "acos asin atan atan2 cbrt cos cosh erf exp exp2 expm1 log log1p sin sinh tan tanh".split()  # noqa: SIM905
+)
+
+
+def larger(first: Value, second: Value) -> Value:
+    return _extreme(first > second, first, second)
+
+
+def smaller(first: Value, second: Value) -> Value:
+    return _extreme(first < second, first, second)
+
+
+def _extreme(first_wins: Value, first: Value, second: Value) -> Value:
+    """C's `fmax` would drop a NaN, and hide that a run has diverged."""
+    code = first.code
+    winner = code.select(first_wins, first, second)
+    if first.dtype.kind != "f":
+        return winner
+    return code.select(code.apply("ne", first, first), first, winner)
+
+
+def _plain(name: str, *operands: Value, **_: Any) -> Value:
+    return operands[0].code.apply(name, *operands)
+
+
+def _like(value: Value, number: Any) -> Value:
+    return value.code.constant(number, value.dtype)
+
+
+def _negative(x: Value) -> Value:
+    return x * -1 if x.dtype.kind == "f" else _like(x, 0) - x
+
+
+def _absolute(x: Value) -> Value:
+    return _plain("fabs", x) if x.dtype.kind == "f" else larger(x, _negative(x))
+
+
+def _sign(x: Value) -> Value:
+    return x.code.select(x > 0, _like(x, 1), x.code.select(x < 0, _like(x, -1), x))
+
+
+def _divide(name: str, x: Value, y: Value) -> Value:
+    code = x.code
+    if x.dtype.kind == "f":
+        return _plain("div" if name == "div" else "fmod", x, y)
+    if (y.number or 0) > 0:
+        return _plain(name, x, y)
+    # Dividing by 0, or the least integer by −1, would stop the process.
+    zero, flips = code.apply("eq", y, 0), code.apply("eq", y, -1 if x.dtype.kind == "i" else 1)
+    result = _plain(name, x, code.select(zero | flips, _like(y, 1), y))
+    if name == "rem":
+        return code.select(zero, x, result)
+    return code.select(zero, _like(x, -1), code.select(flips, x * y, result))
+
+
+def _shift(name: str, x: Value, by: Value) -> Value:
+    code, bits = x.code, 8 * x.dtype.itemsize
+    if by.number is not None and 0 <= by.number < bits:
+        return _plain(name, x, by)
+    inside = (by >= 0) & (by < bits)
+    shifted = _plain(name, x, code.select(inside, by, _like(by, bits - 1)))
+    return shifted if name == "ashr" else code.select(inside, shifted, _like(x, 0))
+
+
+def _integer_power(x: Value, y: int) -> Value:
+    if y < 0:
+        return _like(x, 1) // _integer_power(x, -y)
+    if y < 2:
+        return x if y else _like(x, 1)
+    return _integer_power(x, y // 2) * _integer_power(x, y - y // 2)
+
+
+def _select(which: Value, *cases: Value) -> Value:
+    code = which.code
+    if which.dtype == bool:
+        return code.select(which, cases[-1], cases[0])
+    return reduce(
+        lambda rest, i: code.select(which >= i, cases[i], rest), range(len(cases)), cases[0]
+    )
+
+
+def _convert(x: Value, new_dtype: np.dtype, **_: Any) -> Value:
+    return x.code.convert(x, new_dtype)
+
+
+ELEMENTWISE: dict[str, Callable[..., Value]] = {
+    **{name: partial(_plain, name) for name in COMPARISONS | LIBRARY},
+    **{name: partial(_plain, name) for name in ("add", "sub", "mul", "and", "or", "xor")},
+    **{name: partial(_plain, name) for name in ("sqrt", "floor", "ceil")},
+    "abs": _absolute,
+    "add_any": partial(_plain, "add"),
+    "clamp": lambda low, x, high: smaller(larger(low, x), high),
+    "convert_element_type": _convert,
+    "div": partial(_divide, "div"),
+    "integer_pow": _integer_power,
+    "is_finite": lambda x: _absolute(x) < np.inf,
+    "logistic": lambda x, **_: _like(x, 1) // (_plain("exp", _negative(x)) + 1),
+    "max": larger,
+    "min": smaller,
+    "neg": _negative,
+    "not": Value.__invert__,
+    "pow": lambda x, y: _plain("pow", x, _convert(y, x.dtype)),
+    "rem": partial(_divide, "rem"),
+    "round": lambda x, rounding_method: _plain("rint" if rounding_method else "round", x),
+    "rsqrt": lambda x, **_: _like(x, 1) // _plain("sqrt", x),
+    "select_n": _select,
+    "shift_left": partial(_shift, "shl"),
+    "shift_right_arithmetic": partial(_shift, "ashr"),
+    "shift_right_logical": partial(_shift, "lshr"),
+    "sign": _sign,
+    "square": lambda x: x * x,
+}

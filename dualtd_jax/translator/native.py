@@ -1,0 +1,125 @@
+"""Compiling `Assembly` for this processor, and running its functions without Python's lock."""
+
+import ctypes
+import platform
+import threading
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from llvmlite import binding
+
+from dualtd_jax.translator.llvm import ALIGNMENT, Assembly
+
+_compiling = threading.RLock()
+
+# Calls each (function, argument) pair of a table in turn, for a number of rounds.
+_ROUNDS = """
+{declarations}
+define void @entry(ptr %table, i64 %stages, i64 %rounds) {{
+first:
+  %calls = mul i64 %stages, %rounds
+  {enter}
+  br label %next
+next:
+  %made = phi i64 [0, %first], [%more, %next]
+  %stage = urem i64 %made, %stages
+  %function.at = getelementptr [2 x ptr], ptr %table, i64 %stage, i64 0
+  %argument.at = getelementptr [2 x ptr], ptr %table, i64 %stage, i64 1
+  %function = load ptr, ptr %function.at
+  %argument = load ptr, ptr %argument.at
+  call void %function(ptr %argument)
+  %more = add i64 %made, 1
+  %going = icmp ult i64 %more, %calls
+  br i1 %going, label %next, label %last
+last:
+  {leave}
+  ret void
+}}
+"""
+# Decaying traces pass through subnormal numbers, which x86 handles slowly. XLA zeroes them too.
+_WITHOUT_SUBNORMALS = {
+    "declarations": """declare void @llvm.x86.sse.stmxcsr(ptr)
+        declare void @llvm.x86.sse.ldmxcsr(ptr)""",
+    "enter": """%old.at = alloca i32
+        %new.at = alloca i32
+        call void @llvm.x86.sse.stmxcsr(ptr %old.at)
+        %old = load i32, ptr %old.at
+        %new = or i32 %old, u0x8040
+        store i32 %new, ptr %new.at
+        call void @llvm.x86.sse.ldmxcsr(ptr %new.at)""",
+    "leave": "call void @llvm.x86.sse.ldmxcsr(ptr %old.at)",
+}
+
+
+@cache
+def vector_bytes() -> int:
+    return 64 if binding.get_host_cpu_features().get("avx512f") else 32
+
+
+class Function:
+    """An `Assembly`, compiled when it is first needed. Callers give arrays for its `parameters`."""
+
+    def __init__(self, code: Assembly, parameters: Any) -> None:
+        self.code, self._parameters = code, parameters
+        self._compiled: tuple[Any, int] | None = None
+
+    def bound_to(self, arrays: Any, slots: int) -> "Call":
+        """A call with memory of its own to work in. Arrays that it writes must be C-ordered."""
+        code = self.code
+        with _compiling:
+            self._compiled = engine, address = self._compiled or _compile(code.source())
+        memory = {x.name: _aligned(x.span, x.dtype) for x in code.scratch}
+        memory |= {x.name: _aligned(x.span * slots, x.dtype) for x in code.slotted}
+        arrays = code.in_order(self._parameters, arrays, code.constants | memory)
+        arrays = [np.asarray(array, order="C") for array in arrays]
+        pointers = np.array([array.ctypes.data for array in arrays], np.uintp)
+        return Call((address, pointers.ctypes.data), (engine, arrays, pointers))
+
+
+class Call(NamedTuple):
+    addresses: tuple[int, int]  # of the function and its argument
+    owners: Any  # keep them valid
+
+
+def run(calls: Sequence[Call], rounds: int = 1) -> None:
+    """Make each call in turn, `rounds` times over."""
+    table = np.array([call.addresses for call in calls], np.uintp)
+    _rounds()[1](table.ctypes.data, len(calls), rounds)
+
+
+def _aligned(size: int, dtype: np.dtype) -> np.ndarray:
+    """Flat memory that starts a cache line and shares none with another thread's."""
+    raw = np.empty(size * dtype.itemsize + 2 * ALIGNMENT, np.uint8)
+    return raw[-raw.ctypes.data % ALIGNMENT :][: size * dtype.itemsize].view(dtype)
+
+
+@cache
+def _rounds() -> tuple[Any, Any]:
+    on_x86 = platform.machine().lower() in ("x86_64", "amd64")
+    parts = {name: text * on_x86 for name, text in _WITHOUT_SUBNORMALS.items()}
+    engine, address = _compile(_ROUNDS.format(**parts))
+    return engine, ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)(address)
+
+
+def _compile(source: str) -> tuple[Any, int]:
+    """The owner of the machine code, and the address of its `entry`."""
+    with _compiling:
+        binding.initialize_native_target()
+        binding.initialize_native_asmprinter()
+        machine = binding.Target.from_default_triple().create_target_machine(
+            binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten(), jit=True
+        )
+        module = binding.parse_assembly(source)
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
+        module.verify()
+        tuning = binding.create_pipeline_tuning_options(speed_level=2)
+        # The loops are already unrolled and vectorised as they should be.
+        tuning.loop_unrolling = tuning.loop_vectorization = tuning.slp_vectorization = False
+        tuning.loop_interleaving = False
+        builder = binding.create_pass_builder(machine, tuning)
+        builder.getModulePassManager().run(module, builder)
+        engine = binding.create_mcjit_compiler(module, machine)
+        engine.finalize_object()
+        return engine, engine.get_function_address("entry")

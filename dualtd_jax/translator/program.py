@@ -1,0 +1,208 @@
+"""A JAX function, traced once and then written into a `Code` wherever it is called."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+
+from dualtd_jax.translator import arrays
+from dualtd_jax.translator.arrays import Array, filled, read
+from dualtd_jax.translator.code import Buffer, Code, UntranslatableError, Value, require_plain
+from dualtd_jax.translator.primitives import PRIMITIVES, elementwise, iota
+from dualtd_jax.xla import translating
+
+_CALLS = {
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+    "custom_vmap_call": "call",
+    "jit": "jaxpr",
+    "remat2": "jaxpr",
+}
+_IDENTITIES = {"copy", "device_put", "optimization_barrier", "stop_gradient", "xla_metadata_call"}
+_DEEPEST = 64  # asking for an element recurses through its operations
+
+
+@dataclass(eq=False)
+class _Node:
+    """An array in a program: an input, a constant, or one of an equation's results."""
+
+    aval: Any
+    equation: Any = None
+    operands: tuple["_Node", ...] = ()
+    constant: Any = None
+    siblings: list["_Node"] = field(default_factory=list)
+
+
+class Program:
+    """A jaxpr with its calls inlined and its repeated equations merged."""
+
+    def __init__(self, closed: Any, results: Any = None) -> None:
+        """`results` is the pytree of the results' shapes. Without it, they are a list."""
+        self.results = list(closed.out_avals) if results is None else results
+        self._nodes: dict[Any, list[_Node]] = {}
+        self._inputs = [_Node(atom.aval) for atom in closed.jaxpr.invars]
+        self._outputs = self._inline(closed, self._inputs)
+
+    @classmethod
+    def trace(cls, function: Callable[..., Any], *args: Any) -> "Program":
+        """`function` for arguments like these, in JAX's current precision."""
+
+        def example(leaf: Any) -> jax.ShapeDtypeStruct:
+            dtype = jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True)
+            return jax.ShapeDtypeStruct(getattr(leaf, "shape", ()), dtype)
+
+        with translating(True):
+            return cls(*jax.make_jaxpr(function, return_shape=True)(*jax.tree.map(example, args)))
+
+    def sources(self, outputs: Iterable[int]) -> set[int]:
+        """The inputs that some outputs depend on, all by their places among the leaves."""
+        needed = self._needed([self._outputs[place] for place in outputs])
+        return {place for place, node in enumerate(self._inputs) if node in needed}
+
+    def passes_on(self, source: int, output: int) -> bool:
+        return self._inputs[source] is self._outputs[output]
+
+    def __call__(self, code: Code, *args: Any, only: Iterable[int] | None = None) -> Any:
+        """Write the code for pytrees of arrays, buffers and values. Unwanted outputs are None."""
+        places = range(len(self._outputs)) if only is None else set(only)
+        needed = self._needed([self._outputs[place] for place in places])
+        known = {
+            node: _as_array(code, leaf, node.aval.dtype)
+            for node, leaf in zip(self._inputs, jax.tree.leaves(args), strict=True)
+            if node in needed
+        }
+        for nodes in self._nodes.values():
+            if not needed.isdisjoint(nodes):
+                results = _write(code, nodes[0], [known[x] for x in nodes[0].operands])
+                known.update(zip(nodes, map(_settled, results), strict=True))
+        outputs = [known[x] if i in places else None for i, x in enumerate(self._outputs)]
+        return jax.tree.unflatten(jax.tree.structure(self.results), outputs)
+
+    def _needed(self, outputs: list[_Node]) -> set[_Node]:
+        needed = set(outputs)
+        for nodes in reversed(self._nodes.values()):
+            if not needed.isdisjoint(nodes):
+                needed.update(nodes[0].operands)
+        return needed
+
+    def _inline(self, closed: Any, inputs: Sequence[_Node]) -> list[_Node]:
+        jaxpr = getattr(closed, "jaxpr", closed)
+        if jaxpr.effects:
+            raise UntranslatableError("it has side effects, such as printing")
+        known = dict(zip(jaxpr.invars, inputs, strict=True))
+        for var, constant in zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True):
+            known[var] = self._constant(var.aval, constant, id(constant))
+
+        def node(atom: Any) -> _Node:
+            if isinstance(atom, core.Var):
+                return known[atom]
+            return self._constant(atom.aval, atom.val, np.asarray(atom.val).tobytes())
+
+        for equation in jaxpr.eqns:
+            results = self._results(equation, tuple(map(node, equation.invars)))
+            known.update(zip(equation.outvars, results, strict=True))
+        return list(map(node, jaxpr.outvars))
+
+    def _results(self, equation: Any, operands: tuple[_Node, ...]) -> Sequence[_Node]:
+        name, params = equation.primitive.name, equation.params
+        if name in _CALLS:
+            return self._inline(params[_CALLS[name]], operands)
+        if name == "xla_metadata_call":
+            return self._inline(params["jaxpr"], operands)
+        if name in _IDENTITIES or (
+            name == "convert_element_type" and params["new_dtype"] == operands[0].aval.dtype
+        ):
+            return operands
+        nodes = [_Node(var.aval, equation, operands) for var in equation.outvars]
+        nodes[0].siblings = nodes
+        return self._nodes.setdefault((name, operands, *params.values()), nodes)
+
+    def _constant(self, aval: Any, constant: Any, identity: Any) -> _Node:
+        key = (aval.shape, aval.dtype, identity)
+        return self._nodes.setdefault(key, [_Node(aval, constant=constant)])[0]
+
+
+def call(code: Code, function: Callable[..., Any], *args: Any) -> Any:
+    """Write `function(*args)`."""
+    return Program.trace(function, *args)(code, *args)
+
+
+def assign(code: Code, buffers: Any, results: Any) -> None:
+    """Store a pytree of results in a pytree of buffers, as if all at once."""
+    buffers = jax.tree.leaves(buffers)
+    pairs = zip(buffers, jax.tree.leaves(results), strict=True)
+    arrays.assign(buffers, [_as_array(code, leaf, buffer.dtype) for buffer, leaf in pairs])
+
+
+def _as_array(code: Code, leaf: Array | Buffer | Value | int, dtype: np.dtype) -> Array:
+    if isinstance(leaf, Buffer):
+        return read(code, leaf, dtype)
+    return leaf if isinstance(leaf, Array) else filled(code.convert(code.value(leaf), dtype))
+
+
+def _settled(array: Array) -> Array:
+    short = array.short and not (array.home and array.patches)
+    return array.computed() if short or array.depth > _DEEPEST else array
+
+
+def _write(code: Code, node: _Node, operands: list[Array]) -> list[Array]:
+    for aval in [node.aval, *(sibling.aval for sibling in node.siblings)]:
+        require_plain(aval.dtype)
+    if node.equation is None:
+        if isinstance(node.constant, jax.core.Tracer):
+            raise UntranslatableError("it closes over traced numbers")
+        constant = np.asarray(node.constant, node.aval.dtype)
+        if not constant.ndim:
+            return [filled(code.constant(constant, constant.dtype))]
+        return [read(code, code.embedded(constant))]
+
+    primitive, params = node.equation.primitive, node.equation.params
+    outs = [sibling.aval for sibling in node.siblings]
+    if primitive.name == "iota":
+        return [iota(code, *outs, **params)]
+    if primitive.name == "cond":
+        return _branch(code, outs, *operands, branches=params["branches"])
+    if primitive.name == "while":
+        return _repeat(code, operands, **params)
+    if primitive.name not in PRIMITIVES:
+        raise UntranslatableError(f"it uses {primitive.name}")
+    if primitive.multiple_results:
+        return PRIMITIVES[primitive.name](outs, *operands, **params)
+    return [PRIMITIVES[primitive.name](*outs, *operands, **params)]
+
+
+def _branch(code: Code, outs: list[Any], which: Array, *operands: Array, branches: Any) -> Any:
+    choice = which[()]
+    if choice.number is not None:
+        return Program(branches[choice.number])(code, operands)
+    results = [code.temporary(out.dtype, out.shape) for out in outs]
+    for number, branch in enumerate(branches):
+        with code.when(taken := code.apply("eq", choice, number)):
+            _assign_where(taken, results, Program(branch)(code, operands))
+    return [read(code, result) for result in results]
+
+
+def _repeat(code: Code, operands: list[Array], **params: Any) -> list[Array]:
+    split = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+    fixed, first = [x.for_reuse() for x in operands[: split[1]]], operands[split[1] :]
+    carry = [code.temporary(x.dtype, x.shape) for x in first]
+    arrays.assign(carry, first)
+    with code.forever() as leave_if:
+        (going,) = Program(params["cond_jaxpr"])(code, fixed[: split[0]], carry)
+        leave_if(~code.any(going[()]))
+        moved = Program(params["body_jaxpr"])(code, fixed[split[0] :], carry)
+        _assign_where(going[()], carry, moved)
+    return [read(code, buffer) for buffer in carry]
+
+
+def _assign_where(lanes: Value, buffers: list[Buffer], results: list[Array]) -> None:
+    code = lanes.code
+    if lanes.width > 1:
+        results = [
+            elementwise(code.select, new, filled(lanes), new, read(code, old))
+            for old, new in zip(buffers, results, strict=True)
+        ]
+    arrays.assign(buffers, results)
