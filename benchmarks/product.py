@@ -1,45 +1,103 @@
-"""This library on the peers' workload, through the call that users make."""
+"""This library on the peers' workloads, through the calls that users make."""
 
+import resource
+import sys
+import time
+from functools import cache
+from typing import NamedTuple
+
+import jax
 import numpy as np
 
 import dualtd_jax as dtd
 from peers.workload import Workload
 
+CHECKED_SEEDS = 200  # more would only make the comparison with a peer slow
 
-def _sweep(work: Workload, build):
-    problem = dtd.Problem.from_arrays(work.transitions, work.rewards, work.policy)
-    learner = build(problem)
 
-    def run() -> np.ndarray:
-        results = dtd.sweep(
-            problem,
-            {"timed": learner},
-            gamma=work.gammas,
-            lam=work.lams,
-            step_size=work.step_sizes,
-            seeds=work.seeds,
-            episodes=work.episodes,
-            max_steps=work.steps,
+class Timing(NamedTuple):
+    seconds: float
+    updates: int
+    learned: list[np.ndarray]  # for each workload, as in `Outcome`
+    precision: str = ""
+    path: str = ""
+
+
+def run(works: tuple[Workload, ...]) -> Timing:
+    """Time one call. Several workloads are learners of one sweep."""
+    call, read = _prepare(works)
+    start = time.perf_counter()
+    result = jax.block_until_ready(call())
+    return Timing(time.perf_counter() - start, *read(result))
+
+
+def peak_bytes(of: int = resource.RUSAGE_SELF) -> int:
+    return resource.getrusage(of).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+@cache
+def _prepare(works: tuple[Workload, ...]):
+    return {"sweep": _sweep, "simulate": _simulate, "learn": _learn}[works[0].call](*works)
+
+
+def _learner(work: Workload):
+    if not work.linear:
+        return getattr(dtd, work.learner)(work.problem)
+    return dtd.dual_td(work.features, work.project) if work.dual else dtd.td(work.features)
+
+
+def _axes(work: Workload) -> dict[str, list[float]]:
+    return {"gamma": [*work.gammas], "lam": [*work.lams], "step_size": [*work.step_sizes]}
+
+
+def _hyper(work: Workload) -> dtd.Hyper:
+    return dtd.Hyper(**{name: value for name, (value,) in _axes(work).items()})
+
+
+def _sweep(*works: Workload):
+    learners = {work.learner: (_learner(work), _axes(work)) for work in works}
+    problem, first = works[0].problem, works[0]
+    size = {"seeds": first.seeds, "episodes": first.episodes, "max_steps": first.steps}
+
+    def read(results):
+        if results["diverged"].any():
+            raise RuntimeError("a run diverged, so there is nothing to compare; lower step_sizes")
+        errors = results["error"].isel(seed=slice(CHECKED_SEEDS)).transpose("seed", ...)
+        learned = [errors.sel(learner=work.learner).sel(_axes(work)).values for work in works]
+        precision, path = (
+            ", ".join(map(str, sorted(set(results[name].values[results["ran"].values].tolist()))))
+            if name in results
+            else ""
+            for name in ("precision", "path")
         )
-        if results["updates"].sum() != work.updates:
-            raise RuntimeError("the sweep did not make the updates that it is credited with")
-        return results["error"].sel(learner="timed").transpose("seed", ...).values
+        return int(results["updates"].sum()), learned, precision, path
 
-    return run
+    return lambda: dtd.sweep(problem, learners, **size, dtype=first.dtype), read
 
 
-def dual_td(work: Workload):
-    bases = dtd.bases.from_matrices(work.bases)
-    return _sweep(work, lambda problem: dtd.dual_td(dtd.dual_features(bases, problem), "episode"))
+def _simulate(work: Workload):
+    problem, learner, hyper = work.problem, _learner(work), _hyper(work)
+
+    def errors(key):
+        return dtd.simulate(problem, learner, hyper, key, work.episodes, work.steps).error
+
+    def read(errors):
+        learned = np.asarray(errors).reshape(work.seeds, *work.grid, -1)
+        return learned.size * work.steps, [learned], str(8 * learned.itemsize)
+
+    key = jax.random.key(0)
+    if work.seeds == 1:
+        return lambda: errors(key), read
+    keys, batched = jax.random.split(key, work.seeds), jax.jit(jax.vmap(errors))
+    return lambda: batched(keys), read
 
 
-def td(work: Workload):
-    return _sweep(work, lambda problem: dtd.td(work.primal_features))
+def _learn(work: Workload):
+    learner, hyper = _learner(work), _hyper(work)
+    *steps, truncated = work.log
+    log = dtd.Transition(*steps, truncated=truncated)
 
+    def read(state):
+        return len(truncated), [np.asarray(state.weights)], str(8 * state.weights.itemsize)
 
-def tabular_td(work: Workload):
-    return _sweep(work, dtd.tabular_td)
-
-
-def dual_tabular_td(work: Workload):
-    return _sweep(work, dtd.dual_tabular_td)
+    return lambda: dtd.learn(learner, log, hyper), read

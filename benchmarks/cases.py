@@ -1,0 +1,156 @@
+"""Everything that is timed, with its targets.
+
+Unless a row says otherwise it is a sweep of one setting on the paper's random MDP, with k = 5, for
+30 seeds × 1000 episodes × 1000 steps. Episodes are set so that the fastest peer takes about 0.3 to
+0.5 s on two cores.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from peers.workload import Workload
+
+
+class Target(NamedTuple):
+    least: float
+    beside: str | None  # whose rate is the unit; None for updates per second
+
+
+FASTEST, PER_EPISODE = "fastest peer", "projection per episode"
+PAR, CHEAP_PROJECTION = Target(1, FASTEST), Target(1 / 3, PER_EPISODE)
+OVER_PLAIN = Target(30, "plain_jax")
+
+
+class Case(NamedTuple):
+    name: str
+    works: tuple[Workload, ...]
+    targets: tuple[Target, ...]
+    quick: bool  # whether the short run has it
+
+
+def case(name: str, *works: Workload, targets=(PAR,), quick=False, **changes) -> Case:
+    return Case(name, tuple(work._replace(**changes) for work in works), (*targets,), quick)
+
+
+def grid(work: Workload, gammas: int, lams: int, step_sizes: int) -> Workload:
+    """`work` on axes of these sizes. Its step size is the middle one, and the largest is stable."""
+    (alpha,) = work.step_sizes
+    reach = 10 if work.learner == "dual_td" else 2
+    axes = {
+        "gammas": np.linspace(0.8, 0.95, gammas),
+        "lams": np.linspace(0, 0.875, lams),
+        "step_sizes": np.geomspace(alpha / reach, alpha * reach, step_sizes),
+    }
+    return work._replace(
+        **{name: (*x.round(6).tolist(),) for name, x in axes.items() if x.size > 1}
+    )
+
+
+DUAL = Workload("dual_td", project="episode")
+STEP = DUAL._replace(project="step")
+PRIMAL = Workload("td", step_sizes=(0.01,))
+OV, OM = Workload("tabular_td", lams=(0.0,)), Workload("dual_tabular_td", lams=(0.0,))
+GRID, STEP_GRID = grid(DUAL, 3, 8, 16), grid(STEP, 3, 8, 16)
+SIX = OV, OM, PRIMAL._replace(lams=(0.0, 0.5)), DUAL._replace(lams=(0.0, 0.5))
+
+
+def _with_k(k: int, single: int, step: int, on_grid: int, step_grid: int) -> list[Case]:
+    """Both timings at one setting and on a 2×4×8 grid, given the episodes of each."""
+    dual = DUAL._replace(k=k)
+    many = grid(dual, 2, 4, 8)
+    return [
+        case(f"k={k}", dual, episodes=single),
+        case(f"k={k}, per step", dual, project="step", episodes=step),
+        case(f"k={k}, 2×4×8", many, episodes=on_grid),
+        case(f"k={k}, 2×4×8, per step", many, project="step", episodes=step_grid),
+    ]
+
+
+# fmt: off
+CPU = [
+    # Learners and projection timings
+    case("dual", DUAL, episodes=2000),
+    case("dual, per step", STEP, targets=[PAR, CHEAP_PROJECTION]),
+    case("dual, per 10 steps", DUAL, project=10, episodes=2000),
+    case("dual, at the end", DUAL, project="end", episodes=2000),
+    case("dual, never projected", DUAL, project=None, episodes=2000),
+    case("primal", PRIMAL, episodes=2000),
+    case("Ov", OV, episodes=2000),
+    case("OM", OM),
+    case("Ov with traces", OV, lams=(0.5,)),
+    case("OM with traces", OM, lams=(0.5,), episodes=40),
+    case("the paper's six learners", *SIX, targets=[Target(2, "numba_loops")], quick=True),
+    # Grids, as γ × λ × α
+    case("3×8×16", GRID, targets=[Target(2, "numba_simd")]),
+    case("3×8×16, per step", STEP_GRID, episodes=25, targets=[PAR, CHEAP_PROJECTION], quick=True),
+    case("3×8×16, primal", grid(PRIMAL, 3, 8, 16), episodes=100),
+    case("3×1×16, Ov", grid(OV, 3, 1, 16), quick=True),
+    case("7×3×5", grid(DUAL, 7, 3, 5), episodes=300),
+    case("only γ, 16 of them", grid(DUAL, 16, 1, 1), episodes=800),
+    case("2 settings", grid(DUAL, 1, 2, 1), episodes=800),
+    case("3 settings", grid(DUAL, 1, 1, 3), episodes=800),
+    # Numbers of runs
+    case("1 run", DUAL, seeds=1, episodes=30_000, targets=[]),
+    case("10³ runs, only seeds", DUAL, seeds=1000, episodes=60),
+    case("10⁵ runs, only seeds", DUAL, seeds=100_000, episodes=6, steps=100),
+    case("10⁵ runs, 10×10×10", grid(DUAL, 10, 10, 10), seeds=100, episodes=10),
+    # Numbers of features
+    *_with_k(2, 2000, 1000, 600, 300),
+    *_with_k(16, 1500, 300, 120, 30),
+    *_with_k(50, 800, 150, 50, 12),
+    *_with_k(256, 400, 50, 10, 3),
+    # Garnet problems
+    case("10 states", DUAL, garnet=10, episodes=2000),
+    case("10 states, Ov", OV, garnet=10, episodes=3000),
+    case("10 states, OM", OM, garnet=10, episodes=2000),
+    case("1000 states", DUAL, garnet=1000, episodes=1500),
+    case("1000 states, Ov", OV, garnet=1000, episodes=2000),
+    case("1000 states, OM", OM, garnet=1000, episodes=10, steps=10_000),
+    case("100,000 states", DUAL, garnet=100_000, episodes=400),
+    case("100,000 states, Ov", OV, garnet=100_000, episodes=40, steps=10_000),
+    # Lengths of episodes
+    case("episodes of 10⁵ steps", DUAL, episodes=20, steps=100_000),
+    case("episodes of 2 steps", DUAL, episodes=200_000, steps=2),
+    case("episodes that end in about 5", DUAL, garnet=100, termination=0.2, episodes=150_000),
+    case("episodes that end in about 10, Ov", OV, garnet=100, termination=0.1, episodes=100_000),
+    # Precision
+    case("float32, 3×8×16", GRID, dtype="float32", episodes=100),
+    case("float64, 3×8×16", GRID, dtype="float64", episodes=60),
+    case("float64", DUAL, dtype="float64", episodes=1500),
+    # Other calls
+    case("simulate under jit(vmap)", DUAL, call="simulate", targets=[OVER_PLAIN], quick=True),
+    case("simulate, 1 run", DUAL, call="simulate", seeds=1, episodes=30_000, targets=[]),
+    case("learn, per step", STEP, call="learn", seeds=1, episodes=15_000, targets=[], quick=True),
+    case("learn, Ov", OV, call="learn", seeds=1, episodes=40_000, targets=[]),
+]
+
+GPU = [
+    row
+    for name, work in {"dual": DUAL, "primal": PRIMAL, "Ov": OV}.items()
+    for lams in [10 if any(work.lams) else 1]  # Ov has more step sizes in place of traces
+    for row in (
+        case(f"{name}, 30 runs", work, targets=[OVER_PLAIN], quick=work is DUAL),
+        case(f"{name}, 10⁴ runs", work, seeds=10_000, targets=[OVER_PLAIN]),
+        case(
+            f"{name}, 10⁶ runs", grid(work, 10, lams, 100 // lams), seeds=1000, episodes=100,
+            targets=[Target(5e10, None)], quick=work is OV,
+        ),
+    )
+]
+# fmt: on
+
+# Whole processes: the most seconds for a small sweep, and the paper's most time and memory.
+SMALL_SWEEP_SECONDS = 3
+PAPER_RATIO, PAPER_BYTES = 12, 10**9
+
+
+def shrunk(case: Case) -> Case:
+    """`case` at a size that checks agreement and times nothing of worth."""
+    works = (
+        work._replace(
+            seeds=min(work.seeds, 30), episodes=min(work.episodes, 7), steps=min(work.steps, 100)
+        )
+        for work in case.works
+    )
+    return case._replace(works=tuple(works))
