@@ -1,12 +1,13 @@
 """The `dualtd` command."""
 
+import json
 import sys
 import tempfile
 from pathlib import Path
 
 import click
 
-from dualtd_jax import __version__, checks
+from dualtd_jax import __version__, bench, checks
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
@@ -40,6 +41,27 @@ def paper(out: Path, seeds: int, episodes: int) -> None:
     with storage.replacing(out / "figure1.png") as draft:
         figure.figure1(results).savefig(draft)
     click.echo(f"Wrote {out / 'figure1.png'} and {out / 'figure1.nc'}")
+
+
+@dualtd.command(name="bench")
+@click.option("--seconds", default=1.0, help="About how long each row is timed, after compiling.")
+@click.option(
+    "--only",
+    multiple=True,
+    type=click.Choice(list(bench.SWEEPS)),
+    help="Time this row and not the others. May be repeated.",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON in place of a table.")
+def benchmark(seconds: float, only: tuple[str, ...], as_json: bool) -> None:
+    """Measure updates per second on JAX's default device."""
+    most = bench.MOST_SECONDS
+    checks.require(0 < seconds <= most, "--seconds", seconds, f"pass more than 0, up to {most}")
+    setup, rows = bench.setup(), (bench.measure(name, seconds) for name in only or bench.SWEEPS)
+    if as_json:
+        click.echo(json.dumps({**setup, "sweeps": list(rows)}, indent=2))
+    else:
+        for line in bench.table(setup, rows):
+            click.echo(line)
 
 
 def _prepare_folder(out: Path) -> None:

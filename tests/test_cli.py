@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 
@@ -8,7 +9,7 @@ import pytest
 import xarray
 
 import dualtd_jax as dtd
-from dualtd_jax import cli, paper
+from dualtd_jax import bench, cli, paper
 from dualtd_jax.results.figure import figure1
 
 pytestmark = pytest.mark.xdist_group("paper")
@@ -65,6 +66,34 @@ def test_the_figure_and_table_show_divergence(command):
     assert (row[0], row[1], row[-1]) == ("GT(0)v", "inf", "1")
 
 
+def test_bench_prints_a_row_for_each_sweep(capsys):
+    assert cli.main(["bench", "--seconds", "1e-6"]) == 0
+    setup, _, _, heading, *rows = capsys.readouterr().out.splitlines()
+    assert f"JAX {jax.__version__}" in setup
+    assert "Million updates/s" in heading
+    expected = [["dual", "30"], ["dual-grid", "11,520"], ["primal", "30"], ["table", "30"]]
+    assert [row.split()[:2] for row in rows] == expected
+
+
+def test_bench_grows_its_work_until_it_takes_long_enough(monkeypatch, capsys):
+    now, sweep = 0.0, dtd.sweep
+
+    def a_second_per_100_episodes(*arguments, episodes, **options):
+        nonlocal now
+        now += episodes / 100 if now else 7  # the first call compiles
+        return sweep(*arguments, episodes=episodes, **options)
+
+    monkeypatch.setattr(dtd, "sweep", a_second_per_100_episodes)
+    monkeypatch.setattr(bench, "perf_counter", lambda: now)
+    assert cli.main(["bench", "--only", "table", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    (row,) = report["sweeps"]
+    assert (report["jax"], row["name"], row["precision"]) == (jax.__version__, "table", "float32")
+    assert row["first_call_seconds"] == 7
+    assert row["seconds"] == pytest.approx(0.5, rel=0.1)
+    assert row["updates_per_second"] == pytest.approx(30 * 1000 * 100)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -75,6 +104,10 @@ def test_the_figure_and_table_show_divergence(command):
         ("paper --out out --seeds 1000000 --episodes 1000000", "split the sweep"),
         ("paper --out file", "is a file"),
         ("paper --out file/below", "--out is 'file/below', which cannot be written"),
+        ("bench --seconds 0", "--seconds is 0"),
+        ("bench --seconds nan", "--seconds is nan"),
+        ("bench --seconds 1e9", "up to 10"),
+        ("bench --only everything", "dual-grid"),
     ],
 )
 def test_bad_input_gets_one_line_and_status_2(arguments, message, tmp_path, monkeypatch, capsys):
