@@ -101,19 +101,19 @@ CPU = [
     *_with_k(50, 800, 150, 50, 12),
     *_with_k(256, 400, 50, 10, 3),
     # Garnet problems
-    case("10 states", DUAL, garnet=10, episodes=2000),
-    case("10 states, Ov", OV, garnet=10, episodes=3000),
-    case("10 states, OM", OM, garnet=10, episodes=2000),
-    case("1000 states", DUAL, garnet=1000, episodes=1500),
-    case("1000 states, Ov", OV, garnet=1000, episodes=2000),
-    case("1000 states, OM", OM, garnet=1000, episodes=10, steps=10_000),
-    case("100,000 states", DUAL, garnet=100_000, episodes=400),
-    case("100,000 states, Ov", OV, garnet=100_000, episodes=40, steps=10_000),
+    case("10 states", DUAL, garnet=10, episodes=2500),
+    case("10 states, Ov", OV, garnet=10, episodes=4000),
+    case("10 states, OM", OM, garnet=10, episodes=2500),
+    case("1000 states", DUAL, garnet=1000, episodes=2000),
+    case("1000 states, Ov", OV, garnet=1000, episodes=2500),
+    case("1000 states, OM", OM, garnet=1000, episodes=15, steps=10_000),
+    case("100,000 states", DUAL, garnet=100_000, episodes=300),
+    case("100,000 states, Ov", OV, garnet=100_000, episodes=30, steps=10_000),
     # Lengths of episodes
     case("episodes of 10⁵ steps", DUAL, episodes=20, steps=100_000),
-    case("episodes of 2 steps", DUAL, episodes=200_000, steps=2),
-    case("episodes that end in about 5", DUAL, garnet=100, termination=0.2, episodes=150_000),
-    case("episodes that end in about 10, Ov", OV, garnet=100, termination=0.1, episodes=100_000),
+    case("episodes of 2 steps", DUAL, episodes=400_000, steps=2),
+    case("episodes that end in about 5", DUAL, garnet=100, termination=0.2, episodes=250_000),
+    case("episodes that end in about 10, Ov", OV, garnet=100, termination=0.1, episodes=250_000),
     # Precision
     case("float32, 3×8×16", GRID, dtype="float32", episodes=100),
     case("float64, 3×8×16", GRID, dtype="float64", episodes=60),
@@ -122,7 +122,7 @@ CPU = [
     case("simulate under jit(vmap)", DUAL, call="simulate", targets=[OVER_PLAIN], quick=True),
     case("simulate, 1 run", DUAL, call="simulate", seeds=1, episodes=30_000, targets=[]),
     case("learn, per step", STEP, call="learn", seeds=1, episodes=15_000, targets=[], quick=True),
-    case("learn, Ov", OV, call="learn", seeds=1, episodes=40_000, targets=[]),
+    case("learn, Ov", OV, call="learn", seeds=1, episodes=30_000, targets=[]),
 ]
 
 GPU = [

@@ -28,6 +28,9 @@ def alias_tables(model: Model, real: type) -> tuple[np.ndarray, ...]:
         mass[rows, poor] = np.nan
     threshold = np.clip(accept * 2**32, 0, 2**32 - 1).astype(np.uint32)
     state, paid = (x[rows[:, None, None], outcome].astype(narrow) for x in (state, paid))
+    if narrow is np.uint32:  # far larger than the cache, so a slot's fields should share a line
+        slots = np.dstack([threshold, state, paid])
+        threshold, state, paid = slots[..., 0], slots[..., 1:3], slots[..., 3:]
     return threshold, state, paid, rewards.astype(real), model.starts, model.terminal
 
 
