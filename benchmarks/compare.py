@@ -11,7 +11,7 @@ import click
 import jax
 import joblib
 
-import cases
+import suites
 import tables
 
 PEERS = {"cpu": ["numba_loops", "numba_simd", "numba_log", "plain_jax"], "gpu": ["plain_jax"]}
@@ -42,14 +42,14 @@ def main(suite, only, repeats, quick, out) -> None:
     suite = suite or ("cpu" if jax.default_backend() == "cpu" else "gpu")
     repeats = repeats or (1 if quick else 3)
     peers = {name: importlib.import_module(f"peers.{name}") for name in PEERS[suite]}
-    chosen, processes = (cases.CPU, commands.ALL) if suite == "cpu" else (cases.GPU, {})
+    chosen, processes = (suites.CPU, commands.ALL) if suite == "cpu" else (suites.GPU, {})
     if only:
         chosen = [case for case in chosen if only.search(case.name)]
         processes = {name: measure for name, measure in processes.items() if only.search(name)}
         if not chosen and not processes:
-            raise click.UsageError(f"no case matches {only.pattern!r}; see cases.py")
+            raise click.UsageError(f"no case matches {only.pattern!r}; see suites.py")
     if quick:
-        chosen = [cases.shrunk(case) for case in chosen if only or case.quick]
+        chosen = [suites.shrunk(case) for case in chosen if only or case.quick]
 
     results = {
         "jax": jax.__version__,

@@ -8,9 +8,9 @@ import numpy as np
 import processes
 import product
 from agreement import require_same_learning, require_same_weights
-from cases import FASTEST, PER_EPISODE, Case, Target
 from peers import plain_jax
 from peers.workload import Workload
+from suites import FASTEST, PER_EPISODE, Case, Target
 
 LEAST_SEEDS = 30  # for a test of agreement
 TRIAL_SHARE = 30  # a peer's trial has one in this many episodes

@@ -18,16 +18,18 @@ def by_case(runs: list[dict], kind: str) -> dict[str, list[dict | None]]:
 
 
 def markdown(runs: list[dict]) -> str:
-    """Rates, compile times and memory are those of the last run that has the case."""
+    """Precision, rates, compile times and memory are those of the last run that has the case."""
     versions = [f"JAX {run['jax']}" for run in runs]
     columns = "Million updates/s", "Fastest peer", *versions, "Target", "Compiling", "Peak memory"
-    lines = [tables.heading("Case", *columns)]
+    lines = [tables.heading("Case", "Bits", *columns)]
     for name, rows in by_case(runs, "cases").items():
         *_, last = filter(None, rows)
         ratios = (_judged(f"{tables.figure(row['ratio'])}×", row) if row else "" for row in rows)
         speed = tables.figure(last["rates"]["ours"] / 1e6), last["fastest"]
         cost = f"{last['compile_seconds']:.1f} s", tables.memory(last)
-        lines.append(tables.line(name, *speed, *ratios, tables.targets(last), *cost))
+        lines.append(
+            tables.line(name, last["precision"], *speed, *ratios, tables.targets(last), *cost)
+        )
     if commands := by_case(runs, "commands"):
         lines += ["", tables.heading("Process", *versions, "Target", "Peak memory")]
     for name, rows in commands.items():

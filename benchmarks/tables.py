@@ -1,6 +1,6 @@
 """The benchmark's results as Markdown."""
 
-from cases import FASTEST, PER_EPISODE
+from suites import FASTEST, PER_EPISODE
 
 CASE_COLUMNS = (
     "Case", "Million updates/s", "Fastest peer", "Ratio", "Target", "Verdict",

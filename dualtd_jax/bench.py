@@ -51,7 +51,7 @@ def setup() -> dict[str, Any]:
 
 
 def measure(name: str, seconds: float) -> dict[str, Any]:
-    """Time whole calls of one of `SWEEPS`: the better of two, which share `seconds`."""
+    """Time whole calls of one of `SWEEPS`, grown until two calls take about `seconds`."""
     build, grid = SWEEPS[name]
     problem = dtd.problems.random_mdp()
     learners = {name: build(problem)}

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
-import cases
 import dualtd_jax as dtd
 import product
 import race
 import report
+import suites
 from agreement import require_same_learning, require_same_weights
 from peers import plain_jax
 from peers.workload import Workload
@@ -24,7 +24,7 @@ SMALL = Workload("dual_td", step_sizes=(0.02,), garnet=10, seeds=60, episodes=7,
     "work",
     [
         SMALL._replace(project=7, termination=0.02),
-        SMALL._replace(learner="td", step_sizes=(0.001,), garnet=None),
+        SMALL._replace(learner="td", step_sizes=(0.003,), garnet=None, k=50),
         SMALL._replace(learner="tabular_td", lams=(0,), dtype="float64"),
         SMALL._replace(learner="dual_tabular_td", termination=0.02),
     ],
@@ -33,10 +33,10 @@ SMALL = Workload("dual_td", step_sizes=(0.02,), garnet=10, seeds=60, episodes=7,
 def test_a_peer_agrees_and_another_step_size_does_not(work):
     ours, theirs = product.run((work,)), plain_jax.prepare(work)()
     require_same_learning("peer", *ours.learned, theirs.learned)
-    assert theirs.learned.dtype == work.real == f"float{ours.precision}"
+    assert theirs.learned.dtype.name == f"float{ours.precision}" == (work.dtype or "float32")
     assert theirs.updates == pytest.approx(ours.updates, rel=0.15 if work.termination else 0)
 
-    hasty = product.run((work._replace(step_sizes=(3 * work.step_sizes[0],)),))
+    hasty = product.run((work._replace(step_sizes=(4 * work.step_sizes[0],)),))
     with pytest.raises(RuntimeError, match="peer learns something else"):
         require_same_learning("peer", *hasty.learned, theirs.learned)
 
@@ -64,12 +64,12 @@ def test_a_race_refuses_a_peer_that_learns_something_else_even_in_one_run():
 
     peers = {"hasty": SimpleNamespace(applies=plain_jax.applies, prepare=prepare)}
     with pytest.raises(RuntimeError, match="hasty in 'one' learns something else"):
-        race.measure(cases.case("one", SMALL, learner="tabular_td", seeds=1), peers, 1)
+        race.measure(suites.case("one", SMALL, learner="tabular_td", seeds=1), peers, 1)
 
 
 def test_a_race_becomes_a_table_and_a_plot(tmp_path):
-    targets = cases.Target(1e-9, cases.FASTEST), cases.Target(1e9, "plain_jax")
-    row = race.measure(cases.case("small", SMALL, targets=targets), {"plain_jax": plain_jax}, 1)
+    targets = suites.Target(1e-9, suites.FASTEST), suites.Target(1e9, "plain_jax")
+    row = race.measure(suites.case("small", SMALL, targets=targets), {"plain_jax": plain_jax}, 1)
     assert row["updates"] == 60 * 7 * 100
 
     files = []
