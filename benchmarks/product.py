@@ -65,9 +65,7 @@ def _sweep(*works: Workload):
         errors = results["error"].isel(seed=slice(CHECKED_SEEDS)).transpose("seed", ...)
         learned = [errors.sel(learner=work.learner).sel(_axes(work)).values for work in works]
         precision, path = (
-            ", ".join(map(str, sorted(set(results[name].values[results["ran"].values].tolist()))))
-            if name in results
-            else ""
+            ", ".join(str(value) for value in np.unique(results[name]) if value)
             for name in ("precision", "path")
         )
         return int(results["updates"].sum()), learned, precision, path

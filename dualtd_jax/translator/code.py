@@ -270,7 +270,8 @@ class Code(ABC):
             return self._offset((*terms, (vectors[0][0].start, 1)), INT64), None, width
         spread = None
         if vectors:  # narrow offsets halve the number of gathers
-            spread = self._offset(vectors, INT32 if buffer.span < 2**31 else INT64)
+            wide = buffer.span >= 2**31 or any(self.value(at).dtype == INT64 for at, _ in vectors)
+            spread = self._offset(vectors, INT64 if wide else INT32)
         return self._offset(terms, INT64), spread, width
 
     def _offset(self, terms: Sequence[tuple[Index, int]], dtype: np.dtype) -> Value:

@@ -86,7 +86,9 @@ class Call(NamedTuple):
 def run(calls: Sequence[Call], rounds: int = 1) -> None:
     """Make each call in turn, `rounds` times over."""
     table = np.array([call.addresses for call in calls], np.uintp)
-    _rounds()[1](table.ctypes.data, len(calls), rounds)
+    with _compiling:  # or two threads would compile it, and one's code be freed while it runs
+        _, repeat = _rounds()
+    repeat(table.ctypes.data, len(calls), rounds)
 
 
 def _aligned(size: int, dtype: np.dtype) -> np.ndarray:
