@@ -1,9 +1,12 @@
 """What we need of JAX and XLA beyond their defaults."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
+import numpy as np
+from jax.experimental.buffer_callback import buffer_callback
 from jax.experimental.scheduling_groups import xla_metadata_call
 
 # Whether the function being traced is for the translator. It is part of the key of JAX's caches.
@@ -19,6 +22,18 @@ def on_cpu() -> bool:
 def full_precision() -> AbstractContextManager[Any]:
     """Keep a GPU from rounding matrix products to TF32, unless the user has chosen a precision."""
     return jax.default_matmul_precision(jax.default_matmul_precision.value or "highest")
+
+
+def fill_on_host(function: Callable[..., None], results: Any, *args: Any) -> Any:
+    """Have `function(results, *args)` fill the results in, on NumPy views of a CPU's buffers.
+
+    `pure_callback` can deadlock there: it copies on the threads that are waiting for it.
+    """
+
+    def callback(context: Any, *buffers: Any) -> None:
+        function(*jax.tree.map(np.asarray, buffers))
+
+    return buffer_callback(callback, results, vmap_method="sequential")(*args)
 
 
 @jax.custom_jvp

@@ -1,32 +1,29 @@
 """Calling NumPy code from a JAX computation."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.experimental.buffer_callback import buffer_callback
+
+from dualtd_jax.xla import fill_on_host
 
 
 def on_host(function: Callable[..., np.ndarray], like: jax.Array, *args: Any) -> jax.Array:
     """`function(*args)`, with the shape and dtype of `like`. Under `vmap`, calls run in turn."""
     result = jax.ShapeDtypeStruct(like.shape, like.dtype)
+
+    def fill(out: np.ndarray, *args: Any) -> None:
+        out[...] = function(*args)
+
     return lax.platform_dependent(
         *args,
-        cpu=lambda *args: _in_place(function, result, args),
+        cpu=partial(fill_on_host, fill, result),
         default=lambda *args: _by_copying(function, result, args),
     )
-
-
-def _in_place(function: Callable[..., np.ndarray], result: Any, args: Any) -> jax.Array:
-    """On a CPU, `pure_callback` can deadlock: it copies on the threads that are waiting for it."""
-
-    def fill(context: Any, out: Any, *args: Any) -> None:
-        np.asarray(out)[...] = function(*jax.tree.map(np.asarray, args))
-
-    return buffer_callback(fill, result, vmap_method="sequential")(*args)
 
 
 def _by_copying(function: Callable[..., np.ndarray], result: Any, args: Any) -> jax.Array:

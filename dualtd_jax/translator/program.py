@@ -20,8 +20,9 @@ _CALLS = {
     "custom_vmap_call": "call",
     "jit": "jaxpr",
     "remat2": "jaxpr",
+    "xla_metadata_call": "jaxpr",
 }
-_IDENTITIES = {"copy", "device_put", "optimization_barrier", "stop_gradient", "xla_metadata_call"}
+_IDENTITIES = {"copy", "device_put", "optimization_barrier", "stop_gradient"}
 _DEEPEST = 64  # asking for an element recurses through its operations
 
 
@@ -110,8 +111,6 @@ class Program:
         name, params = equation.primitive.name, equation.params
         if name in _CALLS:
             return self._inline(params[_CALLS[name]], operands)
-        if name == "xla_metadata_call":
-            return self._inline(params["jaxpr"], operands)
         if name in _IDENTITIES or (
             name == "convert_element_type" and params["new_dtype"] == operands[0].aval.dtype
         ):

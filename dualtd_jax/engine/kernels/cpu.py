@@ -62,11 +62,13 @@ class Plan:
         initial_error = collector.initial_error if states is None else None
         by_rows = rows, collector.errors.reshape(-1), initial_error, states
         fixed = *self._new_stream(range(0), 0), batch.start
-        shapes = cpu_fold.Arguments(*fixed, tiles.shapes(), np.int32(0), *any_length(by_rows))
+        shapes = cpu_fold.Arguments._make(
+            [*fixed, tiles.shapes(), np.int32(0), *any_length(by_rows)]
+        )
         with batch.precision():
             function = cpu_fold.compiled(shapes, layout)
         if function:
-            arguments = cpu_fold.Arguments(*fixed, tiles, None, *by_rows)
+            arguments = cpu_fold.Arguments._make([*fixed, tiles, None, *by_rows])
             self._folds.append(Fold(function, arguments, layout, len(batch.places)))
         return function is not None
 
@@ -90,6 +92,7 @@ class Plan:
             shares[turn % parts].append(piece)
         with jax.enable_x64(self._dtype == np.float64):
             sampler = cpu_walk.compiled(self._walk(self._new_stream(range(0), 0), any_length))
+        assert sampler is not None  # it holds no code of the user's
         for share in filter(None, shares):
             for group in groups:
                 width = math.ceil(len(group) / math.ceil(len(group) / widest))

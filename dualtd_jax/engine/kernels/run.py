@@ -89,8 +89,9 @@ class Run:
     @property
     def state(self) -> Any:
         leaves, structure = jax.tree.flatten(self._start)
-        changing = dict(zip(self._held, self._changing, strict=True))
-        return jax.tree.unflatten(structure, [changing.get(i, leaf) for i, leaf in enumerate(leaves)])
+        for place, buffer in zip(self._held, self._changing, strict=True):
+            leaves[place] = buffer
+        return jax.tree.unflatten(structure, leaves)
 
     def begin(self, measure: bool) -> Value | None:
         """Start from the first state. If asked, `measure` its scale and return its error."""

@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.buffer_callback import buffer_callback
 
 from dualtd_jax.engine import threads
 from dualtd_jax.engine.batches import Batch
@@ -22,6 +21,7 @@ from dualtd_jax.sampling.transition import Transition
 from dualtd_jax.translator import native
 from dualtd_jax.translator.llvm import Assembly
 from dualtd_jax.translator.program import assign
+from dualtd_jax.xla import fill_on_host
 
 _FEWEST_STEPS_FOR_THREADS = 10**5
 
@@ -48,7 +48,7 @@ def simulate(budget: Budget, problem: Problem, task: Task, state: Any, keys: jax
 
     one_run = state, jax.ShapeDtypeStruct((budget.records,), dtype)
     results = jax.tree.map(lambda x: jax.ShapeDtypeStruct(runs + x.shape, x.dtype), one_run)
-    return _on_host(run, results, problem, task, state, keys)
+    return fill_on_host(run, results, problem, task, state, keys)
 
 
 def _plan(
@@ -70,7 +70,7 @@ def learner_of_logs(
     def run(results: Any, *args: Any) -> None:
         native.run([function.bound_to((*args, results), slots=1)])  # type: ignore[union-attr]
 
-    return None if function is None else partial(_on_host, run, jax.eval_shape(lambda: state))
+    return None if function is None else partial(fill_on_host, run, jax.eval_shape(lambda: state))
 
 
 @once_per_structure
@@ -86,12 +86,3 @@ def _log_kernel(shapes: Any, step_at: Callable[..., Transition]) -> native.Funct
     run.advance(code.constant(steps.reward.shape[0]), lambda time: None)
     assign(code, last_state, run.state)
     return native.Function(code, arguments)
-
-
-def _on_host(function: Callable[..., None], results: Any, *args: Any) -> Any:
-    """Have `function(results, *args)` fill the results in, on NumPy views of XLA's own memory."""
-
-    def callback(context: Any, *buffers: Any) -> None:
-        function(*jax.tree.map(np.asarray, buffers))
-
-    return buffer_callback(callback, results, vmap_method="sequential")(*args)
