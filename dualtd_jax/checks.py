@@ -27,6 +27,11 @@ def require(ok: Any, name: str, values: Any, cure: str) -> None:
 
 def real_array(name: str, value: Any) -> np.ndarray:
     """A float64 copy of an array or of nested lists."""
+    return real_view(name, value).astype(np.float64)
+
+
+def real_view(name: str, value: Any) -> np.ndarray:
+    """An array of real numbers in their own type, which may share the user's memory."""
     try:
         array = np.asarray(value)
     except jax.errors.TracerArrayConversionError:
@@ -35,7 +40,7 @@ def real_array(name: str, value: Any) -> np.ndarray:
         raise ValueError(f"{name} has rows of different lengths; make it rectangular") from None
     if not np.can_cast(array.dtype, np.float64, "same_kind"):
         raise ValueError(f"{name} holds {array.dtype.name} values; pass real numbers")
-    return array.astype(np.float64)
+    return array
 
 
 def require_finite(name: str, array: np.ndarray) -> None:

@@ -42,34 +42,38 @@ def learn(learner: Any, steps: Transition, hyper: Hyper, state: Any = None) -> A
     if not count:
         return learner.checked_state(state)
     keep_trace = hyper.traceless and not checks.is_traced((state, steps))
-    return _learn(Task(learner, hyper), state, steps, keep_trace)
+    # JAX may read NumPy's arrays in place, and the caller may go on to overwrite them.
+    return jax.block_until_ready(_learn(Task(learner, hyper), state, steps, keep_trace))
 
 
 @partial(jax.jit, static_argnames="keep_trace")
 def _learn(task: Task, state: Any, steps: Transition, keep_trace: bool) -> Any:
-    state = task.learner.checked_state(state)
+    state, count = task.learner.checked_state(state), len(steps.reward)
     if not keep_trace:
-        return _fold(task, state, steps)
+        return _fold(task, state, steps, jnp.int32(count))
     # At λ=0 only the last step leaves a trace, which matters if learning goes on at another λ.
-    times = jnp.arange(len(steps.reward))
-    last = jnp.where(steps.valid, times, 0).max()
-    state = _fold(task, state, steps._replace(valid=steps.valid & (times < last)))
+    last = jnp.int32(count - 1)
+    if steps.valid.ndim:
+        last = jnp.where(steps.valid, jnp.arange(count, dtype=jnp.int32), 0).max()
+    state = _fold(task, state, steps, last)
     return task._replace(hyper=task.hyper.with_traces()).update(state, _step_at(steps, last))
 
 
-def _fold(task: Task, state: Any, steps: Transition) -> Any:
+def _fold(task: Task, state: Any, steps: Transition, stop: jax.Array) -> Any:
+    """The state after the steps before `stop`."""
     suits = on_cpu() and len(steps.reward) >= _FEWEST_STEPS_FOR_A_KERNEL
     suits = suits and not closes_over_tracers(task, state, _step_at(steps, 0))
-    kernel = suits and traced.learner_of_logs(_step_at, task, state, steps)
-    return (with_derivative_of(_by_scan, kernel) if kernel else _by_scan)(task, state, steps)
+    kernel = suits and traced.learner_of_logs(_step_at, task, state, steps, stop)
+    return (with_derivative_of(_by_scan, kernel) if kernel else _by_scan)(task, state, steps, stop)
 
 
 def _step_at(steps: Transition, time: Any) -> Transition:
     return jax.tree.map(lambda field: row(field, time) if field.ndim else field, steps)
 
 
-def _by_scan(task: Task, state: Any, steps: Transition) -> Any:
+def _by_scan(task: Task, state: Any, steps: Transition, stop: jax.Array) -> Any:
     def step(state: Any, time: jax.Array) -> tuple[Any, None]:
-        return task.update(state, _step_at(steps, time)), None
+        taken = _step_at(steps, time)
+        return task.update(state, taken._replace(valid=taken.valid & (time < stop))), None
 
     return lax.scan(step, state, jnp.arange(len(steps.reward)))[0]

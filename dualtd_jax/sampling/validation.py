@@ -11,7 +11,7 @@ from dualtd_jax.sampling.transition import Transition
 
 
 def checked_log(steps: Transition, states: int | None) -> tuple[Transition, int]:
-    """Many steps, checked and as arrays, and their number."""
+    """Many steps, checked and as arrays, and their number. A long log is not copied."""
     if not isinstance(steps, Transition):
         raise ValueError(f"steps is a {type(steps).__name__}; pass one dtd.Transition of arrays")
     # An observation that is a tuple is a pytree, unless states are indices.
@@ -31,8 +31,9 @@ def checked_log(steps: Transition, states: int | None) -> tuple[Transition, int]
         for leaf in jax.tree.leaves(field):
             if np.ndim(leaf) and len(leaf) != count:
                 raise ValueError(f"{name} has {len(leaf)} entries; pass {count}, one per step")
-    steps = steps._replace(reward=jnp.broadcast_to(steps.reward, (count,)))
-    return jax.tree.map(jnp.asarray, steps), count
+    if not steps.reward.ndim:
+        steps = steps._replace(reward=jnp.full(count, steps.reward))
+    return jax.tree.map(lambda x: x if np.ndim(x) else jnp.asarray(x), steps), count
 
 
 def checked_steps(steps: Transition, states: int | None, shape: tuple[int, ...] = ()) -> Transition:
@@ -83,7 +84,11 @@ def _check_observations(name: str, observations: Any, used: Any) -> None:
 def _index(name: str, value: Any, states: int) -> tuple[Any, Any]:
     """`value` as int32, and whether it is a state."""
     traced = checks.is_traced(value)
-    value = value if traced else checks.real_array(name, value)
+    if not traced:
+        value = checks.real_view(name, value)
+        if value.dtype.kind in "iu" and value.min(initial=0) >= 0 and value.max(initial=0) < states:
+            return value.astype(np.int32, copy=False), np.broadcast_to(True, value.shape)
+        value = value.astype(np.float64)
     in_range = (value >= 0) & (value < states) & (value == value.round())
     if not traced:
         checks.require(in_range, name, value, f"states are whole numbers from 0 to {states - 1}")
@@ -94,13 +99,15 @@ def _flag(name: str, value: Any, shape: tuple[int, ...], valid: Any) -> Any:
     if isinstance(value, bool):
         return value
     flags = _numbers(name, value, shape, valid, dtype=None)
+    if flags.dtype == bool:
+        return flags
     if not checks.is_traced(flags):
         checks.require((flags == 0) | (flags == 1), name, flags, "pass True or False")
     return flags.astype(bool)
 
 
 def _numbers(name: str, value: Any, shape: tuple[int, ...], valid: Any, dtype: Any = float) -> Any:
-    array = jnp.asarray(value) if checks.is_traced(value) else checks.real_array(name, value)
+    array = jnp.asarray(value) if checks.is_traced(value) else checks.real_view(name, value)
     if array.shape not in ((), shape):
         meaning = "an entry per step" if shape else "one step, and use learn for many"
         checks.require_shape(name, array, shape, meaning)
@@ -109,6 +116,8 @@ def _numbers(name: str, value: Any, shape: tuple[int, ...], valid: Any, dtype: A
             return _numbers(name, array, shape, True, dtype)
         array = jnp.asarray(array, dtype)
         return jnp.where(valid, array, jnp.zeros_like(array))
-    array = np.where(np.any(valid) if not array.ndim else valid, array, 0)
-    checks.require_finite(name, array)
-    return array if dtype is None else array.astype(jnp.result_type(dtype))
+    if not np.all(valid):
+        array = np.where(valid if array.ndim else np.any(valid), array, array.dtype.type(0))
+    if array.dtype.kind not in "biu":
+        checks.require_finite(name, array)
+    return array if dtype is None else array.astype(jnp.result_type(dtype), copy=False)

@@ -62,10 +62,10 @@ def _plan(
 
 
 def learner_of_logs(
-    step_at: Callable[..., Transition], task: Task, state: Any, steps: Transition
+    step_at: Callable[..., Transition], task: Task, state: Any, steps: Transition, stop: jax.Array
 ) -> Callable[..., Any] | None:
-    """A function of (task, state, steps) like these that gives the last state, if translatable."""
-    function = _log_kernel((task, state, steps), step_at)
+    """A function of arguments like the last four that gives the state at `stop`, or None."""
+    function = _log_kernel((task, state, steps, stop), step_at)
 
     def run(results: Any, *args: Any) -> None:
         native.run([function.bound_to((*args, results), slots=1)])  # type: ignore[union-attr]
@@ -80,9 +80,9 @@ def _log_kernel(shapes: Any, step_at: Callable[..., Transition]) -> native.Funct
         return Step(step, step.terminated | step.truncated | ~step.valid)
 
     code = Assembly(native.vector_bytes())
-    task, state, steps, last_state = arguments = code.parameters((*shapes, shapes[1]))
+    task, state, steps, stop, last_state = arguments = code.parameters((*shapes, shapes[1]))
     run = Run(code, code.constant(0), task, state, steps, flagged, whole=True)
     run.begin(measure=False)
-    run.advance(code.constant(steps.reward.shape[0]), lambda time: None)
+    run.advance(code.load(stop), lambda time: None)
     assign(code, last_state, run.state)
     return native.Function(code, arguments)
