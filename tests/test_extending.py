@@ -156,7 +156,7 @@ class Awkward(NamedTuple):
         return self.features @ state.weights
 
 
-def test_a_learner_that_cannot_be_fused(arrays, problem, features):
+def test_a_learner_that_cannot_be_translated(arrays, problem, features):
     def loop(steps, gamma, alpha):
         return oracle.linear(steps, features, gamma, 0, lambda t: alpha)
 

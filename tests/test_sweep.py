@@ -60,7 +60,7 @@ def test_few_and_many_features(problem, k):
     assert_runs_match_alone(results, problem, learner, 1e-4)
 
 
-def test_tables_too_large_for_xlas_own_loops():
+def test_large_tables():
     states = 2100
     ring = dtd.Problem.from_arrays(
         np.roll(np.eye(states), 1, 1)[:, None], np.cos(np.arange(states))

@@ -1,0 +1,121 @@
+"""The CPU's kernels, in every layout and through every call, beside the oracle's loops."""
+
+import logging
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+
+import cases
+import dualtd_jax as dtd
+from dualtd_jax.engine import learn, simulate, sweep
+from dualtd_jax.engine.kernels import cpu_walk, traced
+from dualtd_jax.engine.kernels.cpu_fold import Layout
+from dualtd_jax.translator import native
+from test_extending import Awkward
+
+LAYOUTS = {"alone": Layout(), "settings": Layout(settings=4), "seeds": Layout(seeds=4)}
+BUDGET = {"episodes": 700, "max_steps": 5}  # more than a block, and episodes end unevenly
+
+
+@pytest.fixture(autouse=True)
+def on_the_cpu(monkeypatch):
+    for module in learn, simulate, sweep:
+        monkeypatch.setattr(module, "on_cpu", lambda: True)
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
+def assert_sweep_follows(loop, learner, arrays, problem):
+    """Neither five settings nor eleven seeds fill their vectors."""
+    sizes = np.linspace(0.01, 0.05, 5)
+    results = dtd.sweep(problem, learner, gamma=0.9, lam=0.6, step_size=sizes, seeds=11, **BUDGET)
+    assert (results["path"] == "cpu kernel").all()
+    for seed, size in (0, 0.05), (5, 0.01), (10, 0.04):
+        steps = dtd.sample(problem, jax.random.key(seed), **BUDGET)
+        history = loop(steps, gamma=0.9, lam=0.6, alpha=lambda t, size=size: size)
+        run = results.sel(seed=seed, step_size=size).squeeze()
+        assert run["updates"] == steps.valid.sum() > cpu_walk.BLOCK
+        expected = cases.errors(history, arrays, 0.9, 5)[cases.episode_ends(steps)]
+        np.testing.assert_allclose(run["error"], expected, rtol=1e-9)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("kind", ["linear", "dual, step", "dual, every 3", "dual, episode"])
+def test_every_layout(arrays, problem, features, kind, layout, monkeypatch, x64):
+    monkeypatch.setattr(Layout, "best_for", lambda *args: LAYOUTS[layout])
+    learner, loop = cases.pair(kind, arrays, problem, features)
+    assert_sweep_follows(loop, learner, arrays, problem)
+
+
+@pytest.mark.parametrize("vector_bytes", [32, 64])
+@pytest.mark.parametrize("layout", ["alone", "settings"])
+def test_weights_that_fill_no_vector(arrays, problem, layout, vector_bytes, monkeypatch, x64):
+    monkeypatch.setattr(Layout, "best_for", lambda *args: LAYOUTS[layout])
+    monkeypatch.setattr(native, "vector_bytes", lambda: vector_bytes)
+    features = np.random.default_rng(0).normal(size=(6, 75 + vector_bytes // 32)) / 9
+    learner, loop = cases.pair("dual, step", arrays, problem, features)
+    assert_sweep_follows(loop, learner, arrays, problem)
+
+
+@pytest.mark.parametrize("lam", [0, 0.7])
+@pytest.mark.parametrize("kind", ["table", "dual table", "linear", "dual, episode"])
+def test_a_long_log_with_gaps(arrays, problem, features, kind, lam, x64):
+    learner, loop = cases.pair(kind, arrays, problem, features)
+    steps = jax.tree.map(np.asarray, dtd.sample(problem, jax.random.key(0), 400, 5))
+    steps = steps._replace(valid=steps.valid & (np.arange(len(steps.valid)) % 97 > 0))
+    *_, (expected, _) = loop(steps, gamma=0.9, lam=lam, alpha=None)
+    state = dtd.learn(learner, steps, dtd.Hyper(0.9, lam))
+    np.testing.assert_allclose(state.weights, expected, rtol=0, atol=1e-11)
+    assert state.steps == steps.valid.sum() > learn._FEWEST_STEPS_FOR_A_KERNEL
+
+
+def test_a_log_may_be_overwritten_once_learn_returns():
+    log = dtd.Transition(np.zeros(10**6, np.int32), native._aligned(10**6, np.dtype("f4")), 0)
+    log.reward[:] = 1
+    state = dtd.learn(dtd.tabular_td(1), log, dtd.Hyper(0.5, step_size=0.5))
+    log.reward[:] = 0
+    assert state.weights[0] == pytest.approx(2)
+
+
+@pytest.mark.parametrize("axes", [(0, None), (None, 0), (0, 0)])
+def test_vmap_of_simulate(arrays, problem, features, axes, monkeypatch, x64):
+    """Over settings or keys it is one call of the kernel, and over both a call for each pair."""
+    plans, plan = [], traced.cpu.Plan.jobs
+    monkeypatch.setattr(traced.cpu.Plan, "jobs", lambda self: plans.append(self) or plan(self))
+    gammas, keys = np.array([0.5, 0.9, 0.7]), jax.random.split(jax.random.key(0), 3)
+    learner, loop = cases.pair("dual, step", arrays, problem, features)
+
+    def errors(gamma, key):
+        return dtd.simulate(problem, learner, dtd.Hyper(gamma, 0.6, 0.05), key, 20, 1000).error
+
+    arguments = [x if axis == 0 else x[1] for x, axis in zip((gammas, keys), axes, strict=True)]
+    found = jax.vmap(errors, axes)(*arguments)
+    steps = dtd.sample(problem, keys[1], 20, 1000)
+    history = loop(steps, gamma=0.9, lam=0.6, alpha=lambda t: 0.05)
+    expected = cases.errors(history, arrays, 0.9, 1000)[cases.episode_ends(steps)]
+    np.testing.assert_allclose(found[1], expected, rtol=1e-9)
+    assert len(plans) == (3 if axes == (0, 0) else 1)
+
+
+def test_the_path_is_recorded_and_a_fallback_explained(problem, features, caplog):
+    jax.clear_caches()
+    learners = {
+        "M": (dtd.dual_tabular_td(problem), {"lam": 0}),
+        "odd": Awkward(features, 3, "explained"),
+    }
+    with caplog.at_level(logging.INFO, "dualtd_jax"):
+        results = dtd.sweep(problem, learners, gamma=0.9, lam=0.5, step_size=0.1, episodes=2)
+    assert results["path"].squeeze().values.tolist() == [["cpu kernel", ""], ["", "scan"]]
+    assert "runs through scan, as it uses" in caplog.text
+
+
+def test_first_use_from_several_threads(problem, features):
+    jax.clear_caches()
+    run = partial(dtd.sweep, problem, dtd.td(features), gamma=0.9, lam=0.5, seeds=5, episodes=50)
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(lambda _: run()["error"], range(4)))
+    for errors in found:
+        np.testing.assert_allclose(errors, run()["error"], rtol=1e-4)
