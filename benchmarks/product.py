@@ -64,10 +64,8 @@ def _sweep(*works: Workload):
             raise RuntimeError("a run diverged, so there is nothing to compare; lower step_sizes")
         errors = results["error"].isel(seed=slice(CHECKED_SEEDS)).transpose("seed", ...)
         learned = [errors.sel(learner=work.learner).sel(_axes(work)).values for work in works]
-        precision, path = (
-            ", ".join(str(value) for value in np.unique(results[name]) if value)
-            for name in ("precision", "path")
-        )
+        precision = ", ".join(str(bits) for bits in np.unique(results["precision"]) if bits)
+        path = "kernel" if (results["kernel"] == results["ran"]).all() else "scan"
         return int(results["updates"].sum()), learned, precision, path
 
     return lambda: dtd.sweep(problem, learners, **size, dtype=first.dtype), read

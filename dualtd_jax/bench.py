@@ -81,7 +81,7 @@ def measure(name: str, seconds: float) -> dict[str, Any]:
         "updates_per_second": updates / took,
         "first_call_seconds": first_call,
         "precision": ", ".join(f"float{bits}" for bits in np.unique(results["precision"])),
-        "path": ", ".join(np.unique(results["path"])),
+        "path": "kernel" if results["kernel"].all() else "scan",
     }
 
 

@@ -13,10 +13,14 @@ from jax.experimental.scheduling_groups import xla_metadata_call
 translating = jax.make_user_context(False)
 
 
+def default_device() -> Any:
+    """Where JAX puts new computations."""
+    chosen = jax.default_device.value  # a device, a platform's name or None
+    return chosen if hasattr(chosen, "client") else jax.local_devices(backend=chosen)[0]
+
+
 def on_cpu() -> bool:
-    """Whether JAX puts new computations on the CPU."""
-    device = jax.default_device.value or jax.default_backend()
-    return getattr(device, "platform", device) == "cpu"
+    return default_device().platform == "cpu"
 
 
 def full_precision() -> AbstractContextManager[Any]:

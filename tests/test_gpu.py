@@ -42,17 +42,17 @@ def by_scan(*args, **kwargs):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(gpu, "cuda_device", lambda: None)
         results = dtd.sweep(*args, **kwargs)
-    assert (results["path"] == "scan").all()
-    return results.drop_vars("path")
+    assert not results["kernel"].any()
+    return results.drop_vars("kernel")
 
 
 def assert_kernel_matches_scan(problem, learner, sources, **changes):
     arguments = GRID | BUDGET | {"dtype": "float32"} | changes
     results = dtd.sweep(problem, learner, **arguments)
-    assert (results["path"] == "gpu kernel").all()
+    assert results["kernel"].all()
     rtol = 1e-4 if arguments["dtype"] == "float32" else 1e-10
     xarray.testing.assert_allclose(
-        results.drop_vars("path"), by_scan(problem, learner, **arguments), rtol, atol=0
+        results.drop_vars("kernel"), by_scan(problem, learner, **arguments), rtol, atol=0
     )
     return results, [assemble(source) for source in set(sources)]
 
@@ -126,7 +126,7 @@ def test_the_rest_goes_through_scan_without_a_word(problem, features):
         "v": PlainTable(),
     }
     results = dtd.sweep(problem, learners, gamma=0.9, step_size=0.1, seeds=2, **BUDGET)
-    assert results["path"].values.ravel().tolist() == ["scan", "scan", "gpu kernel"]
+    assert results["kernel"].isel(seed=0).values.ravel().tolist() == [False, False, True]
 
 
 class Mistranslated(dtd.TD):
@@ -153,9 +153,9 @@ def test_a_fault_is_told_once_and_scan_takes_over(problem, features, fault, monk
         results = [dtd.sweep(problem, learner, **arguments) for _ in range(2)]
     jax.clear_caches()
     assert len(said) == 1
-    assert (results[1]["path"] == "scan").all()
+    assert not results[1]["kernel"].any()
     xarray.testing.assert_equal(
-        results[0].drop_vars("path"), by_scan(problem, learner, **arguments)
+        results[0].drop_vars("kernel"), by_scan(problem, learner, **arguments)
     )
 
 

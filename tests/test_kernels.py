@@ -2,9 +2,10 @@
 
 import logging
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import partial, reduce
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -14,7 +15,7 @@ from dualtd_jax.engine import learn, simulate, sweep
 from dualtd_jax.engine.kernels import cpu_walk, traced
 from dualtd_jax.engine.kernels.cpu_fold import Layout
 from dualtd_jax.translator import native
-from test_extending import Awkward
+from test_extending import Awkward, PlainTable
 
 LAYOUTS = {"alone": Layout(), "settings": Layout(settings=4), "seeds": Layout(seeds=4)}
 BUDGET = {"episodes": 700, "max_steps": 5}  # more than a block, and episodes end unevenly
@@ -32,7 +33,7 @@ def assert_sweep_follows(loop, learner, arrays, problem):
     """Neither five settings nor eleven seeds fill their vectors."""
     sizes = np.linspace(0.01, 0.05, 5)
     results = dtd.sweep(problem, learner, gamma=0.9, lam=0.6, step_size=sizes, seeds=11, **BUDGET)
-    assert (results["path"] == "cpu kernel").all()
+    assert results["kernel"].all()
     for seed, size in (0, 0.05), (5, 0.01), (10, 0.04):
         steps = dtd.sample(problem, jax.random.key(seed), **BUDGET)
         history = loop(steps, gamma=0.9, lam=0.6, alpha=lambda t, size=size: size)
@@ -108,7 +109,11 @@ def test_the_path_is_recorded_and_a_fallback_explained(problem, features, caplog
     }
     with caplog.at_level(logging.INFO, "dualtd_jax"):
         results = dtd.sweep(problem, learners, gamma=0.9, lam=0.5, step_size=0.1, episodes=2)
-    assert results["path"].squeeze().values.tolist() == [["cpu kernel", ""], ["", "scan"]]
+    assert results["kernel"].all("seed").squeeze().values.tolist() == [
+        [True, False],
+        [False, False],
+    ]
+    assert results.attrs["device"] == "cpu"
     assert "runs through scan, as it uses" in caplog.text
 
 
@@ -119,3 +124,27 @@ def test_first_use_from_several_threads(problem, features):
         found = list(pool.map(lambda _: run()["error"], range(4)))
     for errors in found:
         np.testing.assert_allclose(errors, run()["error"], rtol=1e-4)
+
+
+def test_a_step_too_deep_to_translate_takes_the_scan():
+    def features(observation):
+        return reduce(lambda x, _: x[::-1], range(1000), observation * jnp.arange(20) / 20)
+
+    log, hyper = dtd.Transition(np.ones(1024), 1, np.ones(1024)), dtd.Hyper(0.5, 0, 0.1)
+    learner = dtd.td(features)
+    assert learner.value(dtd.learn(learner, log, hyper), 1.0, hyper) == pytest.approx(2, 1e-4)
+
+
+def test_empty_arrays_and_batches(problem):
+    class WithBuffer(PlainTable):
+        def init(self):
+            return super().init()._replace(other=jnp.zeros(0))
+
+        def update(self, state, step, hyper):
+            return super().update(state, step, hyper)._replace(other=state.other)
+
+    def errors(learner, size):
+        return dtd.simulate(problem, learner, dtd.Hyper(0.9, 0, size), jax.random.key(0), 20).error
+
+    np.testing.assert_allclose(errors(WithBuffer(), 0.1), errors(PlainTable(), 0.1))
+    assert jax.vmap(partial(errors, PlainTable()))(jnp.zeros(0)).shape == (0, 20)

@@ -48,8 +48,8 @@ def test_scan_in_many_jobs(problem, features, monkeypatch):
     monkeypatch.setattr(sweep.gpu, "cuda_device", lambda: None)
     monkeypatch.setattr(scan, "_JOB_BYTES", {"cpu": 2000, "device": 2000})
     pieces = dtd.sweep(problem, learner, **grid)
-    assert (pieces["path"] == "scan").all()
-    xarray.testing.assert_allclose(pieces.drop_vars("path"), usual.drop_vars("path"), 1e-4)
+    assert not pieces["kernel"].any()
+    xarray.testing.assert_allclose(pieces.drop_vars("kernel"), usual.drop_vars("kernel"), 1e-4)
 
 
 @pytest.mark.parametrize("k", [1, 20, 3000])
@@ -109,6 +109,11 @@ def test_own_grids_and_default_step_sizes(problem, features):
 def test_coordinates_are_the_numbers_that_people_type(problem, features, linspace):
     results = dtd.sweep(problem, dtd.td(features), gamma=0.9, lam=linspace(0, 1, 11), **BUDGET)
     assert results["lam"].values.tolist() == [0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1]
+
+
+def test_the_whole_dataset_is_numbers(problem):
+    results = dtd.sweep(problem, dtd.tabular_td(6), gamma=0.9, seeds=3, **BUDGET)
+    assert (2 * results).std("seed").to_dataarray().dtype == np.float64
 
 
 def test_one_state_one_action_and_one_basis():

@@ -120,10 +120,16 @@ def test_shapes_products_and_reductions(language, shape, x64):
             [m @ v, m[:, 0] @ m, m @ m.T, jnp.outer(v[:2], v), jnp.einsum("ij,ij->i", m, m)],
             [m.sum(), m.sum(0), m.max(1), m.min(), m[:, :2].prod(), (m > -2).all(0), (v + 1).sum()],
             [m - m.mean(1, keepdims=True), jnp.eye(len(v))[1], jnp.arange(len(v)) * v],
+            [(m > 0) @ (v > 0)],
             [jax.checkpoint(jnp.sin)(v), jnp.linalg.norm(v), jnp.unstack(m[:2])[-1]],
         )
 
     assert_same(language, function, normal(*shape), normal(shape[1], seed=1))
+
+
+@pytest.mark.parametrize("language", LANGUAGES)
+def test_hundreds_of_pieces(language, x64):
+    assert_same(language, lambda x: 2 * jnp.stack([x + i for i in range(400)]), normal())
 
 
 @pytest.mark.parametrize("language", LANGUAGES)
@@ -200,6 +206,9 @@ def test_the_projection_in_a_kernel_is_the_sorted_one(language, size, x64):
         (jnp.sort, "sort"),
         (lambda v: v.astype(jnp.bfloat16).astype(float), "bfloat16"),
         (lambda v: (jax.debug.print("{}", v), v)[1], "side effects"),
+        (lambda v: v.at[0].apply(jnp.cos), "apply"),
+        (lambda v: lax.mul(*[v.astype(np.int8)] * 2, out_dtype=np.int32), "mul with out_dtype"),
+        (lambda v: lax.dynamic_update_slice(v, v[3:], (1,)), "empty"),
     ],
 )
 def test_what_cannot_be_translated_is_named(function, reason):

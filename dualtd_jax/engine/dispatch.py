@@ -64,7 +64,7 @@ def over_settings_and_keys(run: Callable[..., Any], otherwise: Any) -> Callable[
     def rule(size: int, mapped: Any, *args: Any) -> tuple[Any, Any]:
         problem, task, state, keys = args
         parts = (mapped[0], mapped[1].learner, mapped[2]), mapped[1][1:], mapped[3]
-        over = [any(jax.tree.leaves(part)) for part in parts]
+        over = [size > 0 and any(jax.tree.leaves(part)) for part in parts]
         if over == [False, False, True]:
             results = batched(problem, task, state, keys.reshape(-1, 2))
             results = jax.tree.map(lambda x: _split_off(x, 1, size), results)
@@ -89,7 +89,9 @@ def _joined(size: int, settings: int, leaf: jax.Array, is_mapped: bool) -> jax.A
 
 
 def _split_off(leaf: jax.Array, axis: int, size: int) -> jax.Array:
-    parts = leaf.reshape(*leaf.shape[:axis], size, -1, *leaf.shape[axis + 1 :])
+    parts = leaf.reshape(
+        *leaf.shape[:axis], size, leaf.shape[axis] // size, *leaf.shape[axis + 1 :]
+    )
     return jnp.moveaxis(parts, axis, 0)
 
 

@@ -19,7 +19,6 @@ from dualtd_jax.sampling import stream, walk
 from dualtd_jax.sampling.budget import Budget
 from dualtd_jax.xla import any_in_batch, on_cpu
 
-PATH = "scan"
 _MOST_SEEDS = {"cpu": 32, "device": 1024}
 _JOB_BYTES = {"cpu": 2**26, "device": 2**30}
 

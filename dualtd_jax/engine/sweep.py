@@ -15,7 +15,7 @@ from dualtd_jax.problems.problem import Problem, require_problem
 from dualtd_jax.results.collector import Collector, dataset
 from dualtd_jax.sampling.bits import seed_words
 from dualtd_jax.sampling.budget import Budget
-from dualtd_jax.xla import on_cpu
+from dualtd_jax.xla import default_device, on_cpu
 
 if TYPE_CHECKING:
     import xarray
@@ -52,9 +52,8 @@ def sweep(
 
     Returns:
       `error`, over learner, gamma, lam, step_size, seed and episode (or step); and without the
-      last, `diverged`, `ran`, `updates`, `initial_error` and `precision`; and without seed,
-      `path`. An error is +inf once its run has diverged, and NaN where a learner's own grid left
-      the run out.
+      last, `diverged`, `ran`, `updates`, `initial_error`, `precision` and `kernel`. An error is
+      +inf once its run has diverged, and NaN where a learner's own grid left the run out.
 
     >>> import dualtd_jax as dtd
     >>> problem = dtd.problems.random_mdp(states=10)
@@ -77,10 +76,11 @@ def sweep(
         )
     work, places = list(batches(problem, grid, budget, dtype)), math.prod(grid.shape)
     collector = Collector(places, seed_words(seeds), budget, dtype or np.dtype(np.float32))
-    precision, path = np.zeros(places, np.int8), np.full(places, "", "U10")
+    precision, kernel = np.zeros(places, np.int8), np.zeros(places, bool)
     for batch, taken in zip(work, _run(problem, work, collector, progress), strict=True):
-        precision[batch.places], path[batch.places] = 8 * batch.dtype.itemsize, taken
-    return dataset(collector, grid, seeds, precision, path)
+        precision[batch.places], kernel[batch.places] = 8 * batch.dtype.itemsize, taken
+    results = dataset(collector, grid, seeds, precision, kernel)
+    return results.assign_attrs(device=default_device().device_kind)
 
 
 def _read(dtype: Any) -> Any:
@@ -93,8 +93,8 @@ def _read(dtype: Any) -> Any:
     raise ValueError(f"dtype is {dtype!r}; pass 'float32', 'float64', or None to have it chosen")
 
 
-def _run(problem: Problem, work: list[Batch], collector: Collector, progress: Any) -> list[str]:
-    """Fill the collector, and return the path that each batch took."""
+def _run(problem: Problem, work: list[Batch], collector: Collector, progress: Any) -> list[bool]:
+    """Fill the collector, and return whether each batch ran as a kernel."""
     runs = sum(len(batch.places) for batch in work) * len(collector.keys)
     bar = tqdm(
         total=runs * collector.budget.records,
@@ -109,17 +109,15 @@ def _run(problem: Problem, work: list[Batch], collector: Collector, progress: An
 
     with bar:
         if on_cpu():
-            workers, kernel = threads.cores(), cpu.PATH
+            workers = threads.cores()
             plan = cpu.Plan(problem, collector, max(batch.dtype for batch in work), workers)
-            paths = [kernel if plan.add(batch) else scan.PATH for batch in work]
+            kernels = [plan.add(batch) for batch in work]
             jobs = list(plan.jobs())
         else:
             workers, jobs = 1, []
-            paths = [
-                gpu.PATH if gpu.run(problem, x, collector, report) else scan.PATH for x in work
-            ]
-        for batch, path in zip(work, paths, strict=True):
-            if path == scan.PATH:
+            kernels = [gpu.run(problem, batch, collector, report) for batch in work]
+        for batch, kernel in zip(work, kernels, strict=True):
+            if not kernel:
                 jobs += scan.jobs(problem, batch, collector, workers)
         threads.run_all(jobs, workers, report)
-    return paths
+    return kernels

@@ -26,9 +26,9 @@ class Collector:
 
 
 def dataset(
-    collector: Collector, grid: Grid, seeds: np.ndarray, precision: np.ndarray, path: np.ndarray
+    collector: Collector, grid: Grid, seeds: np.ndarray, precision: np.ndarray, kernel: np.ndarray
 ) -> "xarray.Dataset":
-    """The results. `precision` and `path` say how each place ran, and are empty if it did not."""
+    """The results. `precision` and `kernel` say how each place ran, and are 0 if it did not."""
     import xarray  # slow to import, and it reads files
 
     shape, ran = (*grid.shape, len(seeds)), precision.reshape(grid.shape) > 0
@@ -43,13 +43,13 @@ def dataset(
         "ran": ran.repeat(len(seeds)),
         "updates": ran[..., None] * collector.updates,
         "precision": precision.repeat(len(seeds)),
+        "kernel": kernel.repeat(len(seeds)),
     }
     time, times = collector.budget.axis
     settings = {"learner": list(grid.entries), **grid.coordinates}
     results = xarray.Dataset(
         {"error": ([*settings, "seed", time], errors)}
-        | {name: ([*settings, "seed"], array.reshape(shape)) for name, array in per_run.items()}
-        | {"path": (list(settings), path.reshape(grid.shape))},
+        | {name: ([*settings, "seed"], array.reshape(shape)) for name, array in per_run.items()},
         coords=settings | {"seed": seeds, time: times},
         attrs={"max_steps": collector.budget.max_steps},
     )

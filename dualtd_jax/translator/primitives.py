@@ -9,10 +9,17 @@ import numpy as np
 from jax import lax
 
 from dualtd_jax.translator.arithmetic import ELEMENTWISE, larger, smaller
-from dualtd_jax.translator.arrays import Array, Position, reduced
+from dualtd_jax.translator.arrays import Array, Position, positions, read, reduced
 from dualtd_jax.translator.code import INT32, Code, Index, UntranslatableError, Value
 
 _MOST_SCATTERED = 32
+# The options that the functions below honour, or that cannot change a result.
+OPTIONS = frozenset(
+    """axes axis broadcast_dimensions dimension dimension_numbers dimensions dtype fill_value
+    indices_are_sorted limit_indices mode new_dtype new_sizes out_sharding permutation precision
+    preferred_element_type rounding_method shape sharding sizes slice_sizes start_indices strides
+    unique_indices update_consts update_jaxpr weak_type y""".split()  # noqa: SIM905
+)
 
 
 def elementwise(function: Callable[..., Value], out: Any, *operands: Array, **params: Any) -> Array:
@@ -91,15 +98,14 @@ def _split(outs: list[Any], x: Array, axis: int, sizes: Any = None) -> list[Arra
 
 
 def _concatenate(out: Any, *parts: Array, dimension: int) -> Array:
-    whole, first = Array(parts[0].code, out.shape, out.dtype, _nothing(parts[0])), 0
+    code, first = parts[0].code, 0
+    whole = code.temporary(out.dtype, out.shape)
     for part in parts:
-        whole = _patched(whole, part, tuple(first * (a == dimension) for a in range(out.ndim)))
+        for index in positions(part):
+            place = tuple(at + first * (axis == dimension) for axis, at in enumerate(index))
+            code.store(whole, place, part[index])
         first += part.shape[dimension]
-    return whole
-
-
-def _nothing(like: Array) -> Callable[[Position], Value]:
-    return lambda _: like.code.constant(0, like.dtype)
+    return read(code, whole)
 
 
 def _stack(out: Any, *parts: Array, axis: int) -> Array:
@@ -219,6 +225,12 @@ def _scatter(combine: Any, out: Any, x: Array, indices: Array, new: Array, **par
     return x
 
 
+def _scatter_set(out: Any, *operands: Array, update_jaxpr: Any, **params: Any) -> Array:
+    if update_jaxpr is not None:
+        raise UntranslatableError("it uses .at[].apply")
+    return _scatter(lambda old, new: new, out, *operands, **params)
+
+
 def _dot(out: Any, left: Array, right: Array, dimension_numbers: Any, **_: Any) -> Array:
     """Products and sums in full precision, where a GPU's own might round to TF32."""
     code, (summed, batched) = left.code, dimension_numbers
@@ -236,7 +248,8 @@ def _dot(out: Any, left: Array, right: Array, dimension_numbers: Any, **_: Any) 
         return code.convert(first, out.dtype) * code.convert(second, out.dtype)
 
     products = elementwise(product, out.update(shape=shape), *factors)
-    return reduced(products, range(out.ndim, len(shape)), Value.__add__, 0)
+    add = ELEMENTWISE["or" if out.dtype == bool else "add"]
+    return reduced(products, range(out.ndim, len(shape)), add, 0)
 
 
 def _reduce(name: str, out: Any, x: Array, axes: Sequence[int], **_: Any) -> Array:
@@ -268,7 +281,7 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     "reduce_sum": partial(_reduce, "add"),
     "reshape": _reshape,
     "rev": _reverse,
-    "scatter": partial(_scatter, lambda old, new: new),
+    "scatter": _scatter_set,
     "scatter-add": partial(_scatter, Value.__add__),
     "scatter-mul": partial(_scatter, Value.__mul__),
     "slice": _slice,

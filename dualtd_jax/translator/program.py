@@ -11,7 +11,7 @@ from jax.extend import core
 from dualtd_jax.translator import arrays
 from dualtd_jax.translator.arrays import Array, filled, read
 from dualtd_jax.translator.code import Buffer, Code, UntranslatableError, Value, require_plain
-from dualtd_jax.translator.primitives import PRIMITIVES, elementwise, iota
+from dualtd_jax.translator.primitives import OPTIONS, PRIMITIVES, elementwise, iota
 from dualtd_jax.xla import translating
 
 _CALLS = {
@@ -150,6 +150,8 @@ def _settled(array: Array) -> Array:
 def _write(code: Code, node: _Node, operands: list[Array]) -> list[Array]:
     for aval in [node.aval, *(sibling.aval for sibling in node.siblings)]:
         require_plain(aval.dtype)
+    if any(0 in x.shape for x in operands):
+        raise UntranslatableError("it computes with an empty array")
     if node.equation is None:
         if isinstance(node.constant, jax.core.Tracer):
             raise UntranslatableError("it closes over traced numbers")
@@ -168,6 +170,9 @@ def _write(code: Code, node: _Node, operands: list[Array]) -> list[Array]:
         return _repeat(code, operands, **params)
     if primitive.name not in PRIMITIVES:
         raise UntranslatableError(f"it uses {primitive.name}")
+    for option in params.keys() - OPTIONS:
+        if params[option] is not None:
+            raise UntranslatableError(f"it uses {primitive.name} with {option}")
     if primitive.multiple_results:
         return PRIMITIVES[primitive.name](outs, *operands, **params)
     return [PRIMITIVES[primitive.name](*outs, *operands, **params)]

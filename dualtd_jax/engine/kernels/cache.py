@@ -32,7 +32,7 @@ def once_per_structure(build: Callable[..., T]) -> Callable[..., T | None]:
     def built(structure: Any, shapes: tuple[Shape, ...], x64: bool, *options: Hashable) -> T | None:
         try:
             return build(structure.unflatten(shapes), *options)
-        except UntranslatableError as error:
+        except (UntranslatableError, RecursionError) as error:  # of hundreds of nested views
             logging.getLogger("dualtd_jax").info("A learner runs through scan, as %s.", error)
             return None
 

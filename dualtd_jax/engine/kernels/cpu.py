@@ -18,7 +18,6 @@ from dualtd_jax.problems import Problem
 from dualtd_jax.results.collector import Collector
 from dualtd_jax.translator import native
 
-PATH = "cpu kernel"
 _JOB_BYTES = 2**26
 _JOBS_PER_WORKER = 4  # where there are seeds enough, so that a slow core delays little
 

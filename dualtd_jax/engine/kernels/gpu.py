@@ -19,8 +19,8 @@ from dualtd_jax.results.collector import Collector
 from dualtd_jax.sampling.budget import Budget
 from dualtd_jax.translator.code import INT32, INT64
 from dualtd_jax.translator.cuda import WARP, Source
+from dualtd_jax.xla import default_device
 
-PATH = "gpu kernel"
 _THREADS_PER_BLOCK = 2 * WARP
 _BYTES_AT_ONCE = 2**30  # JAX takes three quarters of the device's memory for itself
 _FIRST_STEPS = 256
@@ -41,8 +41,7 @@ _kernel = once_per_structure(Kernel)
 
 def cuda_device() -> int | None:
     """CUDA's number for JAX's default device, or None if that is of another kind."""
-    chosen = jax.default_device.value
-    device = chosen if hasattr(chosen, "client") else jax.local_devices(backend=chosen)[0]
+    device = default_device()
     return device.local_hardware_id if "cuda" in device.client.platform_version.lower() else None
 
 

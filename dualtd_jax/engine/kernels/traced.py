@@ -1,5 +1,6 @@
 """The CPU's kernels as operations inside a JAX program, for `simulate` and `learn`."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -41,7 +42,7 @@ def simulate(budget: Budget, problem: Problem, task: Task, state: Any, keys: jax
     can_simulate(budget, problem, task, state, keys)  # translates now, while JAX is tracing anyway
 
     def run(results: Any, *args: Any) -> None:
-        states, errors = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), results)
+        states, errors = jax.tree.map(lambda x: x.reshape(math.prod(runs), *x.shape[2:]), results)
         plan, collector = _plan(budget, dtype, states, *args)
         threads.run_all(list(plan.jobs()), plan.workers)
         errors[:] = collector.errors
