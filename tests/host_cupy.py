@@ -14,6 +14,7 @@ import numpy as np
 PRELUDE = """
 #include <math.h>
 #define __global__ static
+#define __device__ static
 #define entry one_thread
 static struct { int x; } blockIdx, blockDim, threadIdx;
 """

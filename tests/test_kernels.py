@@ -13,11 +13,17 @@ import cases
 import dualtd_jax as dtd
 from dualtd_jax.engine import learn, simulate, sweep
 from dualtd_jax.engine.kernels import cpu_walk, traced
-from dualtd_jax.engine.kernels.cpu_fold import Layout
+from dualtd_jax.engine.kernels.cpu_layout import Layout
 from dualtd_jax.translator import native
 from test_extending import Awkward, PlainTable
 
-LAYOUTS = {"alone": Layout(), "settings": Layout(settings=4), "seeds": Layout(seeds=4)}
+LAYOUTS = {
+    "alone": Layout(),
+    "in turns": Layout(turns=4),
+    "settings": Layout(settings=4),
+    "shared traces": Layout(settings=8, repeats=2),
+    "seeds": Layout(seeds=4),
+}
 BUDGET = {"episodes": 700, "max_steps": 5}  # more than a block, and episodes end unevenly
 
 
@@ -30,14 +36,15 @@ def on_the_cpu(monkeypatch):
 
 
 def assert_sweep_follows(loop, learner, arrays, problem):
-    """Neither five settings nor eleven seeds fill their vectors."""
+    """Neither five step sizes nor eleven seeds fill their vectors."""
     sizes = np.linspace(0.01, 0.05, 5)
-    results = dtd.sweep(problem, learner, gamma=0.9, lam=0.6, step_size=sizes, seeds=11, **BUDGET)
+    grid = {"gamma": [0.5, 0.9], "lam": [0.2, 0.6, 0.8], "step_size": sizes}
+    results = dtd.sweep(problem, learner, **grid, seeds=11, **BUDGET)
     assert results["kernel"].all()
     for seed, size in (0, 0.05), (5, 0.01), (10, 0.04):
         steps = dtd.sample(problem, jax.random.key(seed), **BUDGET)
         history = loop(steps, gamma=0.9, lam=0.6, alpha=lambda t, size=size: size)
-        run = results.sel(seed=seed, step_size=size).squeeze()
+        run = results.sel(gamma=0.9, lam=0.6, seed=seed, step_size=size).squeeze()
         assert run["updates"] == steps.valid.sum() > cpu_walk.BLOCK
         expected = cases.errors(history, arrays, 0.9, 5)[cases.episode_ends(steps)]
         np.testing.assert_allclose(run["error"], expected, rtol=1e-9)
@@ -46,24 +53,48 @@ def assert_sweep_follows(loop, learner, arrays, problem):
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("kind", ["linear", "dual, step", "dual, every 3", "dual, episode"])
 def test_every_layout(arrays, problem, features, kind, layout, monkeypatch, x64):
-    monkeypatch.setattr(Layout, "best_for", lambda *args: LAYOUTS[layout])
+    monkeypatch.setattr(Layout, "best_for", lambda *args, **kwargs: LAYOUTS[layout])
     learner, loop = cases.pair(kind, arrays, problem, features)
     assert_sweep_follows(loop, learner, arrays, problem)
 
 
 @pytest.mark.parametrize("vector_bytes", [32, 64])
-@pytest.mark.parametrize("layout", ["alone", "settings"])
+@pytest.mark.parametrize("layout", ["in turns", "shared traces"])
 def test_weights_that_fill_no_vector(arrays, problem, layout, vector_bytes, monkeypatch, x64):
-    monkeypatch.setattr(Layout, "best_for", lambda *args: LAYOUTS[layout])
+    monkeypatch.setattr(Layout, "best_for", lambda *args, **kwargs: LAYOUTS[layout])
     monkeypatch.setattr(native, "vector_bytes", lambda: vector_bytes)
     features = np.random.default_rng(0).normal(size=(6, 75 + vector_bytes // 32)) / 9
     learner, loop = cases.pair("dual, step", arrays, problem, features)
     assert_sweep_follows(loop, learner, arrays, problem)
 
 
+@pytest.mark.parametrize("k", [2, 7, 16])
+@pytest.mark.parametrize("seeds", [4, 16])
+def test_rows_of_features_are_turned_into_lanes(arrays, problem, k, seeds, monkeypatch, x64):
+    monkeypatch.setattr(Layout, "best_for", lambda *args, **kwargs: Layout(seeds=seeds))
+    features = np.random.default_rng(0).normal(size=(6, k)) / 4
+    learner, loop = cases.pair("linear", arrays, problem, features)
+    assert_sweep_follows(loop, learner, arrays, problem)
+
+
+@pytest.mark.parametrize("layout", ["alone", "in turns", "seeds"])
+def test_each_run_keeps_its_own_last_state(arrays, problem, features, layout, monkeypatch, x64):
+    monkeypatch.setattr(Layout, "best_for", lambda *args, **kwargs: LAYOUTS[layout])
+    learner, loop = cases.pair("dual, episode", arrays, problem, features)
+    keys, hyper = jax.random.split(jax.random.key(0), 7), dtd.Hyper(0.9, 0.6, 0.05)
+    budget = BUDGET | {"episodes": 520}  # some runs end in the first block, and some after it
+    states = jax.vmap(lambda key: dtd.simulate(problem, learner, hyper, key, **budget).state)(keys)
+    assert states.steps.min() < cpu_walk.BLOCK < states.steps.max()
+    for key, weights in zip(keys, states.weights, strict=True):
+        steps = dtd.sample(problem, key, **budget)
+        *_, (expected, _) = loop(steps, gamma=0.9, lam=0.6, alpha=lambda t: 0.05)
+        np.testing.assert_allclose(weights, expected, atol=1e-11)
+
+
 @pytest.mark.parametrize("lam", [0, 0.7])
 @pytest.mark.parametrize("kind", ["table", "dual table", "linear", "dual, episode"])
-def test_a_long_log_with_gaps(arrays, problem, features, kind, lam, x64):
+def test_a_long_log_with_gaps(arrays, problem, features, kind, lam, monkeypatch, x64):
+    monkeypatch.setattr(learn, "_STEPS_AT_ONCE", 1200)
     learner, loop = cases.pair(kind, arrays, problem, features)
     steps = jax.tree.map(np.asarray, dtd.sample(problem, jax.random.key(0), 400, 5))
     steps = steps._replace(valid=steps.valid & (np.arange(len(steps.valid)) % 97 > 0))

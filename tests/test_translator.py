@@ -8,6 +8,7 @@ from jax import lax
 
 import dualtd_jax as dtd
 import host_cupy
+from dualtd_jax.learners.vectors import largest_size
 from dualtd_jax.translator import native
 from dualtd_jax.translator.code import Ramp, UntranslatableError
 from dualtd_jax.translator.cuda import Source
@@ -81,6 +82,7 @@ def test_floats_with_nan_and_infinity(language, x64):
                 x.max(),
                 y.min(),
             ],
+            [largest_size(x, y[:3]), largest_size(y[:5]), lax.bitcast_convert_type(y[0], np.int64)],
             [x.astype(np.float32).astype(float), jnp.where(jnp.isfinite(x), x, 0).astype(np.int32)],
         )
 

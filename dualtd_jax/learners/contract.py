@@ -80,6 +80,10 @@ class Learner(ABC):
         """The smallest α of a run that visits states by `distribution`. Zero if it is unknown."""
         return 0.0
 
+    def shares_trace(self) -> bool:
+        """Whether runs that differ only in their step size keep the same memory. A hint."""
+        return False
+
     def feature_table(self) -> Any:
         """Features (S, k) in whose span the values lie, or None."""
         return None

@@ -13,7 +13,7 @@ import numpy as np
 from dualtd_jax import checks, pytrees
 from dualtd_jax.hyper import Hyper, one_setting
 from dualtd_jax.learners.contract import Learner
-from dualtd_jax.learners.rules import Rule, Sample
+from dualtd_jax.learners.rules import TD, Rule, Sample
 from dualtd_jax.learners.step_sizes import NormalizedStep, VisitStep, count_up
 from dualtd_jax.learners.vectors import Sparse, Vector, row, when, with_row
 from dualtd_jax.pytrees import in_current_precision
@@ -140,6 +140,9 @@ class Incremental(Learner):
 
     def uncompensated(self, state: LearnerState) -> LearnerState:
         return state._replace(residue=None)
+
+    def shares_trace(self) -> bool:
+        return type(self.rule) is TD
 
     def least_step_size(self, hyper: Hyper, steps: int, distribution: np.ndarray) -> float:
         size = hyper.step_size

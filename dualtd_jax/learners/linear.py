@@ -15,7 +15,7 @@ from dualtd_jax.learners.options import shared_options
 from dualtd_jax.learners.projections import project_simplex
 from dualtd_jax.learners.rules import Rule
 from dualtd_jax.learners.step_sizes import NormalizedStep
-from dualtd_jax.learners.vectors import row, when
+from dualtd_jax.learners.vectors import largest_size, row, when
 from dualtd_jax.sampling.transition import Transition
 from dualtd_jax.sampling.validation import checked_entry
 from dualtd_jax.xla import full_precision
@@ -206,7 +206,7 @@ class DualLinear(Linear):
 
 def _projected(state: LearnerState) -> LearnerState:
     weights = project_simplex(state.weights)
-    peak = jnp.maximum(state.extra.peak, jnp.abs(state.weights).max())
+    peak = largest_size(state.weights, state.extra.peak)
     residue = state.residue
     if residue is not None:
         # The weights that stay positive should all move alike; any difference is rounding.

@@ -8,9 +8,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from dualtd_jax.learners.vectors import largest_size
 from dualtd_jax.xla import translating
 
 _LARGEST_NETWORK = 16
+_SMALL = 2
 
 
 def project_hyperplane(weights: Any) -> jax.Array:
@@ -57,8 +59,7 @@ def _onto_simplex(weights: jax.Array) -> jax.Array:
         sums = accumulate((entry - top for entry in rest), initial=jnp.full_like(top, -1))
         shift = reduce(_larger, (total * (1 / j) for j, total in enumerate(sums, 1)))
     elif translating.value and weights.ndim == 1:
-        top = weights.max()
-        shift = _shift_by_elimination(weights - top, top)
+        top, shift = _eliminate(weights)
     else:
         ordered = jnp.sort(weights, descending=True)
         top = ordered[..., :1]
@@ -67,19 +68,25 @@ def _onto_simplex(weights: jax.Array) -> jax.Array:
     return _larger(jnp.zeros_like(weights), weights - top - shift)
 
 
-def _shift_by_elimination(centred: jax.Array, top: jax.Array) -> jax.Array:
-    """The same θ by Michelot's method, for kernels: near the simplex it takes a few passes.
+def _eliminate(weights: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The same θ, in two parts, by Michelot's method: near the simplex it takes a few passes.
 
     The entries above any guess give a θ that is not too large, and from there it only rises.
     """
+    zero = jnp.zeros((), weights.dtype)
+    # Small entries need no centring, and behind a branch the search need not wait for it.
+    small = largest_size(weights) <= _SMALL
+    top, guess = jax.lax.cond(small, lambda: (zero, zero), lambda: (weights.max(), zero - 1))
+    centred = weights - top
 
     def improved(guess: jax.Array) -> jax.Array:
         kept = centred > guess
-        return (jnp.where(kept, centred, 0).sum() - 1) / kept.astype(centred.dtype).sum()
+        count = kept.sum(dtype=f"int{8 * zero.dtype.itemsize}").astype(zero.dtype)
+        return (jnp.where(kept, centred, 0).sum() - 1) / count
 
-    first = improved(jnp.where((top > 0) & (top < 1), -top, -1))
-    guesses = jnp.full_like(first, -jnp.inf), first
-    return jax.lax.while_loop(lambda x: x[1] > x[0], lambda x: (x[1], improved(x[1])), guesses)[1]
+    guesses = zero - jnp.inf, _larger(zero - _SMALL - 1, improved(guess))
+    _, shift = jax.lax.while_loop(lambda x: x[1] > x[0], lambda x: (x[1], improved(x[1])), guesses)
+    return top, shift
 
 
 def _larger(first: jax.Array, second: jax.Array) -> jax.Array:

@@ -13,7 +13,7 @@ from dualtd_jax.learners.incremental import Incremental, LearnerState, Schedule
 from dualtd_jax.learners.options import shared_options
 from dualtd_jax.learners.rules import Rule
 from dualtd_jax.learners.step_sizes import VisitStep
-from dualtd_jax.learners.vectors import Sparse, row, when, with_row
+from dualtd_jax.learners.vectors import Sparse, largest_size, row, when, with_row
 from dualtd_jax.problems import Problem
 from dualtd_jax.sampling.transition import Transition
 from dualtd_jax.sampling.validation import checked_entry
@@ -98,7 +98,7 @@ class ValueTable(Incremental):
         return self._read_out(checked_entry(state.weights, observation), state, hyper)
 
     def magnitude(self, state: LearnerState, hyper: Hyper) -> jax.Array:
-        return jnp.maximum(jnp.abs(state.weights).max(), state.peak_error / 2)
+        return largest_size(state.weights, state.peak_error / 2)
 
     def _read_out(self, rows: jax.Array, state: LearnerState, hyper: Hyper) -> jax.Array:
         return rows
@@ -126,9 +126,8 @@ class OccupancyTable(ValueTable):
 
     def magnitude(self, state: LearnerState, hyper: Hyper) -> jax.Array:
         # M has the scale 1, and can blow up in directions that the rewards do not show.
-        bounded = (jnp.abs(state.weights) <= DIVERGENCE_FACTOR).all()
-        bounded &= (state.peak_error / 2 <= DIVERGENCE_FACTOR).all()
-        return jnp.where(bounded, jnp.abs(self.values(state, hyper)).max(), jnp.inf)
+        bounded = super().magnitude(state, hyper) <= DIVERGENCE_FACTOR
+        return jnp.where(bounded, largest_size(self.values(state, hyper)), jnp.inf)
 
     def _read_out(self, rows: jax.Array, state: LearnerState, hyper: Hyper) -> jax.Array:
         self.check(hyper)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any, TypeVar
 
 import jax
@@ -76,6 +77,17 @@ def row(table: jax.Array, index: Any) -> jax.Array:
 def with_row(table: jax.Array, index: Any, value: Any) -> jax.Array:
     """`table.at[index].set(value)`, for an index that is known to be in range."""
     return lax.dynamic_update_index_in_dim(table, value, _unsigned(index), 0)
+
+
+def largest_size(*arrays: jax.Array) -> jax.Array:
+    """The largest |entry|, or NaN if there is one. It has no derivative.
+
+    Sizes are ordered as their bits are, with NaN last, and integers compare in one instruction.
+    """
+    dtype = arrays[0].dtype
+    sizes = (jnp.abs(lax.stop_gradient(array)) for array in arrays)
+    bits = (lax.bitcast_convert_type(size, f"uint{8 * dtype.itemsize}").max() for size in sizes)
+    return lax.bitcast_convert_type(reduce(jnp.maximum, bits), dtype)
 
 
 def when(condition: Any, change: Callable[[T], T], value: T) -> T:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dualtd_jax.translator.code import COMPARISONS, Value
+from dualtd_jax.translator.code import COMPARISONS, UntranslatableError, Value
 
 LIBRARY = frozenset(
     "acos asin atan atan2 cbrt cos cosh erf exp exp2 expm1 log log1p sin sinh tan tanh".split()  # noqa: SIM905
@@ -94,12 +94,19 @@ def _convert(x: Value, new_dtype: np.dtype, **_: Any) -> Value:
     return x.code.convert(x, new_dtype)
 
 
+def _reinterpret(x: Value, new_dtype: np.dtype) -> Value:
+    if x.dtype.itemsize != new_dtype.itemsize:
+        raise UntranslatableError("it reinterprets bits at another width")
+    return x.code.apply("bitcast", x, dtype=new_dtype)
+
+
 ELEMENTWISE: dict[str, Callable[..., Value]] = {
     **{name: partial(_plain, name) for name in COMPARISONS | LIBRARY},
     **{name: partial(_plain, name) for name in ("add", "sub", "mul", "and", "or", "xor")},
     **{name: partial(_plain, name) for name in ("sqrt", "floor", "ceil")},
     "abs": _absolute,
     "add_any": partial(_plain, "add"),
+    "bitcast_convert_type": _reinterpret,
     "clamp": lambda low, x, high: smaller(larger(low, x), high),
     "convert_element_type": _convert,
     "div": partial(_divide, "div"),

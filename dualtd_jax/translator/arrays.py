@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dualtd_jax.translator import rows
 from dualtd_jax.translator.code import Buffer, Code, Index, Ramp, Value, width_of
 
 Position = tuple[Index, ...]
@@ -62,6 +63,11 @@ def read(code: Code, buffer: Buffer, dtype: Any = None) -> Array:
     dtype = dtype or buffer.dtype
 
     def element(index: Position) -> Value:
+        if rows.differ_by_lane(code, buffer, index):
+            row = code.remember(
+                (element, index[:-1]), lambda: rows.columns(code, buffer, index[:-1])
+            )
+            return code.convert(row[index[-1]], dtype)
         return code.convert(code.load(buffer, index), dtype)
 
     return Array(code, buffer.shape, dtype, element, home=buffer)

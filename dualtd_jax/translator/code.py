@@ -247,8 +247,9 @@ class Code(ABC):
         return 1
 
     def spread(self, value: Value, width: int) -> Value:
-        """The value at another width. Its lanes must all be equal."""
-        return value if value.width == width else self.shuffle(value, value, (0,) * width)
+        """The value at another width: its lanes repeated, or cut short where they only repeat."""
+        picks = tuple(lane % value.width for lane in range(width))
+        return value if value.width == width else self.shuffle(value, value, picks)
 
     def any(self, condition: Value) -> Value:
         return condition

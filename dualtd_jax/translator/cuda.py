@@ -17,6 +17,10 @@ _SYMBOLS = {
     **{"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="},
 }
 _WRAPPING = {"add", "sub", "mul", "shl", "lshr"}  # C leaves signed overflow undefined
+_BITCAST = """template <class To, class From> __device__ To bitcast(From from) {
+union { From from; To to; } both = {from};
+return both.to;
+}"""
 
 
 class Source(Code):
@@ -37,7 +41,7 @@ class Source(Code):
             for x in self.arguments
         )
         head = f'extern "C" __global__ void entry(\n{signature}) {{'
-        return "\n".join([head, *self._locals, *self.lines, "}\n"])
+        return "\n".join([_BITCAST, head, *self._locals, *self.lines, "}\n"])
 
     def temporary(self, dtype: Any, shape: Sequence[int], width: int | None = None) -> Buffer:
         if math.prod(shape) > _MOST_LOCAL_ENTRIES:
@@ -62,6 +66,8 @@ class Source(Code):
             text = "{} ? {} : {}".format(*names)
         elif name == "convert":
             text = names[0]
+        elif name == "bitcast":
+            text = f"bitcast<{_type(result.dtype)}>({names[0]})"
         elif name not in _SYMBOLS:
             text = f"{name}{'f' * (dtype == np.float32)}({', '.join(names)})"
         else:

@@ -115,6 +115,8 @@ class Assembly(Code):
             text = f"select {', '.join(map(_typed, operands))}"
         elif name == "convert":
             text = self._conversion(first, result)
+        elif name == "bitcast":
+            text = f"bitcast {_typed(first)} to {_type_of(result)}"
         elif name in COMPARISONS and kind == "f":
             text = f"fcmp {'u' if name == 'ne' else 'o'}{name} {pair}"
         elif name in COMPARISONS:

@@ -12,6 +12,7 @@ import numpy as np
 from dualtd_jax.engine.batches import Batch
 from dualtd_jax.engine.kernels import cpu_fold, cpu_walk
 from dualtd_jax.engine.kernels.cache import any_length
+from dualtd_jax.engine.kernels.cpu_layout import Layout
 from dualtd_jax.engine.kernels.tiles import Tiles, tiled
 from dualtd_jax.engine.threads import Job, Report, paced
 from dualtd_jax.problems import Problem
@@ -19,6 +20,7 @@ from dualtd_jax.results.collector import Collector
 from dualtd_jax.translator import native
 
 _JOB_BYTES = 2**26
+_GROUP_BYTES = 2**23  # of one tile, for seeds that advance together and so must share the cache
 _JOBS_PER_WORKER = 4  # where there are seeds enough, so that a slow core delays little
 
 
@@ -27,8 +29,7 @@ class Fold(NamedTuple):
 
     function: native.Function
     arguments: cpu_fold.Arguments
-    layout: cpu_fold.Layout
-    settings: int
+    layout: Layout
 
     @property
     def tiles(self) -> int:
@@ -55,9 +56,9 @@ class Plan:
         continuation, whose scale is already known."""
         collector = self._collector
         seeds = min(math.ceil(len(collector.keys) / self.workers), cpu_walk.MOST_SEEDS)
-        layout = cpu_fold.Layout.best_for(batch, seeds)
-        tiles = Tiles.of(batch.task, layout.settings)
-        rows = tiled(collector.rows(batch.places), layout.settings)
+        layout = Layout.best_for(batch, seeds, on_grid=states is None)
+        chosen = layout.arrange(batch)
+        tiles, rows = Tiles.of(batch.task, chosen), tiled(collector.rows(batch.places), chosen)
         initial_error = collector.initial_error if states is None else None
         by_rows = rows, collector.errors.reshape(-1), initial_error, states
         fixed = *self._new_stream(range(0), 0), batch.start
@@ -68,7 +69,7 @@ class Plan:
             function = cpu_fold.compiled(shapes, layout)
         if function:
             arguments = cpu_fold.Arguments._make([*fixed, tiles, None, *by_rows])
-            self._folds.append(Fold(function, arguments, layout, len(batch.places)))
+            self._folds.append(Fold(function, arguments, layout))
         return function is not None
 
     def jobs(self) -> Iterator[Job]:
@@ -77,7 +78,7 @@ class Plan:
             return
         seeds, workers = len(self._collector.keys), self.workers
         heaviest = max(fold.bytes_per_seed for fold in self._folds)
-        widest = int(np.clip(_JOB_BYTES // heaviest, 1, cpu_walk.MOST_SEEDS))
+        widest = int(np.clip(_GROUP_BYTES // heaviest, 1, cpu_walk.MOST_SEEDS))
         turns = int(np.clip(seeds // (widest * workers), 1, _JOBS_PER_WORKER))
         groups = _shares(seeds, min(seeds, workers * turns))
         needed = min(widest, len(groups[0])) * sum(x.bytes_per_seed * x.tiles for x in self._folds)
@@ -127,8 +128,7 @@ class Plan:
             )
             slots = len(tiles) * math.ceil(width / fold.layout.seeds)
             calls.append(fold.function.bound_to(arguments, slots))
-            lanes = fold.layout.settings
-            settings += min(tiles.stop * lanes, fold.settings) - tiles.start * lanes
+            settings += len(np.unique(arguments.rows))
 
         reported, total = 0, len(seeds) * self._collector.budget.records
         for rounds in paced(1):

@@ -1,49 +1,19 @@
 """The CPU's learning kernel: it folds a block of steps into the runs of some settings."""
 
-import math
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
-from dualtd_jax.engine.batches import Batch
 from dualtd_jax.engine.kernels import cpu_walk
 from dualtd_jax.engine.kernels.cache import once_per_structure
+from dualtd_jax.engine.kernels.cpu_layout import Layout
 from dualtd_jax.engine.kernels.run import Run
-from dualtd_jax.engine.kernels.tiles import Tiles
+from dualtd_jax.engine.task import Task
 from dualtd_jax.translator import native
-from dualtd_jax.translator.arithmetic import smaller
-from dualtd_jax.translator.code import INT32, INT64, Ramp
+from dualtd_jax.translator.arithmetic import larger, smaller
+from dualtd_jax.translator.code import INT32, INT64, Ramp, Value
 from dualtd_jax.translator.llvm import Assembly
 from dualtd_jax.translator.program import assign
-
-
-class Layout(NamedTuple):
-    """How many runs share a vector. With one, vectors lie along the weights."""
-
-    settings: int = 1
-    seeds: int = 1
-
-    @classmethod
-    def best_for(cls, batch: Batch, seeds: int) -> "Layout":
-        """For groups of this many seeds. The constants come from timing every layout."""
-        shape, settings = np.shape(batch.start.weights), len(batch.places)
-        vector = native.vector_bytes() // batch.dtype.itemsize
-        linear = batch.task.learner.feature_table() is not None
-        touched = 1 if batch.task.hyper.traceless and not linear else math.prod(shape)
-        if len(shape) > 1 or touched > 384:  # lanes of that many weights would not stay in cache
-            return cls()
-        if linear and settings <= 2 and touched <= 16 and seeds >= 4:
-            return cls(seeds=min(_power_of_two(seeds), vector))
-        # With few weights, two vectors fit in registers, and each fills the other's waits.
-        lanes = min(_power_of_two(settings), vector * (2 if touched <= 8 else 1))
-        in_lanes = math.ceil(settings / lanes) * (6 + 1.25 * touched)
-        alone = settings * (9 + 1.35 * touched / vector)
-        return cls(lanes) if in_lanes < alone else cls()
-
-
-def _power_of_two(least: int) -> int:
-    return 2 ** (least - 1).bit_length()
 
 
 class Arguments(NamedTuple):
@@ -62,37 +32,100 @@ class Arguments(NamedTuple):
 
 @once_per_structure
 def compiled(shapes: Arguments, layout: Layout) -> native.Function:
-    code = Assembly(native.vector_bytes(), math.prod(layout))
+    code = Assembly(native.vector_bytes(), layout.settings * layout.seeds)
     arguments = code.parameters(shapes)
-    cursor, tiles = arguments.cursor, code.load(arguments.tile_count)
-    count = code.convert(code.load(cursor.count), INT32)
-    fresh = code.load(cursor.clock) <= 0
+    count = code.convert(code.load(arguments.cursor.count), INT32)
+    tiles = code.load(arguments.tile_count)
 
-    with code.loop(0, count, layout.seeds) as first, code.loop(0, tiles) as tile:
+    with code.loop(0, count, layout.seeds * layout.turns) as first, code.loop(0, tiles) as tile:
+        if layout.turns == 1:
+            _Lanes(code, arguments, layout, tile, first, count).take_block()
+        else:
+            stop, longest = smaller(first + layout.turns, count), code.variable(code.constant(0))
+            with code.loop(first, stop) as seed:
+                length = code.load(arguments.block.length, (seed,))
+                code.store(longest, (), larger(code.load(longest), length))
+            with code.loop(0, code.load(longest)) as time, code.loop(first, stop) as seed:
+                _Lanes(code, arguments, layout, tile, seed, count).take_step(time)
+    return native.Function(code, arguments)
+
+
+class _Lanes:
+    """Writes the runs of one tile, for the seeds from `first` on that share a vector."""
+
+    def __init__(
+        self,
+        code: Assembly,
+        arguments: Arguments,
+        layout: Layout,
+        tile: Value,
+        first: Value,
+        count: Value,
+    ) -> None:
+        self.code, self.arguments, cursor = code, arguments, arguments.cursor
         # Spare lanes repeat the last run, and so store the same results again.
         seed = smaller(code.value(_lanes(layout.seeds) + first), count - 1)
-        task = Tiles.task_at(arguments.tiles, tile, _lanes(layout.settings))
         block = jax.tree.map(lambda field: field.at(seed), arguments.block)
-        source, slot = (arguments.problem, block), first // layout.seeds * tiles + tile
-        whole = arguments.states is not None
-        run = Run(code, slot, task, arguments.start, source, cpu_walk.step_at, whole)
-
-        among_all = code.load(cursor.first) + code.convert(seed, INT64)
-        row = code.load(arguments.rows, (tile, _lanes(layout.settings))) + among_all
-        with code.when(fresh):
-            if error := run.begin(measure=arguments.initial_error is not None):
-                code.store(arguments.initial_error, (row,), error)
-        with code.when(~fresh):
-            run.resume()
-        first_error = row * code.convert(code.load(arguments.limits.records), INT64)
-        run.advance(
-            code.load(block.length), lambda time: run.record(time, arguments.errors, first_error)
+        self.run = Run(
+            code,
+            first // layout.seeds * code.load(arguments.tile_count) + tile,
+            _task(arguments, layout, tile),
+            arguments.start,
+            (arguments.problem, block),
+            cpu_walk.step_at,
+            whole=arguments.states is not None,
+            many_steps=layout.turns == 1,
         )
-        run.pause()
-        if whole:
-            with code.when(code.load(cursor.unfinished) <= 0):
-                assign(code, jax.tree.map(lambda x: x.at(row), arguments.states), run.state)
-    return native.Function(code, arguments)
+        among_all = code.load(cursor.first) + code.convert(seed, INT64)
+        self.row = code.load(arguments.rows, (tile, _lanes(layout.settings))) + among_all
+        self.length = code.load(block.length)
+        self.fresh, self.finished = code.load(cursor.clock) <= 0, code.load(cursor.unfinished) <= 0
+
+    def take_block(self) -> None:
+        self._begin_if(self.fresh)
+        with self.code.when(~self.fresh):
+            self.run.resume()
+        self.run.advance(self.length, self._record)
+        self.run.pause()
+        self._keep_state_if(self.finished)
+
+    def take_step(self, time: Value) -> None:
+        code, run = self.code, self.run
+        self._begin_if(self.fresh & (time <= 0))
+        with code.when(time < self.length):
+            eventful = run.is_eventful(time)
+            with code.when(~eventful):
+                run.step(time, eventful=False)
+            with code.when(eventful, rare=True):
+                run.step(time, eventful=True)
+                self._record(time)
+                self._keep_state_if(time + 1 >= self.length)  # a run ends with a record
+
+    def _begin_if(self, condition: Value) -> None:
+        initial_error = self.arguments.initial_error
+        with self.code.when(condition, rare=True):
+            if error := self.run.begin(measure=initial_error is not None):
+                self.code.store(initial_error, (self.row,), error)
+
+    def _record(self, time: Value) -> None:
+        records = self.code.convert(self.code.load(self.arguments.limits.records), INT64)
+        self.run.record(time, self.arguments.errors, self.row * records)
+
+    def _keep_state_if(self, condition: Value) -> None:
+        if self.arguments.states is not None:
+            with self.code.when(condition):
+                own = jax.tree.map(lambda x: x.at(self.row), self.arguments.states)
+                assign(self.code, own, self.run.state)
+
+
+def _task(arguments: Arguments, layout: Layout, tile: Value) -> Task:
+    """γ and λ fill only the lanes that differ, and so does whatever follows from them alone."""
+    task, (_, hyper, _) = (
+        arguments.tiles.task_at(tile, _lanes(layout.settings // repeats))
+        for repeats in (1, layout.repeats)
+    )
+    narrow = {"gamma": hyper.gamma, "lam": hyper.lam}
+    return task._replace(hyper=hyper.unchecked(**vars(task.hyper) | narrow))
 
 
 def _lanes(count: int) -> Ramp | int:

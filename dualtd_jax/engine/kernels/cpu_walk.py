@@ -19,7 +19,8 @@ from dualtd_jax.translator.llvm import Assembly
 from dualtd_jax.translator.program import Program, assign, call
 
 MOST_SEEDS = 16  # in a group. One chain alone would wait on memory at every step
-_CHUNK = 16  # steps whose random words are made together
+_REALS = "reward", "ratio"
+_CHUNK = 32  # steps whose random words are made together
 BLOCK = 2048 + _CHUNK  # with a power of two, the seeds' rows would compete for the same cache sets
 
 
@@ -43,24 +44,23 @@ class Block(NamedTuple):
     """A row of steps for each seed. The fields that every rule reads are already looked up."""
 
     length: Any
-    codes: Any
-    fields: dict[str, Any]
+    integers: Any  # each step's code, state and next state
+    reals: Any  # its reward and, off policy, its ratio
 
     @classmethod
     def empty(cls, problem: Problem, dtype: Any) -> "Block":
-        kinds = {"state": INT32, "next_state": INT32, "reward": dtype}
-        if problem.behavior is not None:
-            kinds["ratio"] = dtype
-        fields = {name: np.zeros((MOST_SEEDS, BLOCK), kind) for name, kind in kinds.items()}
-        return cls(np.zeros(MOST_SEEDS, INT32), np.zeros((MOST_SEEDS, BLOCK), INT32), fields)
+        steps, reals = (MOST_SEEDS, BLOCK), 1 + (problem.behavior is not None)
+        lengths = np.zeros(MOST_SEEDS, INT32)
+        return cls(lengths, np.zeros((*steps, 3), INT32), np.zeros((*steps, reals), dtype))
 
 
 def step_at(source: tuple[Problem, Block], time: jax.Array) -> Step:
     """A step from one seed's row of a block."""
     problem, block = source
-    code, valid = row(block.codes, time), time < block.length
-    fields = {name: row(field, time) for name, field in block.fields.items()}
-    step = walk.decode(problem, code)._replace(valid=valid, **fields)
+    (code, state, next_state), valid = row(block.integers, time), time < block.length
+    reals = dict(zip(_REALS, row(block.reals, time), strict=False))
+    step = walk.decode(problem, code)
+    step = step._replace(state=state, next_state=next_state, valid=valid, **reals)
     return Step(step, walk.is_eventful(code), walk.is_due(code) & valid)
 
 
@@ -146,11 +146,13 @@ class _Writer:
         problem, position = self.arguments.problem, self.position(seed)
         move = call(code, walk.move, problem, position, clock[1], self.drawn.at(seed))
         decoded = call(code, walk.decode, problem, move.outcome)
-        known = decoded._replace(state=position.state, next_state=move.next_state)
-        fields = {name: field.at(seed).at(time) for name, field in block.fields.items()}
-        assign(code, fields, {name: getattr(known, name) for name in fields})
-        step_code = block.codes.at(seed).at(time)
-        assign(code, [step_code, position.state], [move.outcome, move.next_state])
+        integers, reals = (field.at(seed).at(time) for field in (block.integers, block.reals))
+        step_code, *states = (integers.at(i) for i in range(3))
+        numbers = [getattr(decoded, name) for name in _REALS[: reals.shape[0]]]
+        places = [step_code, *states, *map(reals.at, range(len(numbers))), position.state]
+        assign(
+            code, places, [move.outcome, position.state, move.next_state, *numbers, move.next_state]
+        )
 
         with code.when(move.eventful[()], rare=True):
             before = code.load(position.records)

@@ -12,7 +12,7 @@ from dualtd_jax.engine import scan
 from dualtd_jax.engine.batches import Batch
 from dualtd_jax.engine.kernels import gpu_thread
 from dualtd_jax.engine.kernels.cache import Shape, any_length, once_per_structure
-from dualtd_jax.engine.kernels.tiles import Tiles
+from dualtd_jax.engine.kernels.tiles import Tiles, in_order
 from dualtd_jax.engine.threads import Report, paced, run_all
 from dualtd_jax.problems import Problem
 from dualtd_jax.results.collector import Collector
@@ -48,11 +48,15 @@ def cuda_device() -> int | None:
 def kernel_for(problem: Problem, batch: Batch, collector: Collector) -> Kernel | None:
     if np.ndim(batch.start.weights) > 1:  # a matrix a step is too much for one thread
         return None
-    tiles = Tiles.of(batch.task, WARP).shapes()
+    tiles = _tiles(batch).shapes()
     given = problem, collector.budget.limits, batch.start, tiles, any_length(collector.keys)
     results = (Shape((1,), dtype) for dtype in (INT64, batch.dtype, batch.dtype, INT64, INT32))
     with batch.precision():
         return _kernel(gpu_thread.Arguments(*given, *results))
+
+
+def _tiles(batch: Batch) -> Tiles:
+    return Tiles.of(batch.task, in_order(len(batch.places), WARP))
 
 
 def run(problem: Problem, batch: Batch, collector: Collector, report: Report) -> bool:
@@ -100,7 +104,7 @@ def _launch(
 
     code, budget, settings = kernel.code, collector.budget, len(batch.places)
     function = cupy.RawKernel(kernel.source, "entry", options=("--std=c++17",))
-    given = problem, budget.limits, batch.start, Tiles.of(batch.task, WARP), collector.keys
+    given = problem, budget.limits, batch.start, _tiles(batch), collector.keys
     given, constants = jax.tree.map(upload, (given, code.constants))
     run_bytes = code.slot_bytes // WARP + budget.records * batch.dtype.itemsize
     runs, most = settings * len(collector.keys), max(_BYTES_AT_ONCE // run_bytes, 1)

@@ -34,7 +34,8 @@ class Run:
     """Writes the parts of a run. `task`, `start` and `source` are pytrees of buffers.
 
     `step_at(source, time)` is a JAX function that gives a `Step`. Unless the `whole` state is
-    wanted, the parts that no error depends on are left out.
+    wanted, the parts that no error depends on are left out. A run that takes `many_steps` at a
+    time keeps its short arrays in registers, from `resume` to `pause`.
     """
 
     def __init__(
@@ -46,6 +47,7 @@ class Run:
         source: Any,
         step_at: Callable[[Any, jax.Array], Step],
         whole: bool,
+        many_steps: bool = True,
     ) -> None:
         self._code, self._source, self._start = code, source, start
         self._task = jax.tree.map(partial(_in_registers, code), task)
@@ -73,13 +75,13 @@ class Run:
                 wanted = self._with_sources(self._record.sources([0]), wanted)
         self._held = [i for i in sorted(wanted) if not all(x.passes_on(i, i) for x in self._steps)]
 
-        varying = self._varying([leaf.width > 1 for leaf in jax.tree.leaves(arguments)])
-        kept = [(first[i], code.lanes if varying[i] else 1) for i in self._held]
+        widths = self._widths([leaf.width for leaf in jax.tree.leaves(arguments)])
+        kept = [(first[i], widths[i]) for i in self._held]
         kept += [(shape, code.lanes) for shape in tally]
         self._homes = [code.lasting(slot, x.dtype, x.shape, width) for x, width in kept]
         self._places = [
-            code.temporary(home.dtype, home.shape, home.width) if read(code, home).short else home
-            for home in self._homes
+            code.temporary(x.dtype, x.shape, x.width) if many_steps and read(code, x).short else x
+            for x in self._homes
         ]
         self._changing, self._tally = (
             self._places[: len(self._held)],
@@ -151,14 +153,14 @@ class Run:
         more = found.union(*(step.sources(found) for step in self._steps)) & state
         return found if more == found else self._with_sources(more, state)
 
-    def _varying(self, inputs: list[bool]) -> list[bool]:
-        """Which inputs come to differ between lanes, given those that differ at first."""
+    def _widths(self, inputs: list[int]) -> list[int]:
+        """How many lanes each input comes to need, given those that it has at first."""
         sources = {i: set().union(*(step.sources([i]) for step in self._steps)) for i in self._held}
-        varying = [*inputs, False]  # the time
+        widths = [*inputs, 1]  # the time
         for _ in self._held:
             for part in self._held:
-                varying[part] |= any(varying[source] for source in sources[part])
-        return varying
+                widths[part] = max(widths[source] for source in {part, *sources[part]})
+        return widths
 
 
 def _in_registers(code: Code, buffer: Buffer) -> Any:

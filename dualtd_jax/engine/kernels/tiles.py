@@ -17,9 +17,10 @@ class Tiles(NamedTuple):
     own: Task  # of arrays (tiles, ..., lanes)
 
     @classmethod
-    def of(cls, task: Task, lanes: int) -> "Tiles":
+    def of(cls, task: Task, chosen: np.ndarray) -> "Tiles":
+        """`chosen` is the setting in each lane of each tile."""
         shared = task.map_settings(lambda x: x[..., 0] if x.shape[-1] == 1 else None)
-        own = task.map_settings(lambda x: None if x.shape[-1] == 1 else tiled(x, lanes))
+        own = task.map_settings(lambda x: None if x.shape[-1] == 1 else tiled(x, chosen))
         return cls(shared, own._replace(learner=None))
 
     def shapes(self) -> "Tiles":
@@ -38,8 +39,11 @@ class Tiles(NamedTuple):
         return Task(self.shared.learner, *settings)
 
 
-def tiled(array: np.ndarray, lanes: int) -> np.ndarray:
-    """(..., settings) as (tiles, ..., lanes). Spare lanes repeat the last setting."""
-    settings = array.shape[-1]
-    chosen = np.minimum(np.arange(settings + -settings % lanes), settings - 1)
-    return np.ascontiguousarray(np.moveaxis(array[..., chosen.reshape(-1, lanes)], -2, 0))
+def in_order(settings: int, lanes: int) -> np.ndarray:
+    """The setting in each lane of each tile. Spare lanes repeat the last."""
+    return np.minimum(np.arange(settings + -settings % lanes), settings - 1).reshape(-1, lanes)
+
+
+def tiled(array: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+    """(..., settings) as (tiles, ..., lanes)."""
+    return np.ascontiguousarray(np.moveaxis(array[..., chosen], -2, 0))

@@ -1,0 +1,58 @@
+"""Which runs share a vector on the CPU. The constants come from timing every layout."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from dualtd_jax.engine.batches import Batch
+from dualtd_jax.engine.kernels.tiles import in_order
+from dualtd_jax.translator import native
+
+
+class Layout(NamedTuple):
+    """With one setting and one seed, vectors lie along the weights."""
+
+    settings: int = 1
+    seeds: int = 1
+    repeats: int = 1  # of γ and λ among the settings, whose step sizes then share a trace
+    turns: int = 1  # seeds that alternate step by step, each filling the others' waits
+
+    @classmethod
+    def best_for(cls, batch: Batch, seeds: int, on_grid: bool) -> "Layout":
+        """For groups of this many seeds. Only `on_grid` do the settings' values count."""
+        shape, settings, learner = np.shape(batch.start.weights), len(batch.places), batch.task[0]
+        vector = native.vector_bytes() // batch.dtype.itemsize
+        linear = learner.feature_table() is not None
+        touched = 1 if batch.task.hyper.traceless and not linear else math.prod(shape)
+        if len(shape) > 1 or touched > 384:  # lanes of that many weights would not stay in cache
+            return cls()
+        if linear and settings <= 3 and touched <= 16 and seeds >= 4:
+            return cls(seeds=min(_power_of_two(seeds), vector))
+
+        # With few weights, two vectors fit in registers, and each fills the other's waits.
+        lanes = min(_power_of_two(settings), vector * (2 if touched <= 8 else 1))
+        alone = cls(turns=8 if seeds > 1 and 1 < touched <= 16 * vector else 1)
+        costs = {alone: 9 + 1.35 * touched / vector}  # of a tile's step
+        costs[cls(lanes)] = costs.get(cls(lanes), 6 + 1.25 * touched)
+        if on_grid and learner.shares_trace() and lanes >= vector and not 5 < touched <= 8:
+            costs[cls(2 * lanes, repeats=2 * lanes // vector)] = 1.7 * costs[cls(lanes)]
+        return min(costs, key=lambda layout: costs[layout] * len(layout.arrange(batch)))
+
+    def arrange(self, batch: Batch) -> np.ndarray:
+        """The setting in each lane of each tile. Spare lanes repeat one."""
+        if self.repeats == 1:
+            return in_order(len(batch.places), self.settings)
+        hyper, order = batch.task.hyper, np.arange(len(batch.places))
+        gamma, lam, _ = np.broadcast_arrays(hyper.gamma, hyper.lam, order)
+        is_new = np.r_[True, (np.diff(gamma) != 0) | (np.diff(lam) != 0)]
+        among_its_like = order - np.maximum.accumulate(order * is_new)
+        firsts = np.flatnonzero(among_its_like % self.repeats == 0)
+        lasts = np.r_[firsts[1:], len(order)] - 1
+        columns = in_order(len(firsts), self.settings // self.repeats)[:, None]
+        chosen = np.minimum(firsts[columns] + np.arange(self.repeats)[:, None], lasts[columns])
+        return chosen.reshape(-1, self.settings)
+
+
+def _power_of_two(least: int) -> int:
+    return 2 ** (least - 1).bit_length()
