@@ -1,5 +1,6 @@
 """Learning from transitions that already exist."""
 
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -20,6 +21,7 @@ from dualtd_jax.sampling.validation import checked_log
 from dualtd_jax.xla import on_cpu
 
 _FEWEST_STEPS_FOR_A_KERNEL = 1024  # calling one costs about as much as scanning these
+_STEPS_AT_ONCE = 2**20  # JAX copies what it is given, and a part stays in cache
 
 
 def learn(learner: Any, steps: Transition, hyper: Hyper, state: Any = None) -> Any:
@@ -42,8 +44,17 @@ def learn(learner: Any, steps: Transition, hyper: Hyper, state: Any = None) -> A
     if not count:
         return learner.checked_state(state)
     keep_trace = hyper.traceless and not checks.is_traced((state, steps))
-    # JAX may read NumPy's arrays in place, and the caller may go on to overwrite them.
-    return jax.block_until_ready(_learn(Task(learner, hyper), state, steps, keep_trace))
+    task = Task(learner, hyper)
+    for part in [steps] if checks.is_traced((task, state, steps)) else _parts(steps, count):
+        # JAX may read NumPy's arrays in place, and the caller may go on to overwrite them.
+        state = jax.block_until_ready(_learn(task, state, part, keep_trace))
+    return state
+
+
+def _parts(steps: Transition, count: int) -> Iterator[Transition]:
+    for first in range(0, count, _STEPS_AT_ONCE):
+        span = slice(first, first + _STEPS_AT_ONCE)
+        yield jax.tree.map(lambda x, span=span: x[span] if x.ndim else x, steps)
 
 
 @partial(jax.jit, static_argnames="keep_trace")
@@ -76,4 +87,4 @@ def _by_scan(task: Task, state: Any, steps: Transition, stop: jax.Array) -> Any:
         taken = _step_at(steps, time)
         return task.update(state, taken._replace(valid=taken.valid & (time < stop))), None
 
-    return lax.scan(step, state, jnp.arange(len(steps.reward)))[0]
+    return lax.scan(step, state, jnp.arange(len(steps.reward), dtype=jnp.int32))[0]

@@ -101,8 +101,8 @@ class Yardstick:
 def _decompose(matrix: np.ndarray) -> Any:
     """The thin SVD. For a tall matrix, AᵀA gives it ten times as fast, but squares the rounding."""
     with np.errstate(over="ignore", invalid="ignore"):
-        gram = matrix.T @ matrix
-    if np.isfinite(gram).all():
+        gram = matrix.T @ matrix if len(matrix) >= matrix.shape[1] else None
+    if gram is not None and np.isfinite(gram).all():
         _, squares, directions = np.linalg.svd(gram, hermitian=True)
         if squares[-1] > 1e-6 * squares[0]:
             sizes = np.sqrt(squares)
