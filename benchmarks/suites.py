@@ -58,12 +58,12 @@ SIX = OV, OM, PRIMAL._replace(lams=(0.0, 0.5)), DUAL._replace(lams=(0.0, 0.5))
 def _with_k(k: int, single: int, step: int, on_grid: int, step_grid: int) -> list[Case]:
     """Both timings at one setting and on a 2×4×8 grid, given the episodes of each."""
     dual = DUAL._replace(k=k)
-    many = grid(dual, 2, 4, 8)
+    many, per_step = grid(dual, 2, 4, 8), {"project": "step", "targets": [PAR, CHEAP_PROJECTION]}
     return [
         case(f"k={k}", dual, episodes=single),
-        case(f"k={k}, per step", dual, project="step", episodes=step),
+        case(f"k={k}, per step", dual, episodes=step, **per_step),
         case(f"k={k}, 2×4×8", many, episodes=on_grid),
-        case(f"k={k}, 2×4×8, per step", many, project="step", episodes=step_grid),
+        case(f"k={k}, 2×4×8, per step", many, episodes=step_grid, **per_step),
     ]
 
 
@@ -116,6 +116,9 @@ CPU = [
     case("episodes that end in about 10, Ov", OV, garnet=100, termination=0.1, episodes=250_000),
     # Precision
     case("float32, 3×8×16", GRID, dtype="float32", episodes=100),
+    case("float32, k=50", DUAL, k=50, dtype="float32", episodes=800),
+    case("float32, k=256", DUAL, k=256, dtype="float32", episodes=400),
+    case("float32, k=256, per step", STEP, k=256, dtype="float32", episodes=50),
     case("float64, 3×8×16", GRID, dtype="float64", episodes=60),
     case("float64", DUAL, dtype="float64", episodes=1500),
     # Other calls
