@@ -71,12 +71,11 @@ def _onto_simplex(weights: jax.Array) -> jax.Array:
 def _eliminate(weights: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The same θ, in two parts, by Michelot's method: near the simplex it takes a few passes.
 
-    The entries above any guess give a θ that is not too large, and from there it only rises.
+    It starts from a guess that is not too large, and the entries above a guess give a better one.
     """
     zero = jnp.zeros((), weights.dtype)
     # Small entries need no centring, and behind a branch the search need not wait for it.
-    small = largest_size(weights) <= _SMALL
-    top, guess = jax.lax.cond(small, lambda: (zero, zero), lambda: (weights.max(), zero - 1))
+    top = jax.lax.cond(largest_size(weights) <= _SMALL, lambda: zero, weights.max)
     centred = weights - top
 
     def improved(guess: jax.Array) -> jax.Array:
@@ -84,7 +83,7 @@ def _eliminate(weights: jax.Array) -> tuple[jax.Array, jax.Array]:
         count = kept.sum(dtype=f"int{8 * zero.dtype.itemsize}").astype(zero.dtype)
         return (jnp.where(kept, centred, 0).sum() - 1) / count
 
-    guesses = zero - jnp.inf, _larger(zero - _SMALL - 1, improved(guess))
+    guesses = zero - jnp.inf, _larger(zero - _SMALL - 1, (centred.sum() - 1) * (1 / len(weights)))
     _, shift = jax.lax.while_loop(lambda x: x[1] > x[0], lambda x: (x[1], improved(x[1])), guesses)
     return top, shift
 
