@@ -16,6 +16,7 @@ LEAST_SEEDS = 30  # for a test of agreement
 TRIAL_SHARE = 30  # a peer's trial has one in this many episodes
 PLAIN_STEPS = 400_000  # over all seeds, in a trial that only shows whether plain_jax is the fastest
 FINAL_MARGIN = 2  # a peer that is within this factor of the best trial is timed in full
+DTYPES = {"32": "float32", "64": "float64"}
 
 Works = tuple[Workload, ...]
 
@@ -55,7 +56,9 @@ def measure(case: Case, peers: dict, repeats: int) -> dict:
             elif peer is not plain_jax:  # its rate is steady, and low
                 runs[name], _ = checked(name, case.works)
         if PER_EPISODE in named:
-            runs[PER_EPISODE] = partial(ours, _changed(case.works, project="episode"))
+            # Longer, so that the fixed costs of a call weigh no more on it than on the case.
+            longer = {"episodes": 4 * case.works[0].episodes, "dtype": DTYPES.get(first.precision)}
+            runs[PER_EPISODE] = partial(ours, _changed(case.works, project="episode", **longer))
             runs[PER_EPISODE]()
 
         # In turns, so that a change in the machine's load falls on all alike.

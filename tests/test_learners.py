@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import xarray
 
 import cases
 import dualtd_jax as dtd
@@ -273,3 +274,34 @@ def test_grad_of_a_vmap_of_learn(features, steps):
     np.testing.assert_allclose(
         jax.grad(lambda x: jax.vmap(loss)(x).sum())(sizes), differences, 1e-6
     )
+
+
+@pytest.mark.parametrize("traced", ["valid", "state"])
+def test_narrow_states_reach_a_large_table(traced):
+    log = dtd.Transition(np.uint8([1, 200]), 1, np.uint8([1, 200]), valid=np.ones(2, bool))
+
+    @jax.jit
+    def weights(field):
+        steps = log._replace(**{traced: field})
+        return dtd.learn(dtd.tabular_td(256), steps, dtd.Hyper(0.9, 0, 0.5)).weights
+
+    np.testing.assert_array_equal(weights(getattr(log, traced))[log.state], 0.5)
+
+
+def test_numbers_too_large_for_their_type_do_not_wrap():
+    def weights(log, valid=True):
+        return dtd.learn(dtd.tabular_td(9), log._replace(valid=valid), dtd.Hyper(0.9)).weights
+
+    log = dtd.Transition(np.array([2**32 + 5]), 1, 0)
+    assert np.isnan(jax.jit(lambda valid: weights(log, valid))(np.ones(1, bool))).any()
+    with pytest.raises(ValueError, match=r"reward\[0\] is 1e\+300; .* float32"):
+        weights(dtd.Transition([0], [1e300], 0))
+
+
+def test_a_log_of_columns_in_both_precisions():
+    column = xarray.DataArray(np.ones((2, 1)))
+    log = dtd.Transition(column, [1, 1], column, action=column.to_pandas()[0])
+    run = jax.jit(lambda size: dtd.learn(dtd.td(lambda x: x), log, dtd.Hyper(0, 0, size)).weights)
+    for double in False, True:
+        with jax.enable_x64(double):
+            assert run(0.5) == 0.75

@@ -46,6 +46,7 @@ def learn(learner: Any, steps: Transition, hyper: Hyper, state: Any = None) -> A
     keep_trace = hyper.traceless and not checks.is_traced((state, steps))
     task = Task(learner, hyper)
     for part in [steps] if checks.is_traced((task, state, steps)) else _parts(steps, count):
+        part = jax.tree.map(jnp.asarray, part)
         # JAX may read NumPy's arrays in place, and the caller may go on to overwrite them.
         state = jax.block_until_ready(_learn(task, state, part, keep_trace))
     return state

@@ -33,7 +33,7 @@ def checked_log(steps: Transition, states: int | None) -> tuple[Transition, int]
                 raise ValueError(f"{name} has {len(leaf)} entries; pass {count}, one per step")
     if not steps.reward.ndim:
         steps = steps._replace(reward=jnp.full(count, steps.reward))
-    return jax.tree.map(lambda x: x if np.ndim(x) else jnp.asarray(x), steps), count
+    return jax.tree.map(lambda x: x if isinstance(x, jax.Array) else np.asarray(x), steps), count
 
 
 def checked_steps(steps: Transition, states: int | None, shape: tuple[int, ...] = ()) -> Transition:
@@ -89,6 +89,8 @@ def _index(name: str, value: Any, states: int) -> tuple[Any, Any]:
         if value.dtype.kind in "iu" and value.min(initial=0) >= 0 and value.max(initial=0) < states:
             return value.astype(np.int32, copy=False), np.broadcast_to(True, value.shape)
         value = value.astype(np.float64)
+    elif value.dtype.itemsize < 4:  # too narrow to hold the number of states
+        value = value.astype(np.float32)
     in_range = (value >= 0) & (value < states) & (value == value.round())
     if not traced:
         checks.require(in_range, name, value, f"states are whole numbers from 0 to {states - 1}")
@@ -114,10 +116,15 @@ def _numbers(name: str, value: Any, shape: tuple[int, ...], valid: Any, dtype: A
     if checks.is_traced((array, valid)):
         if not checks.is_traced(array) and not array.ndim:
             return _numbers(name, array, shape, True, dtype)
+        if not checks.is_traced(array):  # as an int32, a huge state could wrap into range
+            array = array.astype(np.float64)
         array = jnp.asarray(array, dtype)
         return jnp.where(valid, array, jnp.zeros_like(array))
     if not np.all(valid):
         array = np.where(valid if array.ndim else np.any(valid), array, array.dtype.type(0))
+    with np.errstate(over="ignore"):
+        cast = array if dtype is None else array.astype(jnp.result_type(dtype), copy=False)
     if array.dtype.kind not in "biu":
-        checks.require_finite(name, array)
-    return array if dtype is None else array.astype(jnp.result_type(dtype), copy=False)
+        cure = f"replace it with a finite number that {cast.dtype} can hold"
+        checks.require(np.isfinite(cast), name, array, cure)
+    return cast
