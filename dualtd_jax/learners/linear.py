@@ -12,10 +12,10 @@ from dualtd_jax.hyper import Hyper, check_dual_discount
 from dualtd_jax.learners.contract import Learner
 from dualtd_jax.learners.incremental import Incremental, LearnerState, Schedule
 from dualtd_jax.learners.options import shared_options
-from dualtd_jax.learners.projections import project_simplex
+from dualtd_jax.learners.projections import onto_simplex
 from dualtd_jax.learners.rules import Rule
 from dualtd_jax.learners.step_sizes import NormalizedStep
-from dualtd_jax.learners.vectors import largest_size, row, when
+from dualtd_jax.learners.vectors import row, when
 from dualtd_jax.sampling.transition import Transition
 from dualtd_jax.sampling.validation import checked_entry
 from dualtd_jax.xla import full_precision
@@ -205,8 +205,8 @@ class DualLinear(Linear):
 
 
 def _projected(state: LearnerState) -> LearnerState:
-    weights = project_simplex(state.weights)
-    peak = largest_size(state.weights, state.extra.peak)
+    weights, largest = onto_simplex(state.weights)
+    peak = jnp.where(largest > state.extra.peak, largest, state.extra.peak)  # a NaN is in weights
     residue = state.residue
     if residue is not None:
         # The weights that stay positive should all move alike; any difference is rounding.

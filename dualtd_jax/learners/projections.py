@@ -32,7 +32,7 @@ def project_simplex(weights: Any) -> jax.Array:
     >>> project_simplex([1.0, 0.5, -1.0]).tolist()
     [0.75, 0.25, 0.0]
     """
-    return _onto_simplex(_as_weights(weights))
+    return onto_simplex(_as_weights(weights))[0]
 
 
 def _as_weights(weights: Any) -> jax.Array:
@@ -51,41 +51,42 @@ def _onto_hyperplane(weights: jax.Array) -> jax.Array:
 
 
 @jax.jit
-def _onto_simplex(weights: jax.Array) -> jax.Array:
+def onto_simplex(weights: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The projection, and the largest |weight|, which the sort gives almost for free."""
     # Sums are taken below the largest entry: those of large entries would lose their differences.
     size = weights.shape[-1]
     if size <= _LARGEST_NETWORK:
-        top, *rest = _sort_by_network([weights[..., i : i + 1] for i in range(size)])
+        top, *rest = entries = _sort_by_network([weights[..., i : i + 1] for i in range(size)])
         sums = accumulate((entry - top for entry in rest), initial=jnp.full_like(top, -1))
         shift = reduce(_larger, (total * (1 / j) for j, total in enumerate(sums, 1)))
+        largest = _larger(top, -entries[-1])[..., 0]
     elif translating.value and weights.ndim == 1:
-        top, shift = _eliminate(weights)
+        largest = largest_size(weights)
+        # Small entries need no centring, and behind a branch the search need not wait for it.
+        top = jax.lax.cond(largest <= _SMALL, lambda: jnp.zeros_like(largest), weights.max)
+        shift = _shift_by_elimination(weights - top)
     else:
         ordered = jnp.sort(weights, descending=True)
-        top = ordered[..., :1]
+        top, largest = ordered[..., :1], _larger(ordered[..., 0], -ordered[..., -1])
         counts = jax.lax.broadcasted_iota(weights.dtype, weights.shape, weights.ndim - 1) + 1
         shift = ((jnp.cumsum(ordered - top, -1) - 1) / counts).max(-1, keepdims=True)
-    return _larger(jnp.zeros_like(weights), weights - top - shift)
+    return _larger(jnp.zeros_like(weights), weights - top - shift), largest
 
 
-def _eliminate(weights: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The same θ, in two parts, by Michelot's method: near the simplex it takes a few passes.
+def _shift_by_elimination(centred: jax.Array) -> jax.Array:
+    """The same θ by Michelot's method, for kernels: near the simplex it takes a few passes.
 
     It starts from a guess that is not too large, and the entries above a guess give a better one.
     """
-    zero = jnp.zeros((), weights.dtype)
-    # Small entries need no centring, and behind a branch the search need not wait for it.
-    top = jax.lax.cond(largest_size(weights) <= _SMALL, lambda: zero, weights.max)
-    centred = weights - top
+    zero = jnp.zeros((), centred.dtype)
 
     def improved(guess: jax.Array) -> jax.Array:
         kept = centred > guess
         count = kept.sum(dtype=f"int{8 * zero.dtype.itemsize}").astype(zero.dtype)
         return (jnp.where(kept, centred, 0).sum() - 1) / count
 
-    guesses = zero - jnp.inf, _larger(zero - _SMALL - 1, (centred.sum() - 1) * (1 / len(weights)))
-    _, shift = jax.lax.while_loop(lambda x: x[1] > x[0], lambda x: (x[1], improved(x[1])), guesses)
-    return top, shift
+    guesses = zero - jnp.inf, _larger(zero - _SMALL - 1, (centred.sum() - 1) * (1 / len(centred)))
+    return jax.lax.while_loop(lambda x: x[1] > x[0], lambda x: (x[1], improved(x[1])), guesses)[1]
 
 
 def _larger(first: jax.Array, second: jax.Array) -> jax.Array:

@@ -84,8 +84,8 @@ def largest_size(*arrays: jax.Array) -> jax.Array:
 
     Sizes are ordered as their bits are, with NaN last, and integers compare in one instruction.
     """
-    dtype = arrays[0].dtype
-    sizes = (jnp.abs(lax.stop_gradient(array)) for array in arrays)
+    sizes = [jnp.abs(lax.stop_gradient(array)) for array in arrays]
+    dtype = sizes[0].dtype
     bits = (lax.bitcast_convert_type(size, f"uint{8 * dtype.itemsize}").max() for size in sizes)
     return lax.bitcast_convert_type(reduce(jnp.maximum, bits), dtype)
 

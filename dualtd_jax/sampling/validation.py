@@ -33,7 +33,7 @@ def checked_log(steps: Transition, states: int | None) -> tuple[Transition, int]
                 raise ValueError(f"{name} has {len(leaf)} entries; pass {count}, one per step")
     if not steps.reward.ndim:
         steps = steps._replace(reward=jnp.full(count, steps.reward))
-    return jax.tree.map(lambda x: x if isinstance(x, jax.Array) else np.asarray(x), steps), count
+    return jax.tree.map(lambda x: x if isinstance(x, jax.Array) else np.asanyarray(x), steps), count
 
 
 def checked_steps(steps: Transition, states: int | None, shape: tuple[int, ...] = ()) -> Transition:
