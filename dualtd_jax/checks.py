@@ -43,7 +43,7 @@ def real_view(name: str, value: Any) -> np.ndarray:
     return array
 
 
-def require_finite(name: str, array: Any) -> None:
+def require_finite(name: str, array: np.ndarray) -> None:
     require(np.isfinite(array), name, array, "replace it with a finite number")
 
 

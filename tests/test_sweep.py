@@ -78,6 +78,7 @@ def test_results_ignore_tiling_jobs_and_precision(problem, features, monkeypatch
     grid = GRID | {"lam": np.linspace(0, 1, 40), "seeds": 5} | BUDGET
     usual = dtd.sweep(problem, learner, **grid, dtype=np.float64)
     monkeypatch.setattr(cpu, "_JOB_BYTES", 1)
+    monkeypatch.setattr(cpu, "_GROUP_BYTES", 1)
     monkeypatch.setattr(threads, "cores", lambda: 7)
     pieces = dtd.sweep(problem, learner, **grid, dtype=jnp.float32)
     assert (usual["error"].dtype, pieces["error"].dtype) == (np.float64, np.float32)

@@ -109,15 +109,15 @@ def _flag(name: str, value: Any, shape: tuple[int, ...], valid: Any) -> Any:
 
 
 def _numbers(name: str, value: Any, shape: tuple[int, ...], valid: Any, dtype: Any = float) -> Any:
-    array = jnp.asarray(value) if checks.is_traced(value) else checks.real_view(name, value)
+    # Where JAX does the masking it gets floats: as an int32, a huge state could wrap into range.
+    read = checks.real_array if checks.is_traced(valid) else checks.real_view
+    array = jnp.asarray(value) if checks.is_traced(value) else read(name, value)
     if array.shape not in ((), shape):
         meaning = "an entry per step" if shape else "one step, and use learn for many"
         checks.require_shape(name, array, shape, meaning)
     if checks.is_traced((array, valid)):
         if not checks.is_traced(array) and not array.ndim:
             return _numbers(name, array, shape, True, dtype)
-        if not checks.is_traced(array):  # as an int32, a huge state could wrap into range
-            array = array.astype(np.float64)
         array = jnp.asarray(array, dtype)
         return jnp.where(valid, array, jnp.zeros_like(array))
     if not np.all(valid):

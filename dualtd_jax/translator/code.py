@@ -248,8 +248,9 @@ class Code(ABC):
 
     def spread(self, value: Value, width: int) -> Value:
         """The value at another width: its lanes repeated, or cut short where they only repeat."""
-        picks = tuple(lane % value.width for lane in range(width))
-        return value if value.width == width else self.shuffle(value, value, picks)
+        if value.width == width:
+            return value
+        return self.shuffle(value, value, tuple(lane % value.width for lane in range(width)))
 
     def any(self, condition: Value) -> Value:
         return condition

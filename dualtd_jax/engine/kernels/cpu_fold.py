@@ -120,10 +120,8 @@ class _Lanes:
 
 def _task(arguments: Arguments, layout: Layout, tile: Value) -> Task:
     """γ and λ fill only the lanes that differ, and so does whatever follows from them alone."""
-    task, (_, hyper, _) = (
-        arguments.tiles.task_at(tile, _lanes(layout.settings // repeats))
-        for repeats in (1, layout.repeats)
-    )
+    task = arguments.tiles.task_at(tile, _lanes(layout.settings))
+    hyper = arguments.tiles.task_at(tile, _lanes(layout.settings // layout.repeats)).hyper
     narrow = {"gamma": hyper.gamma, "lam": hyper.lam}
     return task._replace(hyper=hyper.unchecked(**vars(task.hyper) | narrow))
 

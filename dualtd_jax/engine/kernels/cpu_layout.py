@@ -21,7 +21,8 @@ class Layout(NamedTuple):
     @classmethod
     def best_for(cls, batch: Batch, seeds: int, on_grid: bool) -> "Layout":
         """For groups of this many seeds. Only `on_grid` do the settings' values count."""
-        shape, settings, learner = np.shape(batch.start.weights), len(batch.places), batch.task[0]
+        shape, settings = np.shape(batch.start.weights), len(batch.places)
+        learner = batch.task.learner
         vector = native.vector_bytes() // batch.dtype.itemsize
         linear = learner.feature_table() is not None
         touched = 1 if batch.task.hyper.traceless and not linear else math.prod(shape)
@@ -34,7 +35,7 @@ class Layout(NamedTuple):
         lanes = min(_power_of_two(settings), vector * (2 if touched <= 8 else 1))
         alone = cls(turns=8 if seeds > 1 and 1 < touched <= 16 * vector else 1)
         costs = {alone: 9 + 1.35 * touched / vector}  # of a tile's step
-        costs[cls(lanes)] = costs.get(cls(lanes), 6 + 1.25 * touched)
+        costs.setdefault(cls(lanes), 6 + 1.25 * touched)
         if on_grid and learner.shares_trace() and lanes >= vector and not 5 < touched <= 8:
             costs[cls(2 * lanes, repeats=2 * lanes // vector)] = 1.7 * costs[cls(lanes)]
         return min(costs, key=lambda layout: costs[layout] * len(layout.arrange(batch)))
