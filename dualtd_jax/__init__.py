@@ -2,9 +2,11 @@
 
 from dualtd_jax import bases, exact, features, problems
 from dualtd_jax.bases import dual_features
+from dualtd_jax.engine.execution import merge
 from dualtd_jax.engine.learn import learn
 from dualtd_jax.engine.simulate import Run, simulate
 from dualtd_jax.engine.sweep import sweep
+from dualtd_jax.files.problems import load_features, load_policy, load_problem
 from dualtd_jax.hyper import Hyper
 from dualtd_jax.learners.contract import Learner
 from dualtd_jax.learners.incremental import LearnerState
@@ -39,7 +41,11 @@ __all__ = [
     "exact",
     "features",
     "learn",
+    "load_features",
+    "load_policy",
+    "load_problem",
     "mean_interval",
+    "merge",
     "problems",
     "project_hyperplane",
     "project_simplex",

@@ -1,7 +1,11 @@
 """Checks on users' arguments. Each error names the argument, the place and the cure."""
 
-from collections.abc import Sequence
+import difflib
+import tempfile
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from numbers import Real
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -23,6 +27,17 @@ def require(ok: Any, name: str, values: Any, cure: str) -> None:
         place = np.unravel_index(np.argmin(ok), np.shape(ok))
         value = str(np.asarray(values)[place]).removesuffix(".0")
         raise ValueError(f"{_entry(name, place)} is {value}; {cure}")
+
+
+@contextmanager
+def naming(what: Any) -> Iterator[None]:
+    """Have each error say which file, learner or other part it is about."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{what}: {error}") from None
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError) as error:
+        raise ValueError(f"{what}: {error.strerror}; check the path") from None
 
 
 def real_array(name: str, value: Any) -> np.ndarray:
@@ -54,6 +69,12 @@ def finite_array(name: str, value: Any) -> Any:
     array = real_array(name, value)
     require_finite(name, array)
     return array
+
+
+def finite_number(name: str, value: Any) -> float:
+    number = finite_array(name, value)
+    require_shape(name, number, (), "one number")
+    return float(number)
 
 
 def require_shape(name: str, array: Any, shape: Sequence[int], meaning: str) -> None:
@@ -92,6 +113,33 @@ def whole_number(name: str, value: Any, least: int = 1, most: int = LARGEST_COUN
 def seed_number(name: str, value: Any) -> int:
     """A seed that means the same with and without x64."""
     return whole_number(name, value, least=0, most=2**32 - 1)
+
+
+def mask(name: str, value: Any, shape: Sequence[int], meaning: str) -> np.ndarray:
+    flags = real_array(name, value)
+    require_shape(name, flags, shape, meaning)
+    require((flags == 0) | (flags == 1), name, flags, "pass True or False for each")
+    return flags.astype(bool)
+
+
+def require_known(what: str, names: Iterable[Any], known: Collection[str]) -> None:
+    """Refuse the first name that is not known, and offer the nearest that is."""
+    for name in names:
+        if not (isinstance(name, str) and name in known):
+            nearest = difflib.get_close_matches(str(name).lower(), known, n=1, cutoff=0)
+            cure = f"did you mean {nearest[0]!r}?" if nearest else "remove it"
+            raise ValueError(f"there is no {what} {name!r}; {cure}")
+
+
+def writable_folder(name: str, path: Path) -> None:
+    """Find out before the work, not after it, that its results cannot be stored."""
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path).close()
+    except OSError as error:
+        raise ValueError(
+            f"{name} is {str(path)!r}, which cannot be written ({error.strerror}); choose another"
+        ) from None
 
 
 def _entry(name: str, place: Sequence[Any]) -> str:

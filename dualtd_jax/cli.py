@@ -2,7 +2,6 @@
 
 import json
 import sys
-import tempfile
 from pathlib import Path
 
 import click
@@ -29,7 +28,7 @@ def paper(out: Path, seeds: int, episodes: int) -> None:
     """Run the paper's six learners on its two problems, and draw Figure 1."""
     checks.whole_number("--seeds", seeds)
     checks.whole_number("--episodes", episodes)
-    _prepare_folder(out)
+    checks.writable_folder("--out", out)
 
     # Imported here so that --help and mistakes are answered quickly.
     from dualtd_jax import paper as experiment
@@ -62,17 +61,6 @@ def benchmark(seconds: float, only: tuple[str, ...], as_json: bool) -> None:
     else:
         for line in bench.table(setup, rows):
             click.echo(line)
-
-
-def _prepare_folder(out: Path) -> None:
-    """Find out before the work, not after it, that its results cannot be stored."""
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=out).close()
-    except OSError as error:
-        raise ValueError(
-            f"--out is {str(out)!r}, which cannot be written ({error.strerror}); choose another"
-        ) from None
 
 
 def main(arguments: list[str] | None = None) -> int:

@@ -14,6 +14,8 @@ import numpy as np
 from dualtd_jax.snapshots import snapshot
 
 STATIC = {"static": True}  # the metadata of a dataclass field that is structure, not numbers
+# Of a field that only describes. Copies that JAX makes have its default, so it never recompiles.
+UNSEEN = {"unseen": True}
 
 T = TypeVar("T")
 
@@ -22,7 +24,7 @@ def register(cls: type[T]) -> type[T]:
     """`jax.tree_util.register_dataclass`, with new views of the arrays at every use."""
     fields = dataclasses.fields(cls)  # type: ignore[arg-type]
     static = [field.name for field in fields if field.metadata == STATIC]
-    numeric = [field.name for field in fields if field.name not in static]
+    numeric = [field.name for field in fields if field.metadata not in (STATIC, UNSEEN)]
 
     def flatten(node: T) -> tuple[list[Any], tuple[Any, ...]]:
         children = jax.tree.map(_view, [getattr(node, name) for name in numeric])

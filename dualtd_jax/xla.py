@@ -15,8 +15,13 @@ translating = jax.make_user_context(False)
 
 def default_device() -> Any:
     """Where JAX puts new computations."""
+    return local_devices()[0]
+
+
+def local_devices() -> list[Any]:
+    """This process's devices of the default kind, or the one that the user has chosen."""
     chosen = jax.default_device.value  # a device, a platform's name or None
-    return chosen if hasattr(chosen, "client") else jax.local_devices(backend=chosen)[0]
+    return [chosen] if hasattr(chosen, "client") else jax.local_devices(backend=chosen)
 
 
 def on_cpu() -> bool:

@@ -13,9 +13,10 @@ import xarray
 import cases
 import dualtd_jax as dtd
 import host_cupy
-from dualtd_jax.engine import sweep
+from dualtd_jax.engine import paths
 from dualtd_jax.engine.kernels import gpu
 from dualtd_jax.engine.task import Task
+from dualtd_jax.engine.tiling import Limit
 from dualtd_jax.xla import translating
 from test_extending import Awkward, PlainTable, ResidualGradient
 
@@ -30,7 +31,7 @@ def sources(monkeypatch):
     if gpu.cuda_device() is None:
         monkeypatch.setitem(sys.modules, "cupy", host_cupy)
         monkeypatch.setattr(gpu, "cuda_device", lambda: 0)
-        monkeypatch.setattr(sweep, "on_cpu", lambda: False)
+        monkeypatch.setattr(paths, "on_cpu", lambda: False)
     cupy, seen = pytest.importorskip("cupy"), []
     build = cupy.RawKernel
     monkeypatch.setattr(cupy, "RawKernel", lambda *x, **y: seen.append(x[0]) or build(*x, **y))
@@ -89,7 +90,7 @@ def test_float64_default_steps_and_no_trace(arrays, problem, features, kind, sou
 
 @pytest.mark.parametrize("tabular", [False, True])
 def test_weights_too_many_for_registers_in_several_parts(tabular, sources, monkeypatch):
-    monkeypatch.setattr(gpu, "_BYTES_AT_ONCE", 10**5)
+    monkeypatch.setattr(gpu, "_LIMIT", Limit(10**5, 1))
     problem = dtd.problems.garnet(states=90, termination=0.1)
     learner = dtd.dual_td(dtd.features.random(problem, 70) / 20)
     assert_kernel_matches_scan(problem, dtd.tabular_td(problem) if tabular else learner, sources)

@@ -9,8 +9,9 @@ import xarray
 
 import cases
 import dualtd_jax as dtd
-from dualtd_jax.engine import scan, sweep, threads
+from dualtd_jax.engine import paths, scan, threads
 from dualtd_jax.engine.kernels import cpu, cpu_walk
+from dualtd_jax.engine.tiling import Limit
 
 GRID = {"gamma": [0.9, 0.5], "lam": [0, 0.4, 0.8], "step_size": np.linspace(0.01, 0.1, 13)}
 BUDGET = {"episodes": 40, "max_steps": 5}
@@ -35,7 +36,7 @@ def test_a_sweeps_run_equals_the_same_run_alone(arrays, problem, features, kind,
 
 @pytest.mark.parametrize("kind", ["table", "dual table", "dual, step"])
 def test_the_path_for_other_devices_agrees(arrays, problem, features, kind, monkeypatch):
-    monkeypatch.setattr(sweep, "on_cpu", lambda: False)
+    monkeypatch.setattr(paths, "on_cpu", lambda: False)
     learner, budget = cases.pair(kind, arrays, problem, features)[0], BUDGET | {"episodes": 1500}
     results = dtd.sweep(problem, learner, **GRID, seeds=3, **budget, dtype="float32")
     assert_runs_match_alone(results, problem, learner, 1e-4, budget)
@@ -44,9 +45,9 @@ def test_the_path_for_other_devices_agrees(arrays, problem, features, kind, monk
 def test_scan_in_many_jobs(problem, features, monkeypatch):
     learner, grid = dtd.dual_td(features), GRID | {"lam": 0.5, "seeds": 5} | BUDGET
     usual = dtd.sweep(problem, learner, **grid)
-    monkeypatch.setattr(sweep, "on_cpu", lambda: False)
-    monkeypatch.setattr(sweep.gpu, "cuda_device", lambda: None)
-    monkeypatch.setattr(scan, "_JOB_BYTES", {"cpu": 2000, "device": 2000})
+    monkeypatch.setattr(paths, "on_cpu", lambda: False)
+    monkeypatch.setattr(paths.gpu, "cuda_device", lambda: None)
+    monkeypatch.setattr(scan, "_LIMITS", dict.fromkeys(["cpu", "device"], Limit(2000, 1)))
     pieces = dtd.sweep(problem, learner, **grid)
     assert not pieces["kernel"].any()
     xarray.testing.assert_allclose(pieces.drop_vars("kernel"), usual.drop_vars("kernel"), 1e-4)
@@ -77,7 +78,7 @@ def test_results_ignore_tiling_jobs_and_precision(problem, features, monkeypatch
     learner = dtd.dual_td(features, schedule=optax.linear_schedule(1, 0.1, 100))
     grid = GRID | {"lam": np.linspace(0, 1, 40), "seeds": 5} | BUDGET
     usual = dtd.sweep(problem, learner, **grid, dtype=np.float64)
-    monkeypatch.setattr(cpu, "_JOB_BYTES", 1)
+    monkeypatch.setattr(cpu, "LIMIT", Limit(1, 1))
     monkeypatch.setattr(cpu, "_GROUP_BYTES", 1)
     monkeypatch.setattr(threads, "cores", lambda: 7)
     pieces = dtd.sweep(problem, learner, **grid, dtype=jnp.float32)
@@ -137,7 +138,7 @@ def test_work_follows_the_steps_taken_and_memory_does_not(monkeypatch):
     calls, run = [], cpu.native.run
     monkeypatch.setattr(cpu, "paced", lambda first: itertools.repeat(first))
     monkeypatch.setattr(cpu.native, "run", lambda *args: calls.append(run(*args)))
-    monkeypatch.setattr(sweep, "on_cpu", lambda: True)
+    monkeypatch.setattr(paths, "on_cpu", lambda: True)
     results = dtd.sweep(corridor, dtd.tabular_td(11), gamma=1, seeds=1, episodes=5000)
     assert results["updates"].item() == 50_000
     assert 50_000 <= len(calls) * cpu_walk.BLOCK < 55_000

@@ -1,5 +1,6 @@
 """Batches: the settings of one learner that one program can run together."""
 
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -11,7 +12,6 @@ from dualtd_jax.engine.task import Task
 from dualtd_jax.engine.truth import Truth, Yardstick
 from dualtd_jax.hyper import Hyper, TracelessHyper
 from dualtd_jax.learners.contract import Learner
-from dualtd_jax.problems import Problem
 from dualtd_jax.pytrees import in_current_precision
 from dualtd_jax.sampling.budget import Budget
 
@@ -22,18 +22,31 @@ class Batch(NamedTuple):
     places: np.ndarray  # of the settings, in the flattened grid
     dtype: np.dtype
 
+    @property
+    def touched(self) -> int:
+        """How many weights a step changes."""
+        shape = np.shape(self.start.weights)
+        one_row = self.task.hyper.traceless and self.task.learner.feature_table() is None
+        return math.prod(shape[one_row:])
+
     def precision(self) -> Any:
         """The context in which to trace and run the batch."""
         return jax.enable_x64(self.dtype == np.float64)
+
+    def find(self, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The batch's settings that are among `places`, and where each is among them."""
+        index = np.full(max(self.places.max(), places.max()) + 1, -1)
+        index[places] = np.arange(len(places))
+        settings = np.flatnonzero(index[self.places] >= 0)
+        return settings, index[self.places[settings]]
 
     def part(self, chosen: np.ndarray) -> "Batch":
         task = self.task.map_settings(lambda x: x if x.shape[-1] == 1 else x[..., chosen])
         return self._replace(task=task, places=self.places[chosen])
 
 
-def batches(problem: Problem, grid: Grid, budget: Budget, dtype: Any) -> Iterator[Batch]:
+def batches(truth: Truth, grid: Grid, budget: Budget, dtype: Any) -> Iterator[Batch]:
     """A sweep's batches, in this precision or, for None, in the one that each setting needs."""
-    truth = Truth(problem, grid.coordinates["gamma"], budget.max_steps)
     for name, entry in grid.entries.items():
         learner, (settings, places) = entry.learner, grid.settings(name)
         yardstick = Yardstick(truth, learner.feature_table())
@@ -41,22 +54,27 @@ def batches(problem: Problem, grid: Grid, budget: Budget, dtype: Any) -> Iterato
         if dtype is None:
             least = learner.least_step_size(settings, budget.most_steps, truth.distribution)
             double = yardstick.stalls_in_float32(settings.gamma, least, budget.most_steps)
-        # For a table, λ=0 is a different and far cheaper step.
-        traceless = (settings.lam == 0) & (
-            learner.feature_table() is None or not settings.lam.any()
-        )
-
-        for is_double, is_traceless in np.ndindex(2, 2):
-            chosen = (double == is_double) & (traceless == is_traceless)
-            if chosen.any():
-                own = {axis: x if x is None else x[chosen] for axis, x in vars(settings).items()}
-                hyper = (TracelessHyper if is_traceless else Hyper).unchecked(**own)
+        for precision, among in ("float32", ~double), ("float64", double):
+            for hyper, chosen in by_kind_of_step(learner, settings, among):
                 gamma = hyper.gamma if np.ptp(hyper.gamma) else hyper.gamma[:1]
                 task = Task(learner, hyper, yardstick.reference(gamma))
-                yield _batch(task, places[chosen], np.dtype("float64" if is_double else "float32"))
+                yield batch_of(task, places[chosen], np.dtype(precision))
 
 
-def _batch(task: Task, places: np.ndarray, dtype: np.dtype) -> Batch:
+def by_kind_of_step(
+    learner: Learner, settings: Hyper, among: Any = True
+) -> Iterator[tuple[Hyper, np.ndarray]]:
+    """The settings in groups, each with its mask. For a table, λ=0 is a far cheaper step."""
+    traceless = (settings.lam == 0) & (learner.feature_table() is None or not settings.lam.any())
+    for kind, chosen in (Hyper, among & ~traceless), (TracelessHyper, among & traceless):
+        if chosen.any():
+            own = {axis: x if x is None else x[chosen] for axis, x in vars(settings).items()}
+            yield kind.unchecked(**own), chosen
+
+
+def batch_of(task: Task, places: np.ndarray, dtype: np.dtype, observation: Any = None) -> Batch:
+    """The task in this precision, with its first state. Function features need an observation."""
+
     def cast(leaf: Any) -> Any:
         if isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.extended):
             return leaf
@@ -65,9 +83,10 @@ def _batch(task: Task, places: np.ndarray, dtype: np.dtype) -> Batch:
 
     batch = Batch(jax.tree.map(cast, task), None, places, dtype)
     with batch.precision():
-        return batch._replace(start=_first_state(batch.task.learner))
+        return batch._replace(start=_first_state(batch.task.learner, observation))
 
 
 @jax.jit
-def _first_state(learner: Learner) -> Any:
-    return jax.tree.map(in_current_precision, learner.uncompensated(learner.init()))
+def _first_state(learner: Learner, observation: Any) -> Any:
+    state = learner.init() if observation is None else learner.init_for(observation)
+    return jax.tree.map(in_current_precision, learner.uncompensated(state))

@@ -1,8 +1,7 @@
 """The learners, settings and seeds that a sweep was asked for."""
 
-import difflib
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,9 +9,8 @@ import numpy as np
 
 from dualtd_jax import checks
 from dualtd_jax.hyper import Hyper, check_step_size
-from dualtd_jax.learners.adapter import as_learner
 from dualtd_jax.learners.contract import Learner
-from dualtd_jax.problems import Problem
+from dualtd_jax.results.frame import union
 
 AXES = ("gamma", "lam", "step_size")
 
@@ -21,7 +19,7 @@ AXES = ("gamma", "lam", "step_size")
 class Entry:
     """A learner and its own values on each axis. NaN stands for the default step size."""
 
-    learner: Learner
+    learner: Any
     axes: dict[str, np.ndarray]
 
 
@@ -31,14 +29,24 @@ class Grid:
     coordinates: dict[str, np.ndarray]  # every value that some learner has, on each axis
 
     @classmethod
-    def of(cls, problem: Problem, learners: Any, shared: Mapping[str, Any]) -> "Grid":
+    def of(cls, learners: Any, shared: Mapping[str, Any]) -> "Grid":
+        """The grid of learners as they were given, which `prepared` makes ready to run."""
         if not isinstance(learners, Mapping):
             learners = {"learner": learners}
         if not learners or not all(isinstance(name, str) for name in learners):
             raise ValueError("learners needs at least one entry, and names that are strings")
-        entries = {name: _entry(problem, name, given, shared) for name, given in learners.items()}
-        coordinates = {axis: _union([e.axes[axis] for e in entries.values()]) for axis in AXES}
+        entries = {name: _entry(name, given, shared) for name, given in learners.items()}
+        coordinates = {axis: union([e.axes[axis] for e in entries.values()]) for axis in AXES}
         return cls(entries, coordinates)
+
+    def prepared(self, prepare: Callable[[Entry], Learner]) -> "Grid":
+        """The grid with the learners that `prepare` makes, checked against their settings."""
+        entries = {}
+        for name, entry in self.entries.items():
+            with checks.naming(f"learner {name!r}"):
+                entries[name] = Entry(prepare(entry), entry.axes)
+                entries[name].learner.check(Hyper(entry.axes["gamma"], entry.axes["lam"]))
+        return Grid(entries, self.coordinates)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -64,19 +72,13 @@ def seed_list(seeds: Any) -> np.ndarray:
     return numbers.astype(np.int64)
 
 
-def _entry(problem: Problem, name: str, given: Any, shared: Mapping[str, Any]) -> Entry:
+def _entry(name: str, given: Any, shared: Mapping[str, Any]) -> Entry:
     has_grid = type(given) in (tuple, list) and len(given) == 2 and isinstance(given[1], Mapping)
     learner, own = given if has_grid else (given, {})
-    try:
-        for key in own.keys() - set(AXES):
-            (nearest,) = difflib.get_close_matches(str(key), AXES, n=1, cutoff=0)
-            raise ValueError(f"its grid has no axis {key!r}; did you mean {nearest!r}?")
-        learner = as_learner(learner).on_states(problem.states)
+    with checks.naming(f"learner {name!r}"):
+        checks.require_known("axis", own, AXES)
         axes = {axis: _coordinates(axis, {**shared, **own}[axis]) for axis in AXES}
-        learner.check(Hyper(axes["gamma"], axes["lam"]))
-        problem.check_discount(axes["gamma"])
-    except ValueError as error:
-        raise ValueError(f"learner {name!r}: {error}") from None
+        Hyper(axes["gamma"], axes["lam"])
     return Entry(learner, axes)
 
 
@@ -108,12 +110,6 @@ def _axis(name: str, numbers: np.ndarray) -> np.ndarray:
     first[np.unique(numbers, return_index=True)[1]] = True
     checks.require(first, name, numbers, "it is there twice, so remove one")
     return numbers
-
-
-def _union(axes: list[np.ndarray]) -> np.ndarray:
-    if all(np.array_equal(axis, axes[0], equal_nan=True) for axis in axes):
-        return axes[0]
-    return np.unique(np.concatenate(axes))
 
 
 def _positions(coordinates: np.ndarray, values: np.ndarray) -> np.ndarray:

@@ -1,6 +1,5 @@
 """Runs as plain `lax.scan`, which works on any device and under any transformation."""
 
-import math
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -11,16 +10,17 @@ import numpy as np
 from jax import lax
 
 from dualtd_jax.engine.batches import Batch
+from dualtd_jax.engine.collector import Collector
+from dualtd_jax.engine.monitor import Monitor
 from dualtd_jax.engine.task import Task
-from dualtd_jax.engine.threads import Job, Report
+from dualtd_jax.engine.tiling import Limit, Tile
 from dualtd_jax.problems import Problem
-from dualtd_jax.results.collector import Collector
 from dualtd_jax.sampling import stream, walk
 from dualtd_jax.sampling.budget import Budget
-from dualtd_jax.xla import any_in_batch, on_cpu
+from dualtd_jax.xla import any_in_batch, default_device, on_cpu
 
 _MOST_SEEDS = {"cpu": 32, "device": 1024}
-_JOB_BYTES = {"cpu": 2**26, "device": 2**30}
+_LIMITS = {"cpu": Limit(2**26, 1e9), "device": Limit(2**30, 1e11)}
 
 
 def fold(problem: Problem, task: Task, state: Any, errors: jax.Array, block: stream.Block) -> Any:
@@ -44,61 +44,44 @@ def stay_diverged(errors: jax.Array) -> jax.Array:
     return jnp.where(lax.cummax(jnp.isinf(errors).astype(jnp.int32)) > 0, jnp.inf, errors)
 
 
-def jobs(problem: Problem, batch: Batch, collector: Collector, workers: int) -> Iterator[Job]:
-    """Jobs of one shape that fit in memory, enough to keep every worker busy."""
-    kind, seeds, settings = "cpu" if on_cpu() else "device", len(collector.keys), len(batch.places)
-    sizes = [leaf.size for leaf in jax.tree.leaves(batch.start)]
-    fitting = max(
-        _JOB_BYTES[kind] // (batch.dtype.itemsize * sum(sizes, collector.budget.records)), 1
-    )
-    depth = _even_share(settings, fitting, 1 if seeds >= workers else workers)
-    width = _even_share(seeds, min(fitting // depth, _MOST_SEEDS[kind]), workers)
-    with batch.precision():
-        problem = jax.device_put(problem)
-    for first_setting in range(0, settings, depth):
-        part = batch.part(_padded(first_setting, depth, settings))
-        for first_seed in range(0, seeds, width):
-            new_runs = min(depth, settings - first_setting), min(width, seeds - first_seed)
-            chosen = _padded(first_seed, width, seeds)
-            yield partial(_run, problem, part, chosen, new_runs, collector)
+def cut(batch: Batch, whole: Tile, records: int, workers: int, steps: float = 0) -> Iterator[Tile]:
+    """Tiles of one shape, so that one program runs them all."""
+    kind = "cpu" if on_cpu() else "device"
+    numbers = sum((leaf.size for leaf in jax.tree.leaves(batch.start)), records)
+    fitting = _LIMITS[kind].runs(batch, batch.dtype.itemsize * numbers, steps)
+    return whole.split(fitting, _MOST_SEEDS[kind], workers)
 
 
-def _even_share(total: int, most: int, parts: int) -> int:
-    return math.ceil(total / (parts * math.ceil(total / (parts * most))))
+def fill(problem: Problem, batch: Batch, collector: Collector) -> None:
+    """Run the whole batch for all of the collector's seeds, tile by tile."""
+    whole = Tile(np.arange(len(batch.places)), np.arange(len(collector.keys)))
+    for tile in cut(batch, whole, collector.budget.records, 1):
+        run(problem, batch.part(tile.places), tile.seeds, collector, Monitor())
 
 
-def _padded(first: int, count: int, total: int) -> np.ndarray:
-    """Padding repeats the last run, and so stores the same results again."""
-    return np.minimum(np.arange(first, first + count), total - 1)
-
-
-def _run(
-    problem: Problem,
-    batch: Batch,
-    seeds: np.ndarray,
-    unpadded: tuple[int, int],
-    collector: Collector,
-    report: Report,
+def run(
+    problem: Problem, batch: Batch, seeds: np.ndarray, collector: Collector, monitor: Monitor
 ) -> None:
     budget, updates, recorded = collector.budget, np.zeros(len(seeds), np.int64), 0
     with batch.precision():
-        task = jax.device_put(batch.task)
+        problem, task = jax.device_put((problem, batch.task))
+        start = jax.device_put(batch.start, default_device())
         position, scale, initial_error, *carry = _start(
-            problem, task, batch.start, collector.keys[seeds], budget
+            problem, task, start, collector.keys[seeds], budget
         )
         task = task.with_scale(scale)
-        while recorded < unpadded[1] * budget.records:
+        position, carry, updates = monitor.resumed("scan", (position, carry, updates))
+        while recorded < len(seeds) * budget.records:
             position, lengths, *carry = _advance(problem, task, position, *carry, budget)
             updates += np.asarray(lengths)
-            total = int(np.asarray(position.position.records)[: unpadded[1]].sum())
-            report(unpadded[0] * (total - recorded))
+            total = int(np.asarray(position.position.records).sum())
+            monitor.report(len(batch.places) * (total - recorded))
+            monitor.keep((position, carry, updates))
             recorded = total
         errors = _stay_diverged(carry[1])
     rows = collector.rows(batch.places)[:, None] + seeds
-    collector.errors[rows], collector.initial_error[rows] = (
-        errors,
-        np.reshape(initial_error, (-1, 1)),
-    )
+    collector.errors[rows] = errors
+    collector.initial_error[rows] = np.reshape(initial_error, (-1, 1))
     collector.updates[seeds] = updates
 
 

@@ -18,7 +18,7 @@ from dualtd_jax.engine.dispatch import (
 from dualtd_jax.engine.kernels import traced
 from dualtd_jax.engine.task import Reference, Task
 from dualtd_jax.hyper import Hyper, one_setting
-from dualtd_jax.learners.adapter import as_learner
+from dualtd_jax.learners.adapter import for_problem
 from dualtd_jax.learners.contract import Learner
 from dualtd_jax.problems.problem import Problem, require_problem
 from dualtd_jax.sampling import stream, walk
@@ -65,7 +65,7 @@ def simulate(
     """
     require_problem(problem)
     budget, hyper = Budget.of(episodes, total_steps, max_steps), one_setting(hyper)
-    learner = as_learner(learner).on_states(problem.states)
+    learner = for_problem(learner, problem)
     learner.check(hyper)
     problem.check_discount(hyper.gamma)
     return _simulate(problem, learner, hyper, stream.one_key(key), state, budget)

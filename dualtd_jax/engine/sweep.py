@@ -1,30 +1,33 @@
 """Many learners, settings and seeds at once."""
 
-import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
-from tqdm.auto import tqdm
 
-from dualtd_jax.engine import scan, threads
-from dualtd_jax.engine.batches import Batch, batches
-from dualtd_jax.engine.grid import Grid, seed_list
-from dualtd_jax.engine.kernels import cpu, gpu
+from dualtd_jax.engine import execution, identity
+from dualtd_jax.engine.grid import Entry, Grid, seed_list
+from dualtd_jax.engine.paths import Paths
+from dualtd_jax.engine.tiling import Tile, covering
+from dualtd_jax.engine.truth import Truth
+from dualtd_jax.engine.work import Job, Work, read_dtype, size_in_bytes
+from dualtd_jax.learners.adapter import for_problem
+from dualtd_jax.learners.contract import Learner
 from dualtd_jax.problems.problem import Problem, require_problem
-from dualtd_jax.results.collector import Collector, dataset
-from dualtd_jax.sampling.bits import seed_words
 from dualtd_jax.sampling.budget import Budget
-from dualtd_jax.xla import default_device, on_cpu
+from dualtd_jax.sampling.transition import Transition
 
 if TYPE_CHECKING:
     import xarray
 
-MOST_ERRORS = 2**32
+_ANY_STEP = Transition(0, 0.0, 0, action=0)
 
 
 def sweep(
-    problem: Problem,
+    problem: Problem | Callable[[int], Problem],
     learners: Any,
     *,
     gamma: Any = None,
@@ -36,19 +39,25 @@ def sweep(
     total_steps: int | None = None,
     dtype: Any = None,
     progress: bool | str = False,
+    out: str | PathLike[str] | None = None,
+    shard: tuple[int, int] | None = None,
 ) -> "xarray.Dataset":
-    """Run every learner at every setting for every seed, on JAX's default device.
+    """Run every learner at every setting for every seed, on all local devices.
 
     Args:
-      problem: what to learn.
+      problem: what to learn, or a function of the seed that draws a fresh problem.
       learners: a mapping from names to learners, or to pairs of a learner and a mapping that
-        replaces some of the axes for it, such as `(table, {"lam": 0})`.
+        replaces some of the axes for it, such as `(table, {"lam": 0})`. A function of
+        `(problem, seed)` in place of a learner builds a fresh one for each seed.
       gamma, lam, step_size: the grid's axes, each a number or a list. Without a step size, each
         learner uses its default.
       seeds: a count, or a list. Seed i is `simulate` with `jax.random.key(i)`.
       episodes, max_steps, total_steps: as in `simulate`.
       dtype: float32 or float64. Default: JAX's precision, but float64 where float32 could stall.
       progress: whether to show a progress bar, or its label.
+      out: a folder for `results.nc`. Only the runs that it lacks are computed.
+      shard: `(i, n)`, to store only the ith of n shares in `out`, for `merge` to join. The dataset
+        that is returned then has only the coordinates.
 
     Returns:
       `error`, over learner, gamma, lam, step_size, seed and episode (or step); and without the
@@ -62,62 +71,109 @@ def sweep(
     >>> dict(results["error"].sizes)
     {'learner': 1, 'gamma': 2, 'lam': 1, 'seed': 3, 'episode': 20}
     """
-    require_problem(problem)
-    budget, seeds, dtype = (
-        Budget.of(episodes, total_steps, max_steps),
-        seed_list(seeds),
-        _read(dtype),
-    )
-    grid = Grid.of(problem, learners, {"gamma": gamma, "lam": lam, "step_size": step_size})
-    if (size := math.prod(grid.shape) * len(seeds) * budget.records) > MOST_ERRORS:
-        raise ValueError(
-            f"learners × settings × seeds × episodes is {size:,} errors; "
-            f"split the sweep into parts of at most {MOST_ERRORS:,}"
-        )
-    work, places = list(batches(problem, grid, budget, dtype)), math.prod(grid.shape)
-    collector = Collector(places, seed_words(seeds), budget, dtype or np.dtype(np.float32))
-    precision, kernel = np.zeros(places, np.int8), np.zeros(places, bool)
-    for batch, taken in zip(work, _run(problem, work, collector, progress), strict=True):
-        precision[batch.places], kernel[batch.places] = 8 * batch.dtype.itemsize, taken
-    results = dataset(collector, grid, seeds, precision, kernel)
-    return results.assign_attrs(device=default_device().device_kind)
+    budget, axes = Budget.of(episodes, total_steps, max_steps), {"gamma": gamma, "lam": lam}
+    work = Simulations(problem, learners, axes | {"step_size": step_size}, seeds, budget, dtype)
+    return execution.results_of(work, progress, out, shard)
 
 
-def _read(dtype: Any) -> Any:
-    """The precision to run in, or None to choose one for each setting."""
-    if dtype is None:
-        return np.dtype(np.float64) if jax.enable_x64.value else None
-    for known in map(np.dtype, ("float32", "float64")):
-        if dtype == known.name if isinstance(dtype, str) else known == dtype:
-            return known
-    raise ValueError(f"dtype is {dtype!r}; pass 'float32', 'float64', or None to have it chosen")
+class Simulations(Work):
+    def __init__(
+        self,
+        problem: Any,
+        learners: Any,
+        axes: Mapping[str, Any],
+        seeds: Any,
+        budget: Budget,
+        dtype: Any,
+    ) -> None:
+        if not callable(problem):
+            require_problem(problem)
+        grid, attrs = Grid.of(learners, axes), {"max_steps": budget.max_steps}
+        super().__init__(grid, seed_list(seeds), budget.records, attrs, read_dtype(dtype))
+        self.budget, self._problem = budget, problem
+        self._fresh = {name for name, entry in grid.entries.items() if _builds(entry.learner)}
+        self._first = self._draw(int(self.seeds[0]))
+
+    def drawn(self, seed: int) -> tuple[Problem, Grid]:
+        """The seed's problem, and the grid with the seed's learners."""
+        return self._first if seed == self.seeds[0] or not self._fresh else self._draw(seed)
+
+    def problem(self) -> Problem:
+        return self._first[0]
+
+    def time(self) -> tuple[str, np.ndarray]:
+        return self.budget.axis
+
+    def description(self) -> dict[str, Any]:
+        described = super().description()
+        for name, entry in self._first[1].entries.items():
+            kind = type(getattr(entry.learner, "original", entry.learner)).__name__
+            described["learners"][name] |= {"kind": kind, "fresh": name in self._fresh}
+        return {"problem": repr(self.problem()), **self._length(), **described}
+
+    def hashes(self, seeds: Sequence[int]) -> dict[str, str]:
+        hashes = {"the budget": ", ".join(f"{k}={v}" for k, v in self._length().items())}
+        hashes["dtype"] = "chosen for each setting" if self.dtype is None else self.dtype.name
+        hashes |= self._hashes_of(*self._first, self.grid.entries.keys() - self._fresh)
+        if not self._fresh:
+            return hashes
+        for seed in seeds:
+            for key, found in self._hashes_of(*self.drawn(seed), self._fresh, True).items():
+                hashes |= {key: "drawn for each seed", f"{key} of seed {seed}": found}
+        return hashes
+
+    def held_bytes(self) -> tuple[int, int]:
+        learners = [entry.learner for entry in self._first[1].entries.values()]
+        states = [size_in_bytes(jax.eval_shape(learner.init)) for learner in learners]
+        return size_in_bytes((self.problem(), learners)), max(states)
+
+    def jobs(self, pending: np.ndarray, begun: Sequence[Tile] | None) -> Iterator[Job]:
+        truth, every = None, np.arange(len(self.seeds))
+        workers = 1 if self._fresh and len(self.seeds) >= self.workers else self.workers
+        for group in every[:, None] if self._fresh else [every]:
+            if not (left := pending[:, group]).any():
+                continue
+            problem, grid = self.drawn(int(self.seeds[group[0]]))
+            if truth is None or truth.problem is not problem:
+                truth = Truth(problem, grid.coordinates["gamma"], self.budget.max_steps)
+            paths = Paths(truth, grid, self.budget, self.dtype, len(group), workers)
+            tiles = [x for x in begun or () if np.isin(x.seeds, group).all() and paths.can_run(x)]
+            for tile in tiles:
+                left[np.ix_(tile.places, tile.seeds - group[0])] = False
+            for places, seeds in covering(left):
+                tiles += paths.cut(Tile(places, group[seeds]), briefly=begun is not None)
+            yield from ((x, partial(paths.run, x.places, self.seeds[x.seeds])) for x in tiles)
+
+    def _length(self) -> dict[str, Any]:
+        names = "episodes" if self.budget.episodes else "total_steps", "max_steps"
+        return {name: getattr(self.budget, name) for name in names}
+
+    def _draw(self, seed: int) -> tuple[Problem, Grid]:
+        problem = self._problem(seed) if callable(self._problem) else self._problem
+        require_problem(problem)
+
+        def prepare(entry: Entry) -> Learner:
+            if callable(self._problem) and not _builds(entry.learner):
+                raise ValueError(
+                    "it was built for one problem, and each seed draws its own; "
+                    "pass a function such as lambda problem, seed: dtd.tabular_td(problem)"
+                )
+            learner = entry.learner(problem, seed) if _builds(entry.learner) else entry.learner
+            return for_problem(learner, problem)
+
+        grid = self.grid.prepared(prepare)
+        problem.check_discount(grid.coordinates["gamma"])
+        return problem, grid
+
+    def _hashes_of(self, problem: Problem, grid: Grid, names: Any, drawn: bool = False) -> Any:
+        hashes = {}
+        if drawn == callable(self._problem):
+            hashes["the problem"] = identity.of_problem(problem)
+        for name in names:
+            default = bool(np.isnan(grid.entries[name].axes["step_size"][0]))
+            hashes |= identity.of_learner(name, grid.entries[name].learner, _ANY_STEP, default)
+        return hashes
 
 
-def _run(problem: Problem, work: list[Batch], collector: Collector, progress: Any) -> list[bool]:
-    """Fill the collector, and return whether each batch ran as a kernel."""
-    runs = sum(len(batch.places) for batch in work) * len(collector.keys)
-    bar = tqdm(
-        total=runs * collector.budget.records,
-        desc=progress if isinstance(progress, str) else "sweep",
-        bar_format="{l_bar}{bar}| {elapsed} elapsed, {remaining} left",
-        disable=not progress,
-    )
-
-    def report(records: int) -> None:
-        with bar.get_lock():
-            bar.update(records)
-
-    with bar:
-        if on_cpu():
-            workers = threads.cores()
-            plan = cpu.Plan(problem, collector, max(batch.dtype for batch in work), workers)
-            kernels = [plan.add(batch) for batch in work]
-            jobs = list(plan.jobs())
-        else:
-            workers, jobs = 1, []
-            kernels = [gpu.run(problem, batch, collector, report) for batch in work]
-        for batch, kernel in zip(work, kernels, strict=True):
-            if not kernel:
-                jobs += scan.jobs(problem, batch, collector, workers)
-        threads.run_all(jobs, workers, report)
-    return kernels
+def _builds(learner: Any) -> bool:
+    return callable(learner) and not hasattr(learner, "update")

@@ -2,11 +2,14 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, ThreadPoolExecutor, wait
 from functools import cache
+from itertools import chain, cycle, islice
 
 import jax
+
+from dualtd_jax.xla import local_devices
 
 Report = Callable[[int], None]  # is told how many more errors have been recorded
 Job = Callable[[Report], None]
@@ -21,10 +24,14 @@ def cores() -> int:
     return cpu_count()
 
 
-def run_all(jobs: Sequence[Job], workers: int, report: Report = lambda _: None) -> None:
-    if len(jobs) == 1:
-        return jobs[0](report)
-    device, stop = jax.default_device.value, threading.Event()  # the device is per thread
+def run_all(jobs: Iterable[Job], workers: int, report: Report = lambda _: None) -> None:
+    """Each worker has one of the local devices. Jobs are asked for only shortly before they run."""
+    jobs = iter(jobs)
+    first = list(islice(jobs, 2))
+    if len(first) == 1:
+        return first[0](report)
+    devices, stop = cycle(local_devices()), threading.Event()
+    own = threading.local()
 
     def report_unless_stopped(records: int) -> None:
         if stop.is_set():
@@ -32,13 +39,22 @@ def run_all(jobs: Sequence[Job], workers: int, report: Report = lambda _: None) 
         report(records)
 
     def do(job: Job) -> None:
-        with jax.default_device(device):
+        with jax.default_device(own.device):
             job(report_unless_stopped)
 
-    with ThreadPoolExecutor(workers) as pool:
-        try:
-            for future in as_completed([pool.submit(do, job) for job in jobs]):
+    def leave_at_most(count: int) -> None:
+        while len(running) > count:
+            for future in wait(running, return_when=FIRST_COMPLETED).done:
+                running.remove(future)
                 future.result()
+
+    running: set[Future[None]] = set()
+    with ThreadPoolExecutor(workers, "", lambda: setattr(own, "device", next(devices))) as pool:
+        try:
+            for job in chain(first, jobs):
+                running.add(pool.submit(do, job))
+                leave_at_most(2 * workers)
+            leave_at_most(0)
         finally:
             stop.set()
             pool.shutdown(cancel_futures=True)

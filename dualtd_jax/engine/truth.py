@@ -31,6 +31,13 @@ class Truth:
         self.horizon = horizons.max(0)  # 1/(1−γ), or less where episodes terminate
         self.scale = np.maximum(np.abs(self.values).max(0), np.abs(problem.outcomes.reward).max())
 
+    def steps_to_terminate(self) -> float:
+        """The mean number of steps from one termination to the next."""
+        state, *_, terminated = self.problem.outcomes
+        chances = moves.chances(self.problem, sampled=True)[terminated]
+        rate = self.distribution[state[terminated]] @ chances
+        return 1 / float(rate) if rate else np.inf
+
 
 class Yardstick:
     """The truth as a learner with these features, or with none, can see it.

@@ -5,10 +5,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from dualtd_jax import pytrees
+from dualtd_jax import checks, pytrees
 from dualtd_jax.learners.contract import Learner
+from dualtd_jax.problems import Problem
 from dualtd_jax.snapshots import fingerprint, snapshot
 
 
@@ -28,6 +30,16 @@ def as_learner(learner: Any) -> Learner:
     numbers = [leaf if keep else None for leaf, keep in zip(leaves, traced, strict=True)]
     others = [None if keep else leaf for leaf, keep in zip(leaves, traced, strict=True)]
     return _Adapted(numbers, _Static(structure, others))
+
+
+def for_problem(learner: Any, problem: Problem) -> Learner:
+    """`as_learner`, ready for the problem's states. Features may leave out a hidden one."""
+    learner = as_learner(learner)
+    features = learner.feature_table()
+    if problem.hidden and features is not None and len(features) == problem.states - 1:
+        pad = jnp.pad if checks.is_traced(features) else np.pad
+        learner = learner.with_feature_table(pad(features, ((0, 1), (0, 0))))
+    return learner.on_states(problem.states)
 
 
 class _Static:

@@ -3,8 +3,8 @@
 import numpy as np
 
 from dualtd_jax import checks
-from dualtd_jax.problems import dense
-from dualtd_jax.problems.problem import Outcomes, Problem
+from dualtd_jax.problems.outcomes import Outcomes
+from dualtd_jax.problems.problem import Problem
 from dualtd_jax.problems.random_mdp import MOST_OUTCOMES, random_distributions
 
 
@@ -32,8 +32,7 @@ def garnet(
     rng = np.random.default_rng(checks.seed_number("seed", seed))
     states, actions = checks.whole_number("states", states), checks.whole_number("actions", actions)
     branching = checks.whole_number("branching", branching, most=states)
-    ending = checks.real_array("termination", termination)
-    checks.require_shape("termination", ending, (), "one number")
+    ending = checks.finite_number("termination", termination)
     checks.require(0 <= ending <= 1, "termination", ending, "pass a probability from 0 to 1")
     if (size := states * actions * branching) > MOST_OUTCOMES:
         raise ValueError(
@@ -60,7 +59,7 @@ def garnet(
     outcomes = Outcomes(
         state, action, next_state, probability[possible], reward[row], terminal[next_state]
     )
-    return Problem._assemble(outcomes, policy, None, dense.read_initial(None, terminal), terminal)
+    return Problem._assemble(outcomes, terminal, actions, policy)
 
 
 def _subsets(rng: np.random.Generator, rows: int, size: int, states: int) -> np.ndarray:

@@ -45,9 +45,12 @@ def mountain_car(
     else:
         rewards[_GOAL] = 100
     terminal = (states == _GOAL) & (goal == "terminate")
-    return Problem.from_arrays(
+    problem = Problem.from_arrays(
         transitions, rewards, policy, initial=states == _START, terminal=terminal
     )
+    # Position runs to the right and velocity upward, with the goal beyond the last position.
+    position, velocity = np.divmod(np.where(states == _GOAL, _GOAL + 6, states), 13)
+    return problem.with_labels(positions=np.c_[12 - velocity, position])
 
 
 def _moves() -> np.ndarray:

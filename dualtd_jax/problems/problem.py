@@ -1,25 +1,16 @@
 """A problem: a flat list of outcomes, a policy and a start distribution."""
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
 from dualtd_jax import checks, pytrees
-from dualtd_jax.problems import dense
+from dualtd_jax.problems import dense, policies, sparse, toy_text
 from dualtd_jax.problems.alias import AliasTable
+from dualtd_jax.problems.labels import Labels, label_of
+from dualtd_jax.problems.outcomes import Outcomes, read_outcomes
 from dualtd_jax.problems.reachability import reachable
-
-
-class Outcomes(NamedTuple):
-    """Everything that can happen in one step, ordered by state. Each field is (outcomes,)."""
-
-    state: Any
-    action: Any
-    next_state: Any
-    probability: Any  # given the state and the action
-    reward: Any
-    terminated: Any
 
 
 @pytrees.register
@@ -27,9 +18,9 @@ class Outcomes(NamedTuple):
 class Problem:
     """A Markov decision process and the policy whose values are wanted.
 
-    Build one with `from_arrays` or from `dualtd_jax.problems`. Its numbers are kept in float64 on
-    the host and take JAX's precision when they are used. The last five fields follow from the
-    others, so build a new problem in place of changing a field.
+    Build one with a `from_` method, `load_problem` or `dualtd_jax.problems`. Its numbers are kept
+    in float64 on the host and take JAX's precision when they are used. The fields after `terminal`
+    follow from the others, so use `with_policy` in place of changing one.
     """
 
     outcomes: Outcomes
@@ -42,6 +33,8 @@ class Problem:
     endless: Any  # (S,); whether `policy` may never terminate from the state
     outcome_sampler: AliasTable  # a row per state, empty for a terminal one
     start_sampler: AliasTable
+    hidden: bool = field(default=False, metadata=pytrees.STATIC)  # the last state is not the user's
+    labels: Labels = field(default=Labels(), metadata=pytrees.UNSEEN)
 
     @property
     def states(self) -> int:
@@ -50,6 +43,21 @@ class Problem:
     @property
     def actions(self) -> int:
         return self.policy.shape[-1]
+
+    @property
+    def state_labels(self) -> np.ndarray:
+        """Each state's name, or its number. A hidden state has none."""
+        given = self.labels.states
+        return np.arange(self.states - self.hidden) if given is None else given
+
+    @property
+    def action_labels(self) -> np.ndarray:
+        return np.arange(self.actions) if self.labels.actions is None else self.labels.actions
+
+    @property
+    def positions(self) -> np.ndarray | None:
+        """Each labelled state's row and column on a map, if the problem has one."""
+        return self.labels.positions
 
     def __repr__(self) -> str:
         return f"Problem(states={self.states}, actions={self.actions})"
@@ -64,48 +72,114 @@ class Problem:
         initial: Any = None,
         terminal: Any = None,
         behavior: Any = None,
+        available: Any = None,
     ) -> "Problem":
-        """Check dense arrays and build a problem from them.
+        """Check arrays and build a problem from them.
 
         Args:
-          transitions: the probability of each next state, with axes as in `layout`.
+          transitions: the probability of each next state, with axes as in `layout`, or a list of
+            SciPy sparse matrices, one per action.
           rewards: (S,) for leaving a state, (S, A), or shaped like `transitions`.
-          policy: (S, A), the policy to evaluate. Default: uniform.
+          policy: (S, A), the policy to evaluate, or (S,), an action per state. Default: uniform.
           layout: the axes of `transitions`: State, Action and Next state, in any order.
           initial: (S,), where episodes start. Default: uniform over non-terminal states.
           terminal: (S,), a boolean mask. Whatever the other arrays say of these states is ignored.
           behavior: (S, A), the policy that is sampled, when it differs from `policy`.
+          available: (S, A), a boolean mask of the actions that each state offers. Default: all.
 
         >>> Problem.from_arrays([[[0, 1]], [[1, 0]]], rewards=[1, 0])
         Problem(states=2, actions=1)
         """
-        transitions, rewards, terminal = dense.read_model(transitions, rewards, layout, terminal)
-        state, action, next_state = where = np.nonzero(transitions)
-        outcomes = Outcomes(
-            state.astype(np.int32),
-            action.astype(np.int32),
-            next_state.astype(np.int32),
-            transitions[where],
-            rewards[where],
-            terminal[next_state],
+        if sparse.is_listed(transitions):
+            *columns, terminal = sparse.read_model(
+                transitions, rewards, layout, terminal, available
+            )
+            outcomes, terminal, _ = read_outcomes(columns, terminal, actions=len(transitions))
+            return cls._assemble(outcomes, terminal, len(transitions), policy, behavior, initial)
+        model, rewards, terminal = dense.read_model(
+            transitions, rewards, layout, terminal, available
         )
-        actions = transitions.shape[1]
-        policy = dense.read_policy("policy", policy, terminal, actions)
-        if behavior is not None:
-            behavior = dense.read_policy("behavior", behavior, terminal, actions)
-        return cls._assemble(
-            outcomes, policy, behavior, dense.read_initial(initial, terminal), terminal
-        )
+        where = np.nonzero(model)
+        indices = (index.astype(np.int32) for index in where)
+        outcomes = Outcomes._make([*indices, model[where], rewards[where], terminal[where[2]]])
+        return cls._assemble(outcomes, terminal, model.shape[1], policy, behavior, initial)
+
+    @classmethod
+    def from_outcomes(
+        cls,
+        state: Any,
+        action: Any,
+        next_state: Any,
+        probability: Any,
+        reward: Any,
+        terminated: Any = False,
+        *,
+        policy: Any = None,
+        initial: Any = None,
+        terminal: Any = None,
+        behavior: Any = None,
+        state_labels: Any = None,
+        action_labels: Any = None,
+    ) -> "Problem":
+        """Build a problem from a list of everything that can happen in one step, in any order.
+
+        Each of the first six arguments has an entry per outcome, or is one number for all. A state
+        offers the actions that are listed for it. A terminating outcome makes its next state
+        terminal or, if episodes also go on from there, leads to a hidden state that comes last.
+        The other arguments are those of `from_arrays` and `with_labels`.
+
+        >>> Problem.from_outcomes([0, 0], 0, [0, 1], 0.5, reward=-1, terminated=[False, True])
+        Problem(states=2, actions=1)
+        """
+        labels = Labels.of(state_labels, action_labels)
+        columns = state, action, next_state, probability, reward, terminated
+        outcomes, terminal, hidden = read_outcomes(columns, terminal, initial, labels)
+        actions = outcomes.action.max() + 1 if action_labels is None else len(labels.actions)
+        return cls._assemble(outcomes, terminal, actions, policy, behavior, initial, hidden, labels)
+
+    @classmethod
+    def from_gymnasium(cls, env: Any, policy: Any = None, behavior: Any = None) -> "Problem":
+        """The model of a toy-text environment, with its terminations and start distribution."""
+        columns, initial, positions = toy_text.read_model(env)
+        problem = cls.from_outcomes(*columns, policy=policy, initial=initial, behavior=behavior)
+        return problem.with_labels(positions=positions)
+
+    def with_policy(
+        self, policy: Any = None, behavior: Any = None, initial: Any = None
+    ) -> "Problem":
+        """The same process with another policy, behaviour or start. What is None stays."""
+        pairs = (policy, self.policy), (behavior, self.behavior), (initial, self.initial)
+        policy, behavior, initial = (old if new is None else new for new, old in pairs)
+        process = self.outcomes, self.terminal, self.actions
+        return self._assemble(*process, policy, behavior, initial, self.hidden, self.labels)
+
+    def with_labels(
+        self, states: Any = None, actions: Any = None, positions: Any = None
+    ) -> "Problem":
+        """The problem with names for its outputs, and each state's row and column on a map."""
+        given = Labels.of(states, actions, positions)
+        given.require_sizes(self.states - self.hidden, self.actions)
+        pairs = zip(given, self.labels, strict=True)
+        return replace(self, labels=Labels(*(old if new is None else new for new, old in pairs)))
 
     @classmethod
     def _assemble(
         cls,
         outcomes: Outcomes,
-        policy: np.ndarray,
-        behavior: np.ndarray | None,
-        initial: np.ndarray,
         terminal: np.ndarray,
+        actions: int,
+        policy: Any = None,
+        behavior: Any = None,
+        initial: Any = None,
+        hidden: bool = False,
+        labels: Labels = Labels(),  # noqa: B008
     ) -> "Problem":
+        offered = np.zeros((len(terminal), actions), bool)
+        offered[outcomes.state, outcomes.action] = True
+        choices = policies.Choices(offered, terminal, hidden, labels)
+        policy, initial = choices.policy("policy", policy), choices.initial(initial)
+        if behavior is not None:
+            behavior = choices.policy("behavior", behavior)
         sampled = policy if behavior is None else behavior
         checks.require(
             (sampled > 0) | (policy == 0),
@@ -132,6 +206,8 @@ class Problem:
                 np.where(terminal[state], -1, state), sampled_chance, len(initial)
             ),
             start_sampler=AliasTable.build(np.zeros(len(initial), int), initial, 1),
+            hidden=hidden,
+            labels=labels,
         )
 
     def check_discount(self, gamma: Any) -> None:
@@ -141,7 +217,8 @@ class Problem:
         stuck = np.flatnonzero(self.reachable & self.endless)
         if len(stuck):
             raise ValueError(
-                f"gamma is 1, but an episode may never terminate from state {stuck[0]}; "
+                "gamma is 1, but an episode may never terminate from state "
+                f"{label_of(self.labels.states, stuck[0])}; "
                 "use gamma below 1, or mark terminal states that the policy is sure to reach"
             )
 

@@ -70,17 +70,20 @@ class Function:
         code = self.code
         with _compiling:
             self._compiled = engine, address = self._compiled or _compile(code.source())
-        memory = {x.name: _aligned(x.span, x.dtype) for x in code.scratch}
-        memory |= {x.name: _aligned(x.span * slots, x.dtype) for x in code.slotted}
+        lasting = {x.name: _aligned(x.span * slots, x.dtype) for x in code.slotted}
+        memory = {x.name: _aligned(x.span, x.dtype) for x in code.scratch} | lasting
         arrays = code.in_order(self._parameters, arrays, code.constants | memory)
         arrays = [np.asarray(array, order="C") for array in arrays]
         pointers = np.array([array.ctypes.data for array in arrays], np.uintp)
-        return Call((address, pointers.ctypes.data), (engine, arrays, pointers))
+        return Call(
+            (address, pointers.ctypes.data), (engine, arrays, pointers), [*lasting.values()]
+        )
 
 
 class Call(NamedTuple):
     addresses: tuple[int, int]  # of the function and its argument
     owners: Any  # keep them valid
+    lasting: list[np.ndarray]  # what the function remembers from one call to the next
 
 
 def run(calls: Sequence[Call], rounds: int = 1) -> None:
@@ -93,7 +96,7 @@ def run(calls: Sequence[Call], rounds: int = 1) -> None:
 
 def _aligned(size: int, dtype: np.dtype) -> np.ndarray:
     """Flat memory that starts a cache line and shares none with another thread's."""
-    raw = np.empty(size * dtype.itemsize + 2 * ALIGNMENT, np.uint8)
+    raw = np.zeros(size * dtype.itemsize + 2 * ALIGNMENT, np.uint8)
     return raw[-raw.ctypes.data % ALIGNMENT :][: size * dtype.itemsize].view(dtype)
 
 

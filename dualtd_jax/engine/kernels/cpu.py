@@ -3,139 +3,166 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from dualtd_jax.engine.batches import Batch
+from dualtd_jax.engine.collector import Collector
 from dualtd_jax.engine.kernels import cpu_fold, cpu_walk
+from dualtd_jax.engine.kernels.bundles import Bundles
 from dualtd_jax.engine.kernels.cache import any_length
 from dualtd_jax.engine.kernels.cpu_layout import Layout
-from dualtd_jax.engine.kernels.tiles import Tiles, tiled
-from dualtd_jax.engine.threads import Job, Report, paced
+from dualtd_jax.engine.monitor import Monitor
+from dualtd_jax.engine.threads import paced
+from dualtd_jax.engine.tiling import Limit, Tile
 from dualtd_jax.problems import Problem
-from dualtd_jax.results.collector import Collector
+from dualtd_jax.sampling.budget import Budget
 from dualtd_jax.translator import native
 
-_JOB_BYTES = 2**26
-_GROUP_BYTES = 2**23  # of one tile, for seeds that advance together and so must share the cache
+LIMIT = Limit(2**26, 2e10)
+_GROUP_BYTES = 2**23  # of one bundle, for seeds that advance together and so must share the cache
+_BY_ROWS = "rows", "errors", "initial_error", "states"
 _JOBS_PER_WORKER = 4  # where there are seeds enough, so that a slow core delays little
 
 
 class Fold(NamedTuple):
-    """A batch's kernel, and its arguments for all tiles and seeds."""
+    """A batch's kernel. Its layout is the same in every tile, and so is its rounding."""
 
     function: native.Function
-    arguments: cpu_fold.Arguments
+    batch: Batch
     layout: Layout
 
     @property
-    def tiles(self) -> int:
-        return len(self.arguments.rows)
-
-    @property
     def bytes_per_seed(self) -> int:
-        """Of one tile."""
+        """Of one bundle."""
         return self.function.code.slot_bytes // self.layout.seeds
+
+    def arrange(self, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For each lane of each bundle, its setting in the batch and its index among `places`."""
+        settings, indices = self.batch.find(places)
+        if not len(settings):
+            return settings, indices
+        chosen = self.layout.arrange(self.batch.task.hyper, settings)
+        return settings[chosen], indices[chosen]
 
 
 class Plan:
-    """Kernels for batches that share their trajectories, and the jobs that run them."""
+    """Kernels for batches that share their trajectories, and the tiles that they run in."""
 
-    def __init__(self, problem: Problem, collector: Collector, dtype: Any, workers: int) -> None:
-        """`dtype` is the highest precision of the batches to come."""
-        self._dtype, self.workers, self._collector = np.dtype(dtype), workers, collector
+    def __init__(self, problem: Problem, budget: Budget, dtype: Any, stored_as: Any) -> None:
+        """`dtype` is the highest precision of the batches to come, and `stored_as` the errors'."""
+        self._dtype, self._budget = np.dtype(dtype), budget
         reward = np.asarray(problem.outcomes.reward, dtype)  # the less to read, the more is cached
         self._problem = replace(problem, outcomes=problem.outcomes._replace(reward=reward))
+        self._empty = Collector(0, np.zeros((0, 2), np.uint32), budget, stored_as)
         self._folds: list[Fold] = []
+        self._sampler = self._compiled_sampler()
 
-    def add(self, batch: Batch, states: Any = None) -> bool:
-        """Take on a batch if it can be translated. Arrays for its last `states` make it a
-        continuation, whose scale is already known."""
-        collector = self._collector
-        seeds = min(math.ceil(len(collector.keys) / self.workers), cpu_walk.MOST_SEEDS)
-        layout = Layout.best_for(batch, seeds, on_grid=states is None)
-        chosen = layout.arrange(batch)
-        tiles, rows = Tiles.of(batch.task, chosen), tiled(collector.rows(batch.places), chosen)
-        initial_error = collector.initial_error if states is None else None
-        by_rows = rows, collector.errors.reshape(-1), initial_error, states
-        fixed = *self._new_stream(range(0), 0), batch.start
-        shapes = cpu_fold.Arguments._make(
-            [*fixed, tiles.shapes(), np.int32(0), *any_length(by_rows)]
-        )
+    def add(self, batch: Batch, seeds: int, states: Any = None) -> bool:
+        """Take on a batch if it can be translated, for about this many seeds to a worker.
+
+        Arrays for its last `states` make it a continuation, whose scale is already known.
+        """
+        layout = Layout.best_for(batch, min(seeds, cpu_walk.MOST_SEEDS), on_grid=states is None)
+        lanes = np.zeros((1, layout.settings), np.int64)
+        stream = self._walk(self._empty, range(0), 0)
+        arguments = _arguments(stream, batch, lanes, lanes, self._empty, states)
+        by_rows = {name: any_length(getattr(arguments, name)) for name in _BY_ROWS}
         with batch.precision():
+            shapes = arguments._replace(bundles=arguments.bundles.shapes(), **by_rows)
             function = cpu_fold.compiled(shapes, layout)
         if function:
-            arguments = cpu_fold.Arguments._make([*fixed, tiles, None, *by_rows])
-            self._folds.append(Fold(function, arguments, layout))
+            self._folds.append(Fold(function, batch, layout))
         return function is not None
 
-    def jobs(self) -> Iterator[Job]:
-        """Jobs that fit in memory, enough to keep every worker busy."""
-        if not self._folds:
+    def cut(self, whole: Tile, workers: int, steps: float = 0) -> Iterator[Tile]:
+        """Tiles within the limit, as far as lanes allow, and enough to keep every worker busy."""
+        arranged = [(x, at) for x in self._folds if len(at := x.arrange(whole.places)[1])]
+        if not arranged:
             return
-        seeds, workers = len(self._collector.keys), self.workers
-        heaviest = max(fold.bytes_per_seed for fold in self._folds)
-        widest = int(np.clip(_GROUP_BYTES // heaviest, 1, cpu_walk.MOST_SEEDS))
+        seeds, widest = len(whole.seeds), _widest([fold for fold, _ in arranged])
+        error_bytes = self._budget.records * self._empty.errors.itemsize
+        load = sum(at.size / LIMIT.runs(x.batch, error_bytes, steps) for x, at in arranged)
         turns = int(np.clip(seeds // (widest * workers), 1, _JOBS_PER_WORKER))
-        groups = _shares(seeds, min(seeds, workers * turns))
-        needed = min(widest, len(groups[0])) * sum(x.bytes_per_seed * x.tiles for x in self._folds)
-        parts = max(math.ceil(workers / len(groups)), math.ceil(needed / _JOB_BYTES))
+        count = max(min(seeds, workers * turns), math.ceil(seeds / max(widest, 1 // load)))
+        groups = _shares(seeds, count)
+        held = min(widest, len(groups[0])) * sum(x.bytes_per_seed * len(at) for x, at in arranged)
+        parts = math.ceil(max(workers / count, held / LIMIT.bytes, len(groups[0]) * load))
 
-        shares: list[list[tuple[Fold, range]]] = [[] for _ in range(parts)]
-        pieces = [
-            (x, tiles) for x in self._folds for tiles in _shares(x.tiles, min(x.tiles, parts))
-        ]
+        shares: list[list[np.ndarray]] = [[] for _ in range(parts)]
+        pieces = [x for _, at in arranged for x in np.array_split(at, min(len(at), parts))]
         for turn, piece in enumerate(pieces):
-            shares[turn % parts].append(piece)
-        with jax.enable_x64(self._dtype == np.float64):
-            sampler = cpu_walk.compiled(self._walk(self._new_stream(range(0), 0), any_length))
-        assert sampler is not None  # it holds no code of the user's
+            shares[turn % parts].append(np.unique(piece))
         for share in filter(None, shares):
-            for group in groups:
-                width = math.ceil(len(group) / math.ceil(len(group) / widest))
-                yield partial(self._run, sampler, share, group, width)
+            places = whole.places[np.concatenate(share)]
+            yield from (Tile(places, whole.seeds[group.start : group.stop]) for group in groups)
 
-    def _new_stream(self, seeds: range, width: int) -> tuple[Any, ...]:
-        cursor = cpu_walk.Cursor.over(seeds, width)
-        block = cpu_walk.Block.empty(self._problem, self._dtype)
-        return self._problem, self._collector.budget.limits, cursor, block
-
-    def _walk(self, stream: tuple[Any, ...], by_seed: Any = lambda x: x) -> cpu_walk.Arguments:
-        return cpu_walk.Arguments(
-            *stream, *by_seed((self._collector.keys, self._collector.updates))
-        )
-
-    def _run(
+    def run(
         self,
-        sampler: native.Function,
-        share: Sequence[tuple[Fold, range]],
+        places: np.ndarray,
+        rows: np.ndarray,
         seeds: range,
-        width: int,
-        report: Report,
+        collector: Collector,
+        monitor: Monitor,
+        states: Any = None,
     ) -> None:
-        stream = self._walk(self._new_stream(seeds, width))
-        calls, settings = [sampler.bound_to(stream, slots=1)], 0
-        for fold, tiles in share:
-            arguments = fold.arguments._replace(
-                cursor=stream.cursor,
-                block=stream.block,
-                tiles=fold.arguments.tiles.between(tiles.start, tiles.stop),
-                tile_count=np.int32(len(tiles)),
-                rows=fold.arguments.rows[tiles.start : tiles.stop],
-            )
-            slots = len(tiles) * math.ceil(width / fold.layout.seeds)
+        """Fill in these places for these of the collector's seeds. `rows` has each one's first."""
+        share = [(x, *both) for x in self._folds if len((both := x.arrange(places))[0])]
+        widest = _widest([fold for fold, *_ in share])
+        width = math.ceil(len(seeds) / math.ceil(len(seeds) / widest))
+        stream, sampler = self._walk(collector, seeds, width), self._sampler
+        calls = [sampler.bound_to(stream, slots=1)]
+        for fold, settings, indices in share:
+            arguments = _arguments(stream, fold.batch, settings, rows[indices], collector, states)
+            slots = len(settings) * math.ceil(width / fold.layout.seeds)
             calls.append(fold.function.bound_to(arguments, slots))
-            settings += len(np.unique(arguments.rows))
 
-        reported, total = 0, len(seeds) * self._collector.budget.records
+        memory = stream.cursor, collector.arrays, [call.lasting for call in calls]
+        codes = [sampler.code, *(fold.function.code for fold, *_ in share)]
+        monitor.resume_in_place(lambda: "".join(code.source() for code in codes), memory)
+        reported, total = 0, len(seeds) * self._budget.records
         for rounds in paced(1):
             native.run(calls, rounds)
-            report(settings * (int(stream.cursor.recorded) - reported))
+            monitor.report(len(places) * (int(stream.cursor.recorded) - reported))
             if (reported := int(stream.cursor.recorded)) == total:
                 return
+            monitor.keep(memory)
+
+    def _compiled_sampler(self) -> native.Function:
+        stream = self._walk(self._empty, range(0), 0)
+        keys, updates = any_length((stream.keys, stream.updates))
+        with jax.enable_x64(self._dtype == np.float64):
+            sampler = cpu_walk.compiled(stream._replace(keys=keys, updates=updates))
+        assert sampler is not None  # it holds no code of the user's
+        return sampler
+
+    def _walk(self, collector: Collector, seeds: range, width: int) -> cpu_walk.Arguments:
+        cursor = cpu_walk.Cursor.over(seeds, width)
+        block = cpu_walk.Block.empty(self._problem, self._dtype)
+        given = self._problem, self._budget.limits
+        return cpu_walk.Arguments(*given, cursor, block, collector.keys, collector.updates)
+
+
+def _arguments(
+    stream: cpu_walk.Arguments,
+    batch: Batch,
+    settings: np.ndarray,
+    rows: np.ndarray,
+    collector: Collector,
+    states: Any,
+) -> cpu_fold.Arguments:
+    bundles = Bundles.of(batch.task, settings), np.int32(len(settings))
+    initial_error = collector.initial_error if states is None else None
+    by_rows = rows, collector.errors.reshape(-1), initial_error, states
+    return cpu_fold.Arguments._make([*stream[:4], batch.start, *bundles, *by_rows])
+
+
+def _widest(folds: Sequence[Fold]) -> int:
+    """The most seeds that may advance together."""
+    heaviest = max(fold.bytes_per_seed for fold in folds)
+    return int(np.clip(_GROUP_BYTES // heaviest, 1, cpu_walk.MOST_SEEDS))
 
 
 def _shares(total: int, parts: int) -> list[range]:

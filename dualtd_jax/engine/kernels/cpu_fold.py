@@ -22,9 +22,9 @@ class Arguments(NamedTuple):
     cursor: Any
     block: Any
     start: Any
-    tiles: Any
-    tile_count: Any
-    rows: Any  # (tiles, settings): where each setting's results begin
+    bundles: Any
+    bundle_count: Any
+    rows: Any  # (bundles, settings): where each setting's results begin
     errors: Any  # flat
     initial_error: Any  # or None, to take the task's scale as it is
     states: Any  # the last state of each run, or None
@@ -35,30 +35,30 @@ def compiled(shapes: Arguments, layout: Layout) -> native.Function:
     code = Assembly(native.vector_bytes(), layout.settings * layout.seeds)
     arguments = code.parameters(shapes)
     count = code.convert(code.load(arguments.cursor.count), INT32)
-    tiles = code.load(arguments.tile_count)
+    bundles = code.load(arguments.bundle_count)
 
-    with code.loop(0, count, layout.seeds * layout.turns) as first, code.loop(0, tiles) as tile:
+    with code.loop(0, count, layout.seeds * layout.turns) as first, code.loop(0, bundles) as bundle:
         if layout.turns == 1:
-            _Lanes(code, arguments, layout, tile, first, count).take_block()
+            _Lanes(code, arguments, layout, bundle, first, count).take_block()
         else:
             stop, longest = smaller(first + layout.turns, count), code.variable(code.constant(0))
             with code.loop(first, stop) as seed:
                 length = code.load(arguments.block.length, (seed,))
                 code.store(longest, (), larger(code.load(longest), length))
             with code.loop(0, code.load(longest)) as time, code.loop(first, stop) as seed:
-                _Lanes(code, arguments, layout, tile, seed, count).take_step(time)
+                _Lanes(code, arguments, layout, bundle, seed, count).take_step(time)
     return native.Function(code, arguments)
 
 
 class _Lanes:
-    """Writes the runs of one tile, for the seeds from `first` on that share a vector."""
+    """Writes the runs of one bundle, for the seeds from `first` on that share a vector."""
 
     def __init__(
         self,
         code: Assembly,
         arguments: Arguments,
         layout: Layout,
-        tile: Value,
+        bundle: Value,
         first: Value,
         count: Value,
     ) -> None:
@@ -68,8 +68,8 @@ class _Lanes:
         block = jax.tree.map(lambda field: field.at(seed), arguments.block)
         self.run = Run(
             code,
-            first // layout.seeds * code.load(arguments.tile_count) + tile,
-            _task(arguments, layout, tile),
+            first // layout.seeds * code.load(arguments.bundle_count) + bundle,
+            _task(arguments, layout, bundle),
             arguments.start,
             (arguments.problem, block),
             cpu_walk.step_at,
@@ -77,7 +77,7 @@ class _Lanes:
             many_steps=layout.turns == 1,
         )
         among_all = code.load(cursor.first) + code.convert(seed, INT64)
-        self.row = code.load(arguments.rows, (tile, _lanes(layout.settings))) + among_all
+        self.row = code.load(arguments.rows, (bundle, _lanes(layout.settings))) + among_all
         self.length = code.load(block.length)
         self.fresh, self.finished = code.load(cursor.clock) <= 0, code.load(cursor.unfinished) <= 0
 
@@ -118,10 +118,10 @@ class _Lanes:
                 assign(self.code, own, self.run.state)
 
 
-def _task(arguments: Arguments, layout: Layout, tile: Value) -> Task:
+def _task(arguments: Arguments, layout: Layout, bundle: Value) -> Task:
     """γ and λ fill only the lanes that differ, and so does whatever follows from them alone."""
-    task = arguments.tiles.task_at(tile, _lanes(layout.settings))
-    hyper = arguments.tiles.task_at(tile, _lanes(layout.settings // layout.repeats)).hyper
+    task = arguments.bundles.task_at(bundle, _lanes(layout.settings))
+    hyper = arguments.bundles.task_at(bundle, _lanes(layout.settings // layout.repeats)).hyper
     narrow = {"gamma": hyper.gamma, "lam": hyper.lam}
     return task._replace(hyper=hyper.unchecked(**vars(task.hyper) | narrow))
 

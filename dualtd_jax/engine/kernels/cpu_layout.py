@@ -1,12 +1,12 @@
 """Which runs share a vector on the CPU. The constants come from timing every layout."""
 
-import math
 from typing import NamedTuple
 
 import numpy as np
 
 from dualtd_jax.engine.batches import Batch
-from dualtd_jax.engine.kernels.tiles import in_order
+from dualtd_jax.engine.kernels.bundles import in_order
+from dualtd_jax.hyper import Hyper
 from dualtd_jax.translator import native
 
 
@@ -25,7 +25,7 @@ class Layout(NamedTuple):
         learner = batch.task.learner
         vector = native.vector_bytes() // batch.dtype.itemsize
         linear = learner.feature_table() is not None
-        touched = 1 if batch.task.hyper.traceless and not linear else math.prod(shape)
+        touched = batch.touched
         if len(shape) > 1 or touched > 384:  # lanes of that many weights would not stay in cache
             return cls()
         if linear and settings <= 3 and touched <= 16 and seeds >= 4:
@@ -34,18 +34,19 @@ class Layout(NamedTuple):
         # With few weights, two vectors fit in registers, and each fills the other's waits.
         lanes = min(_power_of_two(settings), vector * (2 if touched <= 8 else 1))
         alone = cls(turns=8 if seeds > 1 and 1 < touched <= 16 * vector else 1)
-        costs = {alone: 9 + 1.35 * touched / vector}  # of a tile's step
+        costs = {alone: 9 + 1.35 * touched / vector}  # of a bundle's step
         costs.setdefault(cls(lanes), 6 + 1.25 * touched)
         if on_grid and learner.shares_trace() and lanes >= vector and not 5 < touched <= 8:
             costs[cls(2 * lanes, repeats=2 * lanes // vector)] = 1.7 * costs[cls(lanes)]
-        return min(costs, key=lambda layout: costs[layout] * len(layout.arrange(batch)))
+        every = batch.task.hyper, np.arange(settings)
+        return min(costs, key=lambda layout: costs[layout] * len(layout.arrange(*every)))
 
-    def arrange(self, batch: Batch) -> np.ndarray:
-        """The setting in each lane of each tile. Spare lanes repeat one."""
+    def arrange(self, hyper: Hyper, settings: np.ndarray) -> np.ndarray:
+        """Which of these settings is in each lane of each bundle. Spare lanes repeat one."""
         if self.repeats == 1:
-            return in_order(len(batch.places), self.settings)
-        hyper, order = batch.task.hyper, np.arange(len(batch.places))
-        gamma, lam, _ = np.broadcast_arrays(hyper.gamma, hyper.lam, order)
+            return in_order(len(settings), self.settings)
+        order = np.arange(len(settings))
+        gamma, lam = (np.take(x, settings, mode="clip") for x in (hyper.gamma, hyper.lam))
         is_new = np.r_[True, (np.diff(gamma) != 0) | (np.diff(lam) != 0)]
         among_its_like = order - np.maximum.accumulate(order * is_new)
         firsts = np.flatnonzero(among_its_like % self.repeats == 0)

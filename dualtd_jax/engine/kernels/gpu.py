@@ -2,6 +2,8 @@
 
 import math
 import warnings
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError
 from functools import cache
 from typing import Any
 
@@ -10,21 +12,25 @@ import numpy as np
 
 from dualtd_jax.engine import scan
 from dualtd_jax.engine.batches import Batch
+from dualtd_jax.engine.collector import Collector
 from dualtd_jax.engine.kernels import gpu_thread
+from dualtd_jax.engine.kernels.bundles import Bundles, in_order
 from dualtd_jax.engine.kernels.cache import Shape, any_length, once_per_structure
-from dualtd_jax.engine.kernels.tiles import Tiles, in_order
-from dualtd_jax.engine.threads import Report, paced, run_all
+from dualtd_jax.engine.monitor import CheckpointError, Monitor
+from dualtd_jax.engine.threads import paced
+from dualtd_jax.engine.tiling import Limit, Tile
 from dualtd_jax.problems import Problem
-from dualtd_jax.results.collector import Collector
+from dualtd_jax.sampling.bits import seed_words
 from dualtd_jax.sampling.budget import Budget
 from dualtd_jax.translator.code import INT32, INT64
 from dualtd_jax.translator.cuda import WARP, Source
 from dualtd_jax.xla import default_device
 
 _THREADS_PER_BLOCK = 2 * WARP
-_BYTES_AT_ONCE = 2**30  # JAX takes three quarters of the device's memory for itself
+_LIMIT = Limit(2**30, 1e12)  # JAX takes three quarters of the device's memory for itself
 _FIRST_STEPS = 256
-_TRIAL_SETTINGS, _TRIAL_SEEDS, _TRIAL_EPISODES, _TRIAL_STEPS = 8, 2, 12, 25
+_TRIAL_SETTINGS, _TRIAL_EPISODES, _TRIAL_STEPS = 8, 12, 25
+_TRIAL_KEYS = seed_words(np.arange(2))
 
 
 class Kernel:
@@ -45,44 +51,55 @@ def cuda_device() -> int | None:
     return device.local_hardware_id if "cuda" in device.client.platform_version.lower() else None
 
 
-def kernel_for(problem: Problem, batch: Batch, collector: Collector) -> Kernel | None:
-    if np.ndim(batch.start.weights) > 1:  # a matrix a step is too much for one thread
+def kernel_for(problem: Problem, batch: Batch, budget: Budget) -> Kernel | None:
+    """The batch's kernel, if there can be one and it agrees with `scan`."""
+    # A matrix a step is too much for one thread.
+    if cuda_device() is None or np.ndim(batch.start.weights) > 1:
         return None
-    tiles = _tiles(batch).shapes()
-    given = problem, collector.budget.limits, batch.start, tiles, any_length(collector.keys)
+    given = problem, budget.limits, batch.start, _bundles(batch).shapes(), any_length(_TRIAL_KEYS)
     results = (Shape((1,), dtype) for dtype in (INT64, batch.dtype, batch.dtype, INT64, INT32))
     with batch.precision():
-        return _kernel(gpu_thread.Arguments(*given, *results))
+        kernel = _kernel(gpu_thread.Arguments(*given, *results))
+    if kernel is not None and kernel.agrees is None:
+        kernel.agrees = _succeeds(_try_out, kernel, problem, batch, budget)
+    return kernel if kernel is not None and kernel.agrees else None
 
 
-def _tiles(batch: Batch) -> Tiles:
-    return Tiles.of(batch.task, in_order(len(batch.places), WARP))
+def cut(
+    kernel: Kernel, batch: Batch, whole: Tile, records: int, workers: int, steps: float
+) -> Iterator[Tile]:
+    run_bytes = kernel.code.slot_bytes // WARP + records * batch.dtype.itemsize
+    fitting = _LIMIT.runs(batch, run_bytes, steps)
+    return whole.split(fitting, fitting, workers)
 
 
-def run(problem: Problem, batch: Batch, collector: Collector, report: Report) -> bool:
-    """Fill in the batch's results if a kernel can. Otherwise it is left for `scan`."""
-    device, reported = cuda_device(), 0
-    kernel = None if device is None else kernel_for(problem, batch, collector)
-    if kernel is None or kernel.agrees is False:
-        return False
+def run(
+    kernel: Kernel,
+    problem: Problem,
+    batch: Batch,
+    settings: np.ndarray,
+    collector: Collector,
+    monitor: Monitor,
+) -> bool:
+    """Fill the collector with these settings of the batch, and return whether that worked."""
+    return _succeeds(_launch, kernel, problem, batch, settings, collector, monitor)
 
-    def counted(records: int) -> None:
-        nonlocal reported
-        reported += records
-        report(records)
 
+def _bundles(batch: Batch, settings: Any = None) -> Bundles:
+    settings = np.arange(len(batch.places)) if settings is None else settings
+    return Bundles.of(batch.task, settings[in_order(len(settings), WARP)])
+
+
+def _succeeds(function: Callable[..., None], *args: Any) -> bool:
     try:
         import cupy  # optional, and slow to import
 
-        with cupy.cuda.Device(device):
-            if kernel.agrees is None:
-                kernel.agrees = False
-                _try_out(cupy, kernel, problem, batch, collector)
-                kernel.agrees = True
-            _launch(cupy, kernel, problem, batch, collector, counted)
+        with cupy.cuda.Device(cuda_device()):
+            function(cupy, *args)
+    except (CancelledError, CheckpointError):
+        raise
     except Exception as error:  # from CuPy, NVRTC or the driver, which share no base class
         _say_once(f"{type(error).__name__}: {error}")
-        report(-reported)
         return False
     return True
 
@@ -97,58 +114,58 @@ def _say_once(reason: str) -> None:
 
 
 def _launch(
-    cupy: Any, kernel: Kernel, problem: Problem, batch: Batch, collector: Collector, report: Report
+    cupy: Any,
+    kernel: Kernel,
+    problem: Problem,
+    batch: Batch,
+    settings: np.ndarray,
+    collector: Collector,
+    monitor: Monitor,
 ) -> None:
     def upload(array: Any) -> Any:
         return cupy.asarray(np.asarray(array, order="C"))
 
-    code, budget, settings = kernel.code, collector.budget, len(batch.places)
+    code, budget, count = kernel.code, collector.budget, len(collector.errors)
     function = cupy.RawKernel(kernel.source, "entry", options=("--std=c++17",))
-    given = problem, budget.limits, batch.start, _tiles(batch), collector.keys
+    given = problem, budget.limits, batch.start, _bundles(batch, settings), collector.keys
     given, constants = jax.tree.map(upload, (given, code.constants))
-    run_bytes = code.slot_bytes // WARP + budget.records * batch.dtype.itemsize
-    runs, most = settings * len(collector.keys), max(_BYTES_AT_ONCE // run_bytes, 1)
+    results = [cupy.empty(count * size, batch.dtype) for size in (budget.records, 1)]
+    results += [cupy.empty(count, dtype) for dtype in (INT64, INT32)]
+    memory = {x.name: cupy.empty(math.ceil(count / WARP) * x.span, x.dtype) for x in code.slotted}
+    clock, results, memory = monitor.resumed(kernel.source, (np.int64(0), results, memory))
+    if clock:
+        results, memory = jax.tree.map(upload, (results, memory))
 
-    for first in range(0, runs, most):
-        count = min(most, runs - first)
-        results = [cupy.empty(count * size, batch.dtype) for size in (budget.records, 1)]
-        results += [cupy.empty(count, dtype) for dtype in (INT64, INT32)]
-        slots = math.ceil(count / WARP)
-        memory = constants | {x.name: cupy.empty(slots * x.span, x.dtype) for x in code.slotted}
-        clock = recorded = 0
-        for steps in paced(_FIRST_STEPS):
-            numbers = upload(np.array([first, count, settings, clock, clock + steps], INT64))
-            arguments = gpu_thread.Arguments._make([*given, numbers, *results])
-            pointers = code.in_order(kernel.parameters, arguments, memory)
-            function((math.ceil(count / _THREADS_PER_BLOCK),), (_THREADS_PER_BLOCK,), pointers)
-            total = int(cupy.asnumpy(arguments.records).sum(dtype=INT64))
-            report(total - recorded)
-            clock, recorded = clock + steps, total
-            if recorded == count * budget.records:
-                break
-        errors, initial_error, updates = map(cupy.asnumpy, results[:3])
-        seed, setting = np.divmod(np.arange(first, first + count), settings)
-        rows = collector.rows(batch.places)[setting] + seed
-        collector.errors[rows], collector.initial_error[rows] = (
-            errors.reshape(count, -1),
-            initial_error,
-        )
-        collector.updates[seed] = updates
+    recorded = 0
+    for steps in paced(_FIRST_STEPS):
+        numbers = upload(np.array([count, len(settings), clock, clock + steps], INT64))
+        arguments = gpu_thread.Arguments._make([*given, numbers, *results])
+        pointers = code.in_order(kernel.parameters, arguments, constants | memory)
+        function((math.ceil(count / _THREADS_PER_BLOCK),), (_THREADS_PER_BLOCK,), pointers)
+        total = int(cupy.asnumpy(arguments.records).sum(dtype=INT64))
+        monitor.report(total - recorded)
+        clock, recorded = clock + steps, total
+        if recorded == count * budget.records:
+            break
+        monitor.keep((clock, results, memory), cupy.asnumpy)
+    errors, initial_error, updates = map(cupy.asnumpy, results[:3])
+    seed, setting = np.divmod(np.arange(count), len(settings))
+    rows = collector.rows(setting) + seed
+    collector.errors[rows], collector.initial_error[rows] = errors.reshape(count, -1), initial_error
+    collector.updates[seed] = updates
 
 
-def _try_out(cupy: Any, kernel: Kernel, problem: Problem, batch: Batch, real: Collector) -> None:
+def _try_out(cupy: Any, kernel: Kernel, problem: Problem, batch: Batch, real: Budget) -> None:
     """Raise unless the kernel and `scan` agree on a few hundred steps."""
     settings = min(len(batch.places), _TRIAL_SETTINGS)
     batch = batch.part(np.linspace(0, len(batch.places) - 1, settings).astype(int))
     batch = batch._replace(task=_revealing(batch), places=np.arange(settings))
     budget = Budget(_TRIAL_EPISODES, None, _TRIAL_STEPS)
-    if real.budget.episodes is None:
+    if real.episodes is None:
         budget = Budget(None, budget.most_steps, _TRIAL_STEPS, _TRIAL_EPISODES)
-    ours, theirs = (
-        Collector(settings, real.keys[:_TRIAL_SEEDS], budget, batch.dtype) for _ in "ab"
-    )
-    _launch(cupy, kernel, problem, batch, ours, lambda _: None)
-    run_all(list(scan.jobs(problem, batch, theirs, 1)), 1)
+    ours, theirs = (Collector(settings, _TRIAL_KEYS, budget, batch.dtype) for _ in "ab")
+    _launch(cupy, kernel, problem, batch, batch.places, ours, Monitor())
+    scan.fill(problem, batch, theirs)
 
     rounding = 1e-4 * max(theirs.initial_error.max(), batch.task.reference.scale.max())
     found, expected = (np.c_[x.initial_error, x.errors] for x in (ours, theirs))

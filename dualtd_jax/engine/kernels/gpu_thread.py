@@ -19,9 +19,9 @@ class Arguments(NamedTuple):
     problem: Any
     limits: Any
     start: Any
-    tiles: Any
+    bundles: Any
     keys: Any
-    numbers: Any  # first run, count of runs, count of settings, first step, and step to stop at
+    numbers: Any  # count of runs, count of settings, first step, and step to stop at
     errors: Any  # flat. This and the rest are for each of those runs
     initial_error: Any
     updates: Any
@@ -30,10 +30,10 @@ class Arguments(NamedTuple):
 
 def write(code: Source, arguments: Arguments) -> None:
     thread = code.convert(code.thread, INT64)
-    first, count, settings, clock, stop = (code.load(arguments.numbers, (i,)) for i in range(5))
+    count, settings, clock, stop = (code.load(arguments.numbers, (i,)) for i in range(4))
     with code.when(thread < count):
-        seed, setting = (first + thread) // settings, (first + thread) % settings
-        task = arguments.tiles.task_at(setting // WARP, setting % WARP)
+        seed, setting = thread // settings, thread % settings
+        task = arguments.bundles.task_at(setting // WARP, setting % WARP)
         given, key = (arguments.problem, arguments.limits), arguments.keys.at(seed)
         start = Program.trace(walk.start, *given, key)
         position = jax.tree.map(lambda x: code.temporary(x.dtype, ()), start.results)

@@ -11,12 +11,14 @@ import numpy as np
 
 from dualtd_jax.engine import threads
 from dualtd_jax.engine.batches import Batch
+from dualtd_jax.engine.collector import Collector
 from dualtd_jax.engine.kernels import cpu
 from dualtd_jax.engine.kernels.cache import any_length, once_per_structure
 from dualtd_jax.engine.kernels.run import Run, Step
+from dualtd_jax.engine.monitor import Monitor
 from dualtd_jax.engine.task import Task
+from dualtd_jax.engine.tiling import Tile
 from dualtd_jax.problems import Problem
-from dualtd_jax.results.collector import Collector
 from dualtd_jax.sampling.budget import Budget
 from dualtd_jax.sampling.transition import Transition
 from dualtd_jax.translator import native
@@ -43,8 +45,15 @@ def simulate(budget: Budget, problem: Problem, task: Task, state: Any, keys: jax
 
     def run(results: Any, *args: Any) -> None:
         states, errors = jax.tree.map(lambda x: x.reshape(math.prod(runs), *x.shape[2:]), results)
-        plan, collector = _plan(budget, dtype, states, *args)
-        threads.run_all(list(plan.jobs()), plan.workers)
+        plan, workers = _plan(budget, dtype, states, *args)
+        collector = Collector(runs[0], args[-1], budget, dtype)
+
+        def job(tile: Tile, report: threads.Report) -> None:
+            rows, seeds = collector.rows(tile.places), range(tile.seeds[0], tile.seeds[-1] + 1)
+            plan.run(tile.places, rows, seeds, collector, Monitor(report), states)
+
+        tiles = plan.cut(Tile(*map(np.arange, runs)), workers)
+        threads.run_all((partial(job, tile) for tile in tiles), workers)
         errors[:] = collector.errors
 
     one_run = state, jax.ShapeDtypeStruct((budget.records,), dtype)
@@ -54,12 +63,12 @@ def simulate(budget: Budget, problem: Problem, task: Task, state: Any, keys: jax
 
 def _plan(
     budget: Budget, dtype: Any, states: Any, problem: Problem, task: Task, state: Any, keys: Any
-) -> tuple[Any, Collector]:
-    collector = Collector(task.settings, keys, budget, dtype)
+) -> tuple[Any, int]:
+    """The plan, or None, and how many workers it is for."""
     long = task.settings * len(keys) * budget.most_steps >= _FEWEST_STEPS_FOR_THREADS
-    plan = cpu.Plan(problem, collector, dtype, threads.cores() if long else 1)
-    taken = plan.add(Batch(task, state, np.arange(task.settings), dtype), states)
-    return plan if taken else None, collector
+    plan, workers = cpu.Plan(problem, budget, dtype, dtype), threads.cores() if long else 1
+    batch = Batch(task, state, np.arange(task.settings), dtype)
+    return plan if plan.add(batch, math.ceil(len(keys) / workers), states) else None, workers
 
 
 def learner_of_logs(

@@ -1,0 +1,45 @@
+"""The bytes of a file, as text or as arrays."""
+
+import unicodedata
+import zipfile
+import zlib
+from pathlib import Path
+
+import numpy as np
+
+MOST_TEXT_BYTES = 2**31
+MOST_ARRAY_BYTES = 2**34
+
+
+def read_text(path: Path) -> str:
+    """Unicode with a byte-order mark, UTF-8 or Windows-1252, with one spelling of each accent."""
+    from bs4 import UnicodeDammit  # slow to import
+
+    _require_size(path.stat().st_size, MOST_TEXT_BYTES)
+    encodings = ["utf-8", "windows-1252", "latin-1"]
+    text = UnicodeDammit(path.read_bytes(), user_encodings=encodings).unicode_markup or ""
+    if "\0" in text:
+        raise ValueError("it has NUL characters, so it is not plain text; save it as UTF-8 text")
+    return unicodedata.normalize("NFC", text).replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_arrays(path: Path) -> dict[str, np.ndarray]:
+    """The arrays of an .npz file by name, or the one of an .npy file."""
+    try:
+        with path.open("rb") as file:
+            if not zipfile.is_zipfile(file):
+                _require_size(path.stat().st_size, MOST_ARRAY_BYTES)
+                file.seek(0)
+                return {"array": np.lib.format.read_array(file, allow_pickle=False)}
+            members = zipfile.ZipFile(file).infolist()
+            _require_size(sum(member.file_size for member in members), MOST_ARRAY_BYTES)
+            return dict(np.lib.npyio.NpzFile(file, allow_pickle=False))
+    except (zipfile.BadZipFile, zlib.error, EOFError, MemoryError, ValueError) as error:
+        raise ValueError(
+            f"it cannot be read ({error}); write arrays of numbers or text with numpy.save or savez"
+        ) from None
+
+
+def _require_size(size: int, most: int) -> None:
+    if size > most:
+        raise ValueError(f"it holds {size:,} bytes, and the most is {most:,}")

@@ -1,0 +1,72 @@
+"""Small chains from the literature on temporal-difference learning."""
+
+import numpy as np
+
+from dualtd_jax import checks
+from dualtd_jax.problems.problem import Problem
+
+MOST_STATES = 10**7
+
+
+def random_walk(states: int = 5, left: float = 0.0, right: float = 1.0) -> Problem:
+    """Sutton and Barto's example 6.2: a fair walk from the middle of states 1 to `states`.
+
+    The two ends beyond them are terminal, and reaching one pays `left` or `right`. Their
+    19-state walk has `left=-1`.
+
+    >>> random_walk(19, left=-1)
+    Problem(states=21, actions=1)
+    """
+    last = checks.whole_number("states", states, most=MOST_STATES) + 1
+    left, right = checks.finite_number("left", left), checks.finite_number("right", right)
+    state = np.arange(1, last).repeat(2)
+    next_state = state + np.tile([-1, 1], last - 1)
+    reward = left * (next_state == 0) + right * (next_state == last)
+    every = np.arange(last + 1)
+    return Problem.from_outcomes(
+        state, 0, next_state, 0.5, reward, initial=every == last // 2, terminal=every % last == 0
+    )
+
+
+def boyan_chain(states: int = 13) -> Problem:
+    """Boyan's (2002) chain, which runs from its last state down to the terminal state 0.
+
+    A step goes down by one or two and pays −3, except that state 1 pays −2. At γ=1, v(i) = −2i.
+    """
+    states = checks.whole_number("states", states, least=2, most=MOST_STATES)
+    state = np.arange(1, states).repeat(2)
+    next_state = np.maximum(state - np.tile([1, 2], states - 1), 0)
+    reward, every = np.where(state == 1, -2, -3), np.arange(states)
+    return Problem.from_outcomes(
+        state, 0, next_state, 0.5, reward, initial=every == states - 1, terminal=every == 0
+    )
+
+
+def baird_star() -> Problem:
+    """Baird's counterexample, as in Sutton and Barto's figure 11.1. Nothing pays a reward.
+
+    "solid" leads to state 6 and "dashed" to any of the other six. The policy always takes the
+    first, and the behaviour takes it one time in seven.
+    """
+    transitions = np.broadcast_to([[1 / 6] * 6 + [0], [0] * 6 + [1]], (7, 2, 7))
+    problem = Problem.from_arrays(
+        transitions, np.zeros(7), policy=[[0, 1]] * 7, behavior=[[6 / 7, 1 / 7]] * 7
+    )
+    return problem.with_labels(actions=["dashed", "solid"])
+
+
+def collision() -> Problem:
+    """Ghiassian and Sutton's (2021) Collision task: eight states in a row, then a terminal one.
+
+    The policy drives forward, and is paid 1 on leaving the eighth. Episodes start in the first
+    four. In the last four, the behaviour turns away half the time, which ends the episode.
+    """
+    state, action = np.r_[0:8, 4:8], np.repeat([0, 1], [8, 4])
+    next_state = np.where(action, 8, state + 1)
+    return Problem.from_outcomes(
+        *(state, action, next_state, 1, (state == 7) & (action == 0), next_state == 8),
+        policy=np.zeros(9),
+        behavior=[[1, 0]] * 4 + [[0.5, 0.5]] * 5,
+        initial=[0.25] * 4 + [0] * 5,
+        action_labels=["forward", "turn away"],
+    )

@@ -1,0 +1,143 @@
+"""A list of outcomes as users give it, made into one whose terminal states absorb."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dualtd_jax import checks
+from dualtd_jax.problems.dense import read_terminal
+from dualtd_jax.problems.labels import Labels, label_of
+from dualtd_jax.problems.reachability import reachable
+
+MOST_PAIRS = 10**8  # of a state and an action, as a policy has a number for each
+
+
+class Outcomes(NamedTuple):
+    """Everything that can happen in one step, ordered by state. Each field is (outcomes,)."""
+
+    state: Any
+    action: Any
+    next_state: Any
+    probability: Any  # given the state and the action
+    reward: Any
+    terminated: Any
+
+    def where(self, chosen: np.ndarray) -> "Outcomes":
+        return Outcomes(*(column[chosen] for column in self))
+
+
+def read_outcomes(
+    columns: Sequence[Any],
+    terminal: Any = None,
+    initial: Any = None,
+    labels: Labels = Labels(),  # noqa: B008
+    actions: int = 1,
+) -> tuple[Outcomes, np.ndarray, bool]:
+    """The checked outcomes, the mask of terminal states, and whether a hidden one was added."""
+    outcomes = _arrays(columns)
+    states = max(outcomes.state.max(), outcomes.next_state.max(), np.size(terminal) - 1) + 1
+    states = _count("state", int(states), labels.states)
+    actions = _count("action", max(actions, int(outcomes.action.max()) + 1), labels.actions)
+    if states * actions > MOST_PAIRS:
+        raise ValueError(
+            f"{states:,} states and {actions:,} actions make over {MOST_PAIRS:,} pairs; "
+            "let the states share their actions' names"
+        )
+    starts = np.zeros(states, bool)
+    if np.shape(initial) == (states,):
+        starts = checks.real_array("initial", initial) > 0
+    terminal = _terminal(outcomes, read_terminal(terminal, states), starts)
+    outcomes = _normalized(outcomes.where(~terminal[outcomes.state]), actions, labels)
+
+    dead_ends = ~terminal & (np.bincount(outcomes.state, minlength=states) == 0)
+    for state in np.flatnonzero(dead_ends)[:1]:
+        raise ValueError(
+            f"state {label_of(labels.states, state)} has no outcomes; correct its name, list "
+            "them, or, if episodes end there, mark the outcomes that lead to it as terminated"
+        )
+    diverted = outcomes.terminated & ~terminal[outcomes.next_state]
+    if hidden := bool(diverted.any()):
+        outcomes.next_state[diverted], terminal = states, np.append(terminal, True)
+    return _absorbing(outcomes, terminal, actions), terminal, hidden
+
+
+def _arrays(columns: Sequence[Any]) -> Outcomes:
+    given = dict(zip(Outcomes._fields, columns, strict=False))
+    arrays = {name: checks.real_view(name, column) for name, column in given.items()}
+    shape = (max((array.size for array in arrays.values() if array.ndim), default=1),)
+    if not shape[0]:
+        raise ValueError("there are no outcomes; list at least one")
+    for name, array in arrays.items():
+        if array.ndim:
+            checks.require_shape(name, array, shape, "an entry per outcome")
+        arrays[name] = np.broadcast_to(array, shape)
+    for name in "state", "action", "next_state":
+        index = arrays[name]
+        whole = (index >= 0) & (index < np.int64(MOST_PAIRS)) & (index == np.floor(index))
+        checks.require(whole, name, index, f"pass whole numbers from 0, below {MOST_PAIRS:,}")
+        arrays[name] = index.astype(np.int32)
+    arrays["terminated"] = checks.mask("terminated", arrays["terminated"], shape, "")
+    reals = {name: arrays[name].astype(np.float64) for name in ("probability", "reward")}
+    return Outcomes(**arrays | reals)
+
+
+def _count(kind: str, used: int, labels: Any) -> int:
+    if labels is not None and len(labels) < used:
+        raise ValueError(f"{kind}_labels has {len(labels)} entries; pass {used}, one per {kind}")
+    return used if labels is None else len(labels)
+
+
+def _terminal(outcomes: Outcomes, marked: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """The marked states, and those that episodes only end in, whose own outcomes do not count."""
+    if not outcomes.terminated.any():
+        return marked
+    possible = outcomes.where((outcomes.probability > 0) & ~marked[outcomes.state])
+    state, _, next_state, _, reward, ends = possible
+
+    def among(chosen: np.ndarray) -> np.ndarray:
+        return np.bincount(chosen, minlength=len(marked)) > 0
+
+    def going_on_from(sources: np.ndarray) -> np.ndarray:
+        return reachable(sources & ~marked, state[~ends], next_state[~ends]) & ~marked
+
+    ended_in = among(next_state[ends])
+    ordinary = going_on_from(starts | ~ended_in)
+    # Only an ordinary state's outcome makes another terminal: a goal's row may lead to the start.
+    entered = among(next_state[ends & ordinary[state]])
+    idle = ended_in & ~among(state[(next_state != state) | (reward != 0)])
+    terminal = ~going_on_from(ordinary | ~(entered | idle))
+    return marked if terminal.all() else terminal
+
+
+def _normalized(outcomes: Outcomes, actions: int, labels: Labels) -> Outcomes:
+    """The possible outcomes, with the rounding removed from each state and action's sum."""
+
+    def refuse(wrong: np.ndarray, what: str, values: np.ndarray, cure: str) -> None:
+        for at in np.flatnonzero(wrong)[:1]:
+            raise ValueError(
+                f"in state {label_of(labels.states, outcomes.state[at])}, action "
+                f"{label_of(labels.actions, outcomes.action[at])} has {what} {values[at]:.8g}; "
+                + cure
+            )
+
+    probability, reward = outcomes.probability, outcomes.reward
+    refuse(~(probability >= 0), "the probability", probability, "give a number from 0 to 1")
+    refuse(~np.isfinite(reward) & (probability > 0), "the reward", reward, "give a finite number")
+    pair = outcomes.state * actions + outcomes.action
+    sums = np.bincount(pair, probability)[pair]
+    wrong = np.abs(sums - 1) > checks.ROW_SUM_TOLERANCE
+    refuse(wrong, "probabilities that sum to", sums, "make them sum to 1")
+    return outcomes._replace(probability=probability / sums).where(probability > 0)
+
+
+def _absorbing(outcomes: Outcomes, terminal: np.ndarray, actions: int) -> Outcomes:
+    """The outcomes in order, with a loop for each action of each terminal state."""
+    state, action = np.nonzero(np.broadcast_to(terminal[:, None], (len(terminal), actions)))
+    loops = np.broadcast_arrays(state, action, state, 1, 0, True)
+    columns = zip(outcomes, loops, strict=True)
+    outcomes = Outcomes(*(np.concatenate([old, new.astype(old.dtype)]) for old, new in columns))
+    outcomes = outcomes._replace(terminated=terminal[outcomes.next_state])
+    # Trajectories follow this order, so it must not depend on the order of the user's rows.
+    key = (outcomes.state * np.int64(actions) + outcomes.action) * len(terminal)
+    return outcomes.where(np.lexsort((outcomes.probability, outcomes.reward, key + outcomes[2])))

@@ -1,0 +1,53 @@
+"""Putting pieces of results together as one dataset."""
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from dualtd_jax.results.frame import Frame, Piece
+
+if TYPE_CHECKING:
+    import xarray
+
+
+class Assembly:
+    """A row for each place and seed. Threads may add pieces side by side."""
+
+    def __init__(
+        self, frame: Frame, write_errors: Callable[[Any, Any], None] | None = None
+    ) -> None:
+        """With `write_errors(rows, errors)`, the errors are left out of memory and the dataset."""
+        runs, self._frame = math.prod(frame.size), frame
+        self._errors: Any = None if write_errors else np.empty((runs, len(frame.times)), frame.dtype)
+        self._write_errors = write_errors or self._errors.__setitem__
+        self.per_run: dict[str, np.ndarray] = {
+            "initial_error": np.full(runs, np.nan, frame.dtype),
+            "diverged": np.zeros(runs, bool),
+            "ran": np.zeros(runs, bool),
+            "updates": np.zeros(runs, np.int64),
+            "precision": np.zeros(runs, np.int8),
+            "kernel": np.zeros(runs, bool),
+        }
+
+    def add(self, piece: Piece) -> None:
+        """Take those of the piece's runs that belong in the frame and are not there yet."""
+        (places, seeds), runs = self._frame.locate(piece.labels), piece.runs
+        rows = places[:, None] * len(self._frame.seeds) + seeds
+        new = (places >= 0)[:, None] & (seeds >= 0) & (runs.precision > 0)
+        new[new] = ~self.per_run["ran"][rows[new]]
+        chosen = ... if new.all() else new  # without a copy, if possible
+        self._write_errors(rows[chosen], runs.error[chosen])
+        values = runs._asdict() | {"diverged": np.isinf(runs.error[..., -1]), "ran": True}
+        for name, array in self.per_run.items():
+            array[rows[chosen]] = np.broadcast_to(values[name], rows.shape)[chosen]
+
+    def dataset(self) -> "xarray.Dataset":
+        results = self._frame.empty_dataset()
+        dims, shape = list(results.sizes), list(results.sizes.values())
+        variables = {name: (dims[:-1], x.reshape(shape[:-1])) for name, x in self.per_run.items()}
+        if self._errors is not None:
+            self._errors[~self.per_run["ran"]] = np.nan
+            variables = {"error": (dims, self._errors.reshape(shape))} | variables
+        return results.assign(variables)

@@ -1,0 +1,104 @@
+"""The subfolder in which one process keeps its finished tiles and its checkpoints."""
+
+import json
+import uuid
+import zipfile
+from collections.abc import Iterator, Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dualtd_jax import __version__
+from dualtd_jax.engine.identity import digest
+from dualtd_jax.results import storage
+from dualtd_jax.results.frame import SETTINGS, Frame, Labels, Piece, Runs
+from dualtd_jax.xla import default_device
+
+REQUEST, PIECES, CHECKPOINTS = "request.nc", "piece-*.npz", "checkpoint-*.npz"
+LIBRARIES = "dualtd_jax", "jax", "jaxlib", "llvmlite", "numpy", "optax", "scipy", "xarray"
+PROVENANCE = "device", *LIBRARIES
+DAMAGE = zipfile.BadZipFile, EOFError, KeyError, ValueError
+
+
+class Share:
+    """`done` is the mask of the frame's runs that the whole folder has."""
+
+    def __init__(self, path: Path, frame: Frame, done: np.ndarray) -> None:
+        self._path, self.done = path, done
+        self._frame_key = digest(
+            json.dumps([x.tolist() for x in frame.settings.values()]), frame.seeds
+        )
+        versions = {name: version(name) for name in LIBRARIES[1:]}
+        own = {"device": default_device().device_kind, "dualtd_jax": __version__}
+        self._provenance = json.dumps(own | versions)
+
+    def add(self, piece: Piece) -> None:
+        path = self._path / PIECES.replace("*", uuid.uuid4().hex)
+        _save(path, **piece.labels, **piece.runs._asdict(), provenance=self._provenance)
+
+    def checkpoint(self, places: np.ndarray, seeds: np.ndarray) -> "Checkpoint":
+        name = CHECKPOINTS.replace("*", digest(self._frame_key, places, seeds))
+        return Checkpoint(self._path / name, places, seeds)
+
+    def begun(self, pending: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+        """The places and seeds of each checkpoint that can be used. The others are removed."""
+        tiles, free = [], pending.copy()
+        for path in self._path.glob(CHECKPOINTS):
+            tile = _load(path, ["places", "seeds"])
+            if tile and path == self.checkpoint(*tile).path and free[np.ix_(*tile)].all():
+                free[np.ix_(*tile)] = False
+                tiles.append((tile[0], tile[1]))
+            else:
+                path.unlink()
+        return tiles
+
+
+class Checkpoint:
+    """The state of a running tile, under a key that names the program that it belongs to."""
+
+    def __init__(self, path: Path, places: np.ndarray, seeds: np.ndarray) -> None:
+        self.path, self._tile = path, {"places": places, "seeds": seeds}
+
+    def load(self, key: str) -> list[np.ndarray] | None:
+        head = _load(self.path, ["key", "count"]) if self.path.exists() else None
+        if not head or head[0] != key:
+            return None
+        return _load(self.path, [f"arr_{number}" for number in range(head[1])])
+
+    def save(self, key: str, arrays: list[np.ndarray]) -> None:
+        _save(self.path, *arrays, key=key, count=len(arrays), **self._tile)
+
+    def remove(self) -> None:
+        self.path.unlink(missing_ok=True)
+
+
+def heads(paths: Sequence[Path]) -> Iterator[tuple[Path, Labels, dict[str, str]]]:
+    """Each piece's labels and provenance. A damaged one is removed, to be computed again."""
+    axes = [*SETTINGS, "seed"]
+    for path in paths:
+        if found := _load(path, [*axes, "provenance"]):
+            yield path, dict(zip(axes, found, strict=False)), json.loads(str(found[-1]))
+        else:
+            path.unlink()
+
+
+def read_runs(path: Path) -> Runs:
+    if fields := _load(path, Runs._fields):
+        return Runs(*fields)
+    path.unlink()
+    raise ValueError(f"{path} was damaged and has been removed; run the sweep again to replace it")
+
+
+def _save(path: Path, *arrays: Any, **named: Any) -> None:
+    with storage.replacing(path) as draft, draft.open("wb") as file:
+        np.savez(file, *arrays, **named)
+
+
+def _load(path: Path, names: Sequence[str]) -> list[np.ndarray] | None:
+    try:
+        with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
+            return [archive[name] for name in names]
+    except DAMAGE:
+        return None
