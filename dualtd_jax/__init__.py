@@ -1,11 +1,16 @@
 """Primal and dual temporal-difference learning in JAX."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from dualtd_jax import bases, exact, features, problems
 from dualtd_jax.bases import dual_features
 from dualtd_jax.engine.execution import merge
 from dualtd_jax.engine.learn import learn
 from dualtd_jax.engine.simulate import Run, simulate
 from dualtd_jax.engine.sweep import sweep
+from dualtd_jax.engine.sweep_log import sweep_log
+from dualtd_jax.files.logs import load_log, load_state, save_state
 from dualtd_jax.files.problems import load_features, load_policy, load_problem
 from dualtd_jax.hyper import Hyper
 from dualtd_jax.learners.contract import Learner
@@ -17,8 +22,14 @@ from dualtd_jax.learners.tables import dual_tabular_td, tabular_td
 from dualtd_jax.learners.vectors import dot
 from dualtd_jax.problems import Problem
 from dualtd_jax.results.statistics import mean_interval
+from dualtd_jax.sampling.log import Log
 from dualtd_jax.sampling.stream import sample
 from dualtd_jax.sampling.transition import Transition
+
+if TYPE_CHECKING:
+    from dualtd_jax import plots
+    from dualtd_jax.reporting.comparison import compare
+    from dualtd_jax.reporting.report import report
 
 __version__ = "0.1.0"
 
@@ -28,12 +39,14 @@ __all__ = [
     "Increment",
     "Learner",
     "LearnerState",
+    "Log",
     "Problem",
     "Rule",
     "Run",
     "Sample",
     "Transition",
     "bases",
+    "compare",
     "dot",
     "dual_features",
     "dual_tabular_td",
@@ -42,16 +55,31 @@ __all__ = [
     "features",
     "learn",
     "load_features",
+    "load_log",
     "load_policy",
     "load_problem",
+    "load_state",
     "mean_interval",
     "merge",
+    "plots",
     "problems",
     "project_hyperplane",
     "project_simplex",
+    "report",
     "sample",
+    "save_state",
     "simulate",
     "sweep",
+    "sweep_log",
     "tabular_td",
     "td",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """The parts that load matplotlib or xarray, which are slow to import."""
+    if name == "plots":
+        return import_module("dualtd_jax.plots")
+    if module := {"compare": "comparison", "report": "report"}.get(name):
+        return getattr(import_module(f"dualtd_jax.reporting.{module}"), name)
+    raise AttributeError(f"module 'dualtd_jax' has no attribute {name!r}")

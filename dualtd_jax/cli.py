@@ -1,12 +1,21 @@
 """The `dualtd` command."""
 
 import json
+import re
 import sys
 from pathlib import Path
 
 import click
+import jax
+import numpy as np
 
-from dualtd_jax import __version__, bench, checks
+from dualtd_jax import __version__, bench, checks, exact, experiments
+from dualtd_jax.engine import execution
+from dualtd_jax.files.problems import with_files
+from dualtd_jax.reporting import text
+
+_FILE = click.Path(dir_okay=False, path_type=Path)
+_FOLDER = click.Path(file_okay=False, path_type=Path)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
@@ -19,7 +28,7 @@ def dualtd() -> None:
 @click.option(
     "--out",
     required=True,
-    type=click.Path(file_okay=False, path_type=Path),
+    type=_FOLDER,
     help="The folder for figure1.png and its data, figure1.nc.",
 )
 @click.option("--seeds", default=30, help="Runs of each learner.")
@@ -42,6 +51,103 @@ def paper(out: Path, seeds: int, episodes: int) -> None:
     click.echo(f"Wrote {out / 'figure1.png'} and {out / 'figure1.nc'}")
 
 
+@dualtd.command()
+@click.argument("problem")
+@click.option("--gamma", required=True, type=float, help="The discount.")
+@click.option("--policy", type=_FILE, help="A CSV or .npy file.  [default: the problem's own]")
+def solve(problem: str, gamma: float, policy: Path | None) -> None:
+    """Print a problem's exact values as CSV.
+
+    PROBLEM is a CSV, .npz or experiment file, the name of a built-in problem, or the id of one of
+    Gymnasium's toy-text environments.
+    """
+    model = with_files(experiments.named_problem(problem), policy)
+    with jax.enable_x64(True):
+        values = np.asarray(exact.values(model, gamma)) + 0.0
+    rows = zip(model.state_labels, map("{:.15g}".format, values), strict=False)
+    click.echo(text.as_csv(["state", "value"], rows).encode(), nl=False)
+
+
+@dualtd.command()
+@click.argument("experiment", type=_FILE)
+@click.option("--out", required=True, type=_FOLDER, help="The folder for results.nc.")
+@click.option(
+    "--shard",
+    metavar="I/N",
+    help="Run one of N shares, counted from 0 or from 1. Then join them with `dualtd merge`.",
+)
+@click.option(
+    "--distributed",
+    is_flag=True,
+    help="Share the sweep through jax.distributed, which finds its peers under Slurm or MPI.",
+)
+@click.option(
+    "--coordinator",
+    metavar="HOST:PORT",
+    help="Elsewhere, the address of process 0. --shard then gives this process's number.",
+)
+@click.option("--dry-run", is_flag=True, help="Check the experiment, print its size and stop.")
+def sweep(
+    experiment: Path,
+    out: Path,
+    shard: str | None,
+    distributed: bool,
+    coordinator: str | None,
+    dry_run: bool,
+) -> None:
+    """Run a TOML experiment. Run it again to resume, or after adding seeds or grid values."""
+    if shard is not None and not re.fullmatch(r"[0-9]{1,9}/[0-9]{1,9}", shard):
+        raise ValueError(f"--shard is {shard!r}; pass a number and a count, such as 3/8")
+    share = None if shard is None else execution.read_shard([*map(int, shard.split("/"))])
+    description = experiments.load(experiment)
+    if (distributed or coordinator) and not dry_run:
+        _join_processes(coordinator, share)
+        share = None
+    work = description.work()
+    if dry_run:
+        click.echo(execution.estimate(work, share))
+        return
+    try:
+        execution.store(work, out, share, True, click.echo, description.record(out))
+    except OSError as error:
+        kept = "finished runs are kept, so cure that and run the same command again"
+        raise OSError(f"{out} cannot be written ({error.strerror or error}); {kept}") from None
+    if share is None:
+        click.echo(f"The results are in {out / 'results.nc'}")
+    else:
+        click.echo(f"Shard {shard} is done. When all are, run dualtd merge on {out}")
+
+
+@dualtd.command()
+@click.argument("folder", type=_FOLDER)
+def merge(folder: Path) -> None:
+    """Join the finished shards in FOLDER into results.nc."""
+    click.echo(f"The results are in {execution.merge(folder)}")
+
+
+@dualtd.command()
+@click.argument("folder", type=click.Path(path_type=Path))
+@click.option("--out", type=_FOLDER, help="Where to write.  [default: FOLDER/report]")
+@click.option(
+    "--metric",
+    default="mean",
+    type=click.Choice(["mean", "final"]),
+    help="A run's score: its mean error over time, or its last.",
+)
+@click.option(
+    "--gamma",
+    type=float,
+    multiple=True,
+    help="Draw this discount. May be repeated.  [default: up to four]",
+)
+def report(folder: Path, out: Path | None, metric: str, gamma: tuple[float, ...]) -> None:
+    """Write figures, tables and a page from the results in FOLDER."""
+    from dualtd_jax.reporting.report import report as write
+
+    page = write(folder, out, metric=metric, gamma=gamma or None, say=click.echo)
+    click.echo(f"The report is {page}")
+
+
 @dualtd.command(name="bench")
 @click.option("--seconds", default=1.0, help="About how long each row is timed, after compiling.")
 @click.option(
@@ -61,6 +167,19 @@ def benchmark(seconds: float, only: tuple[str, ...], as_json: bool) -> None:
     else:
         for line in bench.table(setup, rows):
             click.echo(line)
+
+
+def _join_processes(coordinator: str | None, share: tuple[int, int] | None) -> None:
+    if (coordinator is None) != (share is None):
+        raise ValueError("pass --coordinator with --shard, or --distributed with neither")
+    index, count = share or (None, None)
+    jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
+    try:
+        jax.distributed.initialize(coordinator, count, index)
+    except ValueError as error:
+        raise ValueError(
+            f"--distributed found no cluster ({error}); pass --coordinator and --shard"
+        ) from None
 
 
 def main(arguments: list[str] | None = None) -> int:

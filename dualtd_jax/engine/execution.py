@@ -65,8 +65,9 @@ def store(
     """Compute what the folder lacks of one shard, or of everything and then write `results.nc`."""
     from dualtd_jax.results.folder import Folder  # slow to import
 
-    count = jax.process_count() if shard is None else _read_shard(shard)[1]
-    first = jax.process_index() if shard is None else _read_shard(shard)[0]
+    first, count = (
+        (jax.process_index(), jax.process_count()) if shard is None else read_shard(shard)
+    )
     folder, frame = Folder(out), work.frame()
     attrs = {**work.attrs, "experiment": json.dumps(work.description()), **(attrs or {})}
     problem = work.problem()
@@ -84,7 +85,7 @@ def store(
             pending = own & ~share.done
             if index == first:
                 needed = folder.room_needed(frame, pending, merging=shard is None)
-                say(summary(work, frame, own, pending, needed))
+                say(_summary(work, frame, own, pending, needed))
                 folder.require_room(needed)
             if pending.any():
                 _compute(work, frame, pending, share.add, share, progress)
@@ -93,8 +94,15 @@ def store(
     return folder
 
 
-def summary(work: Work, frame: Frame, own: np.ndarray, pending: np.ndarray, disk: int) -> str:
-    """The size of the job, before any of it is done."""
+def estimate(work: Work, shard: tuple[int, int] | None) -> str:
+    """What `store` would say of an empty folder."""
+    frame, (index, count) = work.frame(), shard or (0, 1)
+    own = frame.shares(count) == index
+    disk = frame.run_bytes * (own.sum() + own.size * (shard is None))
+    return _summary(work, frame, own, own, disk)
+
+
+def _summary(work: Work, frame: Frame, own: np.ndarray, pending: np.ndarray, disk: int) -> str:
     inputs, state = work.held_bytes()
     errors = min(
         pending.sum() * frame.run_bytes, work.workers * (cpu.LIMIT.bytes if on_cpu() else 2**30)
@@ -108,7 +116,7 @@ def summary(work: Work, frame: Frame, own: np.ndarray, pending: np.ndarray, disk
     )
 
 
-def _read_shard(shard: Any) -> tuple[int, int]:
+def read_shard(shard: Any) -> tuple[int, int]:
     """Shares may be counted from 0 or from 1, as job arrays are: the nth of n is the 0th."""
     checks.require_shape("shard", shard, (2,), "such as (0, 8) for the first of eight")
     count = checks.whole_number("the number of shards", shard[1], most=MOST_SHARDS)

@@ -15,6 +15,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from dualtd_jax.engine.grid import Entry
 from dualtd_jax.engine.task import Task
 from dualtd_jax.hyper import Hyper, TracelessHyper
 from dualtd_jax.learners.contract import Learner
@@ -42,11 +43,11 @@ def of_function(function: Callable[..., Any], *args: Any) -> str:
     return digest(jax.make_jaxpr(lambda *args: function(*args))(*args))
 
 
-def of_learner(name: str, learner: Learner, step: Transition, default: bool) -> dict[str, str]:
-    """Hashes under the names that a message would use. `default` is for the default step size."""
-    key = f"learner {name!r}"
+def of_learner(name: str, entry: Entry, step: Transition) -> dict[str, str]:
+    """Hashes under the names that a message would use. `step` is any that the learner takes."""
+    key, learner, default = f"learner {name!r}", entry.learner, np.isnan(entry.axes["step_size"][0])
     if _is_built_in(learner):
-        own = {field.name: getattr(learner, field.name) for field in dataclasses.fields(learner)}  # type: ignore[arg-type]
+        own = {field.name: getattr(learner, field.name) for field in dataclasses.fields(learner)}
         if own["schedule"] is not None:
             own["schedule"] = of_function(own["schedule"], np.int32(0))
         return {key: digest(type(learner).__name__, own)}

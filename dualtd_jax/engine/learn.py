@@ -13,9 +13,10 @@ from dualtd_jax import checks
 from dualtd_jax.engine.dispatch import closes_over_tracers, with_derivative_of
 from dualtd_jax.engine.kernels import traced
 from dualtd_jax.engine.task import Task
+from dualtd_jax.engine.td_errors import Noted, Noting
 from dualtd_jax.hyper import Hyper, one_setting
 from dualtd_jax.learners.adapter import as_learner
-from dualtd_jax.learners.vectors import row
+from dualtd_jax.sampling.log import Log
 from dualtd_jax.sampling.transition import Transition
 from dualtd_jax.sampling.validation import checked_log
 from dualtd_jax.xla import on_cpu
@@ -24,11 +25,21 @@ _FEWEST_STEPS_FOR_A_KERNEL = 1024  # calling one costs about as much as scanning
 _STEPS_AT_ONCE = 2**20  # JAX copies what it is given, and a part stays in cache
 
 
-def learn(learner: Any, steps: Transition, hyper: Hyper, state: Any = None) -> Any:
+def learn(
+    learner: Any,
+    steps: Transition | Log,
+    hyper: Hyper,
+    state: Any = None,
+    *,
+    td_errors: bool = False,
+) -> Any:
     """The learner's state after `steps`, from `sample` or from a log.
 
     Each field of `steps` has an entry per step, or is one number for all. The result is not
     finalized, so learning in parts gives the same state as learning all at once.
+
+    With `td_errors`, the result is the state and each step's r + γv(s′) − v(s), from just before
+    its update and on the scale of v. An invalid step's is 0.
 
     >>> import dualtd_jax as dtd
     >>> log = Transition(state=[0, 1], reward=[1, 2], next_state=[1, 0], terminated=[0, 1])
@@ -37,19 +48,28 @@ def learn(learner: Any, steps: Transition, hyper: Hyper, state: Any = None) -> A
     """
     learner, hyper = as_learner(learner), one_setting(hyper)
     learner.check(hyper)
-    steps, count = checked_log(steps, learner.state_count())
+    steps, count = checked_log(
+        steps.steps if isinstance(steps, Log) else steps, learner.state_count()
+    )
     if state is None:
         example = jax.tree.map(lambda x: np.zeros(x.shape[1:], x.dtype), steps.state)
         state = learner.init_for(example)
     if not count:
-        return learner.checked_state(state)
+        state = learner.checked_state(state)
+        return (state, jnp.zeros(0)) if td_errors else state
     keep_trace = hyper.traceless and not checks.is_traced((state, steps))
-    task = Task(learner, hyper)
+    task, errors = Task(Noting(learner) if td_errors else learner, hyper), []
     for part in [steps] if checks.is_traced((task, state, steps)) else _parts(steps, count):
         part = jax.tree.map(jnp.asarray, part)
+        if td_errors:
+            noted = Noted(state, jnp.zeros(len(part.reward)))
+            state, found = _learn(task, noted, Noting.timed(part), keep_trace)
+            errors.append(found)
+        else:
+            state = _learn(task, state, part, keep_trace)
         # JAX may read NumPy's arrays in place, and the caller may go on to overwrite them.
-        state = jax.block_until_ready(_learn(task, state, part, keep_trace))
-    return state
+        jax.block_until_ready(state)
+    return (state, jnp.concatenate(errors)) if td_errors else state
 
 
 def _parts(steps: Transition, count: int) -> Iterator[Transition]:
@@ -68,24 +88,20 @@ def _learn(task: Task, state: Any, steps: Transition, keep_trace: bool) -> Any:
     if steps.valid.ndim:
         last = jnp.where(steps.valid, jnp.arange(count, dtype=jnp.int32), 0).max()
     state = _fold(task, state, steps, last)
-    return task._replace(hyper=task.hyper.with_traces()).update(state, _step_at(steps, last))
+    return task._replace(hyper=task.hyper.with_traces()).update(state, steps.at(last))
 
 
 def _fold(task: Task, state: Any, steps: Transition, stop: jax.Array) -> Any:
     """The state after the steps before `stop`."""
     suits = on_cpu() and len(steps.reward) >= _FEWEST_STEPS_FOR_A_KERNEL
-    suits = suits and not closes_over_tracers(task, state, _step_at(steps, 0))
-    kernel = suits and traced.learner_of_logs(_step_at, task, state, steps, stop)
-    return (with_derivative_of(_by_scan, kernel) if kernel else _by_scan)(task, state, steps, stop)
+    suits = suits and not closes_over_tracers(task, state, steps.at(0))
+    kernel = suits and traced.learner_of_logs(task, state, steps, stop)
+    return (with_derivative_of(by_scan, kernel) if kernel else by_scan)(task, state, steps, stop)
 
 
-def _step_at(steps: Transition, time: Any) -> Transition:
-    return jax.tree.map(lambda field: row(field, time) if field.ndim else field, steps)
-
-
-def _by_scan(task: Task, state: Any, steps: Transition, stop: jax.Array) -> Any:
+def by_scan(task: Task, state: Any, steps: Transition, stop: jax.Array) -> Any:
     def step(state: Any, time: jax.Array) -> tuple[Any, None]:
-        taken = _step_at(steps, time)
+        taken = steps.at(time)
         return task.update(state, taken._replace(valid=taken.valid & (time < stop))), None
 
     return lax.scan(step, state, jnp.arange(len(steps.reward), dtype=jnp.int32))[0]

@@ -170,8 +170,7 @@ class Simulations(Work):
         if drawn == callable(self._problem):
             hashes["the problem"] = identity.of_problem(problem)
         for name in names:
-            default = bool(np.isnan(grid.entries[name].axes["step_size"][0]))
-            hashes |= identity.of_learner(name, grid.entries[name].learner, _ANY_STEP, default)
+            hashes |= identity.of_learner(name, grid.entries[name], _ANY_STEP)
         return hashes
 
 

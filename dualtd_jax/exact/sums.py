@@ -4,7 +4,7 @@ import numpy as np
 
 from dualtd_jax import checks
 from dualtd_jax.exact import linear
-from dualtd_jax.exact.moves import continuing
+from dualtd_jax.exact.moves import continuing, is_dense
 from dualtd_jax.problems.problem import Problem
 
 LONGEST_HORIZON = 1e13  # beyond it, rounding the probabilities to float64 changes the values
@@ -23,7 +23,7 @@ def discounted_sums(
             continue
         moves, gamma = continuing(problem, stopped), gammas[chosen]
         if transposed:
-            moves = moves.T.tocsr()
+            moves = moves.T if is_dense(problem) else moves.T.tocsr()
         if transposed or gamma.max() < 1 - 1 / LONGEST_HORIZON:
             sums[..., chosen] = linear.solve(moves, gamma, rewards)
         else:  # a small residual means a small error only if the horizon is within bounds

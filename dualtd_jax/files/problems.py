@@ -65,7 +65,7 @@ def load_policy(path: str | PathLike[str], problem: Problem) -> np.ndarray:
     require_problem(problem)
     with checks.naming(path := Path(path)):
         if _holds_arrays(path):
-            return problem.with_policy(_one_array(path), _one_array(path)).policy
+            return problem.with_policy(one_array(path), one_array(path)).policy
         sheet, actions = Sheet(path, ["state"], ["action", "probability"]), problem.action_labels
         state, policy = _known(sheet, "state", problem.state_labels), np.zeros(problem.policy.shape)
         if "action" in sheet:
@@ -100,7 +100,7 @@ def load_features(path: str | PathLike[str], problem: Any) -> np.ndarray:
         require_problem(problem)
     with checks.naming(path := Path(path)):
         if _holds_arrays(path):
-            features = checks.finite_array("features", _one_array(path))
+            features = checks.finite_array("features", one_array(path))
             if features.shape[:1] == (len(problem.state_labels),) and features.ndim == 2:
                 features = np.pad(features, ((0, problem.states - len(features)), (0, 0)))
             shape = problem.states, features.shape[-1] if features.ndim > 1 else 1
@@ -168,7 +168,7 @@ def _initial(initial: Any, labels: np.ndarray) -> Any:
         return initial
     with checks.naming(path := Path(initial)):
         if _holds_arrays(path):
-            return _one_array(path)
+            return one_array(path)
         sheet = Sheet(path, ["state", "probability"])
         (probability,) = _probabilities(sheet, ["probability"])
         return np.bincount(_known(sheet, "state", labels), probability, len(labels))
@@ -192,7 +192,7 @@ def _require_probabilities(sheet: Sheet, column: Any, numbers: np.ndarray) -> No
     sheet.require(within, column, "write a probability from 0 to 1")
 
 
-def _one_array(path: Path) -> np.ndarray:
+def one_array(path: Path) -> np.ndarray:
     arrays = read_arrays(path)
     if len(arrays) != 1:
         raise ValueError(f"it holds {len(arrays)} arrays; save the one array with numpy.save")

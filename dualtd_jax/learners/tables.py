@@ -15,6 +15,7 @@ from dualtd_jax.learners.rules import Rule
 from dualtd_jax.learners.step_sizes import VisitStep
 from dualtd_jax.learners.vectors import Sparse, largest_size, row, when, with_row
 from dualtd_jax.problems import Problem
+from dualtd_jax.sampling.log import Log
 from dualtd_jax.sampling.transition import Transition
 from dualtd_jax.sampling.validation import checked_entry
 from dualtd_jax.xla import materialize
@@ -23,7 +24,7 @@ MOST_DUAL_STATES = 30_000  # M then takes 3.6 GB in float32
 
 
 def tabular_td(
-    problem: Problem | int,
+    problem: Problem | Log | int,
     *,
     schedule: Schedule | None = None,
     rule: Rule | None = None,
@@ -32,7 +33,7 @@ def tabular_td(
     """Learn v, a value per state (equation 1, with traces when λ > 0).
 
     Args:
-      problem: a problem, or its number of states.
+      problem: a problem, a log, or a number of states.
       schedule: an optax schedule, which multiplies the step size. It counts updates from 0.
       rule: the update rule. Default: TD(λ).
       weights: where to start, (S,). Default: 0.
@@ -46,7 +47,7 @@ def tabular_td(
 
 
 def dual_tabular_td(
-    problem: Problem | int,
+    problem: Problem | Log | int,
     *,
     schedule: Schedule | None = None,
     rule: Rule | None = None,
@@ -54,7 +55,7 @@ def dual_tabular_td(
 ) -> "OccupancyTable":
     """Learn M, a distribution of discounted visits per state (equation 3).
 
-    Its values are MΠr/(1−γ). A problem supplies Πr; given only a number of states, the learner
+    Its values are MΠr/(1−γ). A problem supplies Πr; given a log or a number, the learner
     averages the rewards that it sees. M starts uniform, with terminal states absorbing. The
     other arguments are those of `tabular_td`.
 
@@ -75,9 +76,11 @@ def dual_tabular_td(
     return OccupancyTable(*options, states, None, None)
 
 
-def _state_count(problem: Problem | int) -> int:
+def _state_count(problem: Problem | Log | int) -> int:
     if isinstance(problem, Problem):
         return problem.states
+    if isinstance(problem, Log):
+        return problem.states or len(problem.state_labels)  # which says why there are none
     return checks.whole_number("the number of states", problem)
 
 

@@ -1,7 +1,9 @@
 """Putting pieces of results together as one dataset."""
 
 import math
+import operator
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -20,8 +22,10 @@ class Assembly:
     ) -> None:
         """With `write_errors(rows, errors)`, the errors are left out of memory and the dataset."""
         runs, self._frame = math.prod(frame.size), frame
-        self._errors: Any = None if write_errors else np.empty((runs, len(frame.times)), frame.dtype)
-        self._write_errors = write_errors or self._errors.__setitem__
+        self._errors: Any = (
+            None if write_errors else np.empty((runs, len(frame.times)), frame.dtype)
+        )
+        self._write_errors = write_errors or partial(operator.setitem, self._errors)
         self.per_run: dict[str, np.ndarray] = {
             "initial_error": np.full(runs, np.nan, frame.dtype),
             "diverged": np.zeros(runs, bool),

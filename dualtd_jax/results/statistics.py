@@ -11,7 +11,8 @@ if TYPE_CHECKING:
 def mean_interval(errors: "xarray.DataArray", confidence: float = 0.95) -> "xarray.Dataset":
     """The `mean` over seeds, and the `low` and `high` ends of its Student's t interval.
 
-    If any seed has diverged all three are +inf. With one seed the ends are NaN.
+    If any seed has diverged all three are +inf. With one seed the ends are NaN. Seeds that were
+    not run are left out.
     """
     from scipy.special import stdtrit  # slow to import
 
@@ -19,8 +20,12 @@ def mean_interval(errors: "xarray.DataArray", confidence: float = 0.95) -> "xarr
         raise ValueError('errors is not one variable over seeds; pass results["error"]')
     if not 0 < confidence < 1:
         raise ValueError(f"confidence is {confidence}; pass a number between 0 and 1, such as 0.95")
-    errors, seeds = errors.astype(np.float64), errors.sizes["seed"]
-    mean = errors.mean("seed", skipna=False)
-    spread = errors.where(np.isfinite(mean), 0).std("seed", ddof=min(seeds - 1, 1))
-    half_width = stdtrit(seeds - 1, (1 + confidence) / 2) * spread / np.sqrt(seeds)
+    errors, seeds = errors.astype(np.float64), errors.count("seed")
+    mean = errors.sum("seed") / seeds.where(seeds > 0)
+    squares = ((errors.where(np.isfinite(mean), 0) - mean.where(np.isfinite(mean), 0)) ** 2).sum(
+        "seed"
+    )
+    freedom = (seeds - 1).where(seeds > 1)
+    quantiles = stdtrit(np.arange(-1, errors.sizes["seed"]), (1 + confidence) / 2)  # by count
+    half_width = quantiles[seeds.values] * np.sqrt(squares / freedom / seeds)
     return mean.to_dataset(name="mean").assign(low=mean - half_width, high=mean + half_width)

@@ -4,21 +4,25 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import xarray
+if TYPE_CHECKING:
+    import xarray
 
 FORMAT_VERSION = 1
 
 
-def save(results: xarray.Dataset, path: Path) -> None:
+def save(results: "xarray.Dataset", path: Path) -> None:
     """Store results as netCDF, which `xarray.open_dataset` reads."""
     content = results.assign_attrs(format_version=FORMAT_VERSION).to_netcdf(engine="h5netcdf")
     with replacing(path) as draft:
         draft.write_bytes(content)
 
 
-def opened(path: Path) -> xarray.Dataset:
+def opened(path: Path) -> "xarray.Dataset":
     """A stored dataset, whose arrays are read when they are used."""
+    import xarray  # slow to import
+
     try:
         results = xarray.open_dataset(path, engine="h5netcdf", cache=False)
     except (FileNotFoundError, PermissionError):

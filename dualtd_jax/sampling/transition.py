@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from dualtd_jax.learners.vectors import row
+
 
 class Transition(NamedTuple):
     """One step, or many along a leading axis.
@@ -31,6 +33,10 @@ class Transition(NamedTuple):
     next_action: Any = None
     ratio: Any = 1.0
     valid: Any = True
+
+    def at(self, time: Any) -> "Transition":
+        """One of many steps, at an index that is known to be in range."""
+        return jax.tree.map(lambda field: row(field, time) if field.ndim else field, self)
 
     def broadcast(self) -> "Transition":
         """Many steps with an entry per step in every field, as `lax.scan` and `vmap` need."""

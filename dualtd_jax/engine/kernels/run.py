@@ -22,6 +22,11 @@ class Step(NamedTuple):
     due: Any = False
 
 
+def logged_step(steps: Transition, time: jax.Array) -> Step:
+    step = steps.at(time)
+    return Step(step, step.terminated | step.truncated | ~step.valid)
+
+
 class Tally(NamedTuple):
     """What a run keeps in order to record its errors."""
 

@@ -14,7 +14,7 @@ from dualtd_jax.engine.batches import Batch
 from dualtd_jax.engine.collector import Collector
 from dualtd_jax.engine.kernels import cpu
 from dualtd_jax.engine.kernels.cache import any_length, once_per_structure
-from dualtd_jax.engine.kernels.run import Run, Step
+from dualtd_jax.engine.kernels.run import Run, logged_step
 from dualtd_jax.engine.monitor import Monitor
 from dualtd_jax.engine.task import Task
 from dualtd_jax.engine.tiling import Tile
@@ -72,10 +72,10 @@ def _plan(
 
 
 def learner_of_logs(
-    step_at: Callable[..., Transition], task: Task, state: Any, steps: Transition, stop: jax.Array
+    task: Task, state: Any, steps: Transition, stop: jax.Array
 ) -> Callable[..., Any] | None:
-    """A function of arguments like the last four that gives the state at `stop`, or None."""
-    function = _log_kernel((task, state, steps, stop), step_at)
+    """A function of arguments like these that gives the state at `stop`, or None."""
+    function = _log_kernel((task, state, steps, stop))
 
     def run(results: Any, *args: Any) -> None:
         native.run([function.bound_to((*args, results), slots=1)])  # type: ignore[union-attr]
@@ -84,14 +84,10 @@ def learner_of_logs(
 
 
 @once_per_structure
-def _log_kernel(shapes: Any, step_at: Callable[..., Transition]) -> native.Function:
-    def flagged(steps: Transition, time: jax.Array) -> Step:
-        step = step_at(steps, time)
-        return Step(step, step.terminated | step.truncated | ~step.valid)
-
+def _log_kernel(shapes: Any) -> native.Function:
     code = Assembly(native.vector_bytes())
     task, state, steps, stop, last_state = arguments = code.parameters((*shapes, shapes[1]))
-    run = Run(code, code.constant(0), task, state, steps, flagged, whole=True)
+    run = Run(code, code.constant(0), task, state, steps, logged_step, whole=True)
     run.begin(measure=False)
     run.advance(code.load(stop), lambda time: None)
     assign(code, last_state, run.state)

@@ -1,0 +1,133 @@
+"""Which steps of a log are learned from, and how a learner is judged on the rest."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from dualtd_jax import checks
+from dualtd_jax.engine import scan
+from dualtd_jax.engine.task import Task
+from dualtd_jax.learners.contract import DIVERGENCE_FACTOR
+from dualtd_jax.sampling.log import Log
+from dualtd_jax.sampling.returns import Targets, discounted_returns
+from dualtd_jax.sampling.transition import Transition
+from dualtd_jax.xla import full_precision
+
+MOST_FOLDS = 100
+_WATCHED = 256  # observations whose values show a divergence, where a score is the judge
+
+
+class Split(NamedTuple):
+    log: Log
+    hidden: range  # the steps that are not learned from
+    gammas: np.ndarray  # in rising order
+    targets: Targets
+    scale: np.ndarray  # for each discount, the largest return or reward
+
+    @property
+    def size(self) -> int:
+        return len(self.targets.observations)
+
+    def training_steps(self) -> Transition:
+        steps, hidden, times = self.log.steps, self.hidden, np.arange(len(self.log))
+        if not hidden:
+            return steps
+        cut = (times == hidden.start - 1) & ~steps.terminated
+        valid = (times < hidden.start) | (times >= hidden.stop)
+        return steps._replace(truncated=steps.truncated | cut, valid=valid)
+
+
+def splits(
+    log: Log, gammas: np.ndarray, held_out: Log | None, folds: Any, score: Any
+) -> list[Split]:
+    for name, given in ("log", log), ("held_out", log if held_out is None else held_out):
+        if not isinstance(given, Log):
+            kind = type(given).__name__
+            raise ValueError(f"{name} is a {kind}; pass one from load_log or Log.from_arrays")
+    if sum(x is not None for x in (held_out, folds, score)) > 1:
+        raise ValueError("held_out, folds and score are three ways to judge; pass one of them")
+    on_policy, largest = log.steps._replace(ratio=1.0), np.abs(log.steps.reward).max()
+    scale = np.maximum([np.abs(discounted_returns(on_policy, x)[0]).max() for x in gammas], largest)
+
+    if score is not None:
+        if not callable(score):
+            raise ValueError(f"score is {score!r}; pass a function of (learner, state, hyper)")
+        watched = log.steps.state[:: len(log) // _WATCHED + 1]
+        return [Split(log, range(0), gammas, Targets(watched, None, None, None), scale)]
+    if held_out is not None:
+        labelled = log.labels is not None or held_out.labels is not None
+        if labelled and not np.array_equal(log.labels, held_out.labels):  # type: ignore[arg-type]
+            raise ValueError("held_out numbers its states in another way; load it with states=log")
+        return [Split(log, range(0), gammas, Targets.of(held_out.steps, gammas), scale)]
+    folds = checks.whole_number(
+        "folds", 5 if folds is None else folds, 2, min(MOST_FOLDS, len(log))
+    )
+    bounds = _bounds(log, folds)
+    parts = map(range, bounds, bounds[1:])
+    return [Split(log, x, gammas, Targets.of(_stretch(log, x), gammas), scale) for x in parts]
+
+
+def _bounds(log: Log, folds: int) -> list[int]:
+    """Even cuts, each moved on to the start of an episode if one is near."""
+    even, starts = np.arange(folds + 1) * len(log) // folds, np.flatnonzero(np.r_[True, log.ended])
+    following = starts[np.searchsorted(starts, even)]
+    return np.where(following - even < len(log) // folds / 2, following, even).tolist()
+
+
+def _stretch(log: Log, part: range) -> Transition:
+    steps = jax.tree.map(lambda x: x[part.start : part.stop] if np.ndim(x) else x, log.steps)
+    return steps._replace(truncated=steps.truncated | (np.arange(len(part)) == len(part) - 1))
+
+
+class Judge:
+    """The errors of a batch's states, which have its settings as their first axis."""
+
+    def __init__(self, task: Task, first_states: Any, split: Split, score: Any) -> None:
+        at = np.searchsorted(split.gammas, np.broadcast_to(task.hyper.gamma, task.settings))
+        observations, *targets = split.targets
+        targets = jax.tree.map(lambda x: x[..., at].T, targets)
+        self._judge = partial(_judged, score, *jax.device_put((task, observations, targets)))
+        self.initial_error, size = map(np.asarray, self._judge(first_states))
+        scale = np.maximum(split.scale[at], size)
+        self._bound = DIVERGENCE_FACTOR * np.where(scale > 0, scale, 1)
+
+    def errors(self, states: Any) -> np.ndarray:
+        errors, size = map(np.asarray, self._judge(states))
+        return np.where((size <= self._bound) & np.isfinite(errors), errors, np.inf)
+
+
+def checked_score(score: Callable[..., Any]) -> Callable[..., jax.Array]:
+    """A new function for each sweep, so that JAX reads the score's globals afresh."""
+
+    def scored(learner: Any, state: Any, hyper: Any) -> jax.Array:
+        try:
+            found = score(getattr(learner, "original", learner), state, hyper)
+        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+            raise ValueError("score cannot be traced; write it with jax.numpy") from error
+        checks.require_shape("the score", found, (), "one number")
+        return jnp.asarray(found, float)
+
+    return scored
+
+
+@partial(jax.jit, static_argnums=0)
+def _judged(score: Any, task: Task, observations: Any, targets: Any, states: Any) -> Any:
+    def one(task: Task, targets: Any, state: Any) -> tuple[jax.Array, jax.Array]:
+        learner, hyper, (means, weights, variance) = task.learner, task.hyper, targets
+        final = learner.finalize(state)
+        values = jax.vmap(lambda observation: learner.value(final, observation, hyper))(
+            observations
+        )
+        size = jnp.where(jnp.isfinite(state.weights).all(), jnp.abs(values).max(), jnp.inf)
+        if learner.state_count() is not None:
+            size = learner.magnitude(state, hyper)
+        if score is not None:
+            return score(learner, final, hyper), size
+        return jnp.sqrt(weights @ (values - means) ** 2 + variance), size
+
+    with full_precision():
+        return scan.over_settings(one, task, targets, states)

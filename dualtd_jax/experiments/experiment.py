@@ -1,0 +1,151 @@
+"""A whole experiment file."""
+
+import os
+import tomllib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dualtd_jax import checks
+from dualtd_jax.engine.grid import AXES
+from dualtd_jax.engine.sweep import Simulations
+from dualtd_jax.engine.sweep_log import Replays
+from dualtd_jax.engine.work import Work
+from dualtd_jax.experiments import keys, learners, problems
+from dualtd_jax.files.logs import load_log
+from dualtd_jax.files.reading import read_text
+from dualtd_jax.problems import Problem
+from dualtd_jax.sampling.budget import Budget
+
+MOST_IN_A_RANGE = 10**6
+_FOR_A_PROBLEM = "problem", "seeds", "episodes", "total_steps", "max_steps", "dtype"
+_KEYS = *_FOR_A_PROBLEM, "log", "grid", "learners"
+_LOG_KEYS = "file", "held_out", "states", "folds", "records"
+_DEFAULT_AXES = {"gamma": None, "lam": 0.0, "step_size": None}
+
+
+def load(path: Path) -> "Experiment":
+    with checks.naming(path):
+        return Experiment(read_text(path), path)
+
+
+def named_problem(name: str) -> Problem:
+    """The problem in a file, or the built-in one or the Gymnasium environment of this name."""
+    path = Path(name)
+    if path.suffix.lower() == ".toml":
+        with checks.naming(path):
+            given = tomllib.loads(read_text(path)).get("problem", {})
+            with checks.naming("[problem]"):
+                return problems.read(given, path.parent)[0](0)
+    is_file = name not in problems.BUILT_IN and (path.suffix or path.exists())
+    source = "file" if is_file else "gymnasium" if name[:1].isupper() else "name"
+    return problems.read({source: name}, Path())[0](0)
+
+
+class Experiment:
+    def __init__(self, text: str, path: Path) -> None:
+        self._text, self._path = text, path
+        self._given = given = _checked(tomllib.loads(text), _KEYS)
+        if ("problem" in given) == ("log" in given):
+            raise ValueError("it needs exactly one of the tables [problem] and [log]")
+        if "log" in given:
+            for key in given.keys() & _FOR_A_PROBLEM:
+                raise ValueError(f"{key} does not apply to a log; remove it")
+            with checks.naming("[log]"):
+                self._log = _checked(given["log"], _LOG_KEYS)
+        else:
+            with checks.naming("[problem]"):
+                self._problem, self._fresh = problems.read(given["problem"], path.parent)
+        with checks.naming("[grid]"):
+            self._axes = _DEFAULT_AXES | _axes(given.get("grid", {}))
+        with checks.naming("[learners]"):
+            if not (tables := keys.table(given.get("learners", {}))):
+                raise ValueError('there are none; add a table [learners.NAME] with kind = "td"')
+        self._learners = {}
+        for name, table in tables.items():
+            with checks.naming(f"learner {name!r}"):
+                recipe = learners.read(_checked(table, None), path.parent)
+                with checks.naming("grid"):
+                    self._learners[name] = recipe, _axes(table.get("grid", {}))
+
+    def work(self) -> Work:
+        """Read the files, and build the problem and the learners."""
+        with checks.naming(self._path):
+            return self._replays() if "log" in self._given else self._simulations()
+
+    def record(self, out: Path) -> dict[str, str]:
+        """What `recorded` needs to find the experiment again from its folder."""
+        return {"experiment_toml": self._text, "experiment_path": os.path.relpath(self._path, out)}
+
+    @classmethod
+    def recorded(cls, attrs: Any, out: Path) -> "Experiment":
+        return cls(attrs["experiment_toml"], Path(os.path.normpath(out / attrs["experiment_path"])))
+
+    def _simulations(self) -> Simulations:
+        given = self._given
+        budget = Budget.of(
+            given.get("episodes"), given.get("total_steps"), given.get("max_steps", 1000)
+        )
+        with checks.naming("[problem]"):
+            problem = self._problem if self._fresh else self._problem(0)
+        seeds, dtype = given.get("seeds", 30), given.get("dtype")
+        return Simulations(problem, self._built(problem), self._axes, seeds, budget, dtype)
+
+    def _replays(self) -> Replays:
+        options, folder = dict(self._log), self._path.parent
+        with checks.naming("[log]"):
+            path = keys.path("file", options.pop("file", None), folder)
+            states = options.pop("states", None)
+            log = load_log(path, folder / states if isinstance(states, str) else states)
+            if "held_out" in options:
+                options["held_out"] = load_log(
+                    keys.path("held_out", options["held_out"], folder), log
+                )
+        return Replays(log, self._built(log), self._axes, **options)
+
+    def _built(self, source: Any) -> dict[str, Any]:
+        built = {}
+        for name, (recipe, axes) in self._learners.items():
+            with checks.naming(f"learner {name!r}"):
+                later = recipe.fresh or callable(source)
+                if later and "log" in self._given:
+                    raise ValueError("a log has no seeds; remove fresh")
+                built[name] = recipe.build if later else recipe.build(source, 0), axes
+        return built
+
+
+def _checked(given: Any, known: Any) -> dict[str, Any]:
+    """A table without the keys that people put in the wrong place, as TOML makes easy."""
+    given = keys.table(given)
+    for key in given.keys() & AXES:
+        raise ValueError(f"{key} is in the wrong place; put it in a grid, as grid.{key} = ...")
+    return keys.table(given, known)
+
+
+def _axes(given: Any) -> dict[str, Any]:
+    given = keys.table(given)
+    for key in given.keys() & _FOR_A_PROBLEM:
+        raise ValueError(f"{key} is in the wrong place; put it above the file's first table")
+    axes = {}
+    for name, values in keys.table(given, AXES).items():
+        with checks.naming(name):
+            axes[name] = _range(values) if isinstance(values, dict) else values
+    if isinstance(axes.get("step_size"), str):
+        checks.require_known("step size", [axes["step_size"]], ["default"])
+        axes["step_size"] = None
+    return axes
+
+
+def _range(given: dict[str, Any]) -> np.ndarray:
+    given = keys.table(given, ["from", "to", "count", "scale"])
+    for key in {"from", "to", "count"} - given.keys():
+        raise ValueError(f"{key} is missing; write a range as {{ from = 0, to = 1, count = 11 }}")
+    ends = [checks.finite_number(key, given[key]) for key in ("from", "to")]
+    count = checks.whole_number("count", given["count"], 2, MOST_IN_A_RANGE)
+    space = keys.choice(
+        "scale", given.get("scale", "linear"), {"linear": np.linspace, "log": np.geomspace}
+    )
+    if space is np.geomspace and min(ends) <= 0:
+        raise ValueError("a log scale cannot reach 0; write positive ends")
+    return space(*ends, count)

@@ -1,0 +1,56 @@
+"""Matching a TOML table with the arguments of a function."""
+
+import inspect
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from dualtd_jax import checks
+
+
+def table(given: Any, known: Collection[str] | None = None) -> dict[str, Any]:
+    if not isinstance(given, dict):
+        raise ValueError(f"it is {given!r}; write a table of keys and values")
+    if known is not None:
+        checks.require_known("key", given, known)
+    return dict(given)
+
+
+def arguments(
+    function: Callable[..., Any],
+    given: Mapping[str, Any],
+    supplied: Collection[str] = (),
+    also: Collection[str] = (),
+) -> dict[str, Any]:
+    """The keys that are the function's. The caller has `supplied` some, and `also` reads others."""
+    parameters = inspect.signature(function).parameters
+    own = [name for name in parameters if name not in supplied]
+    checks.require_known("key", given, [*own, *also])
+    for name in own:
+        if parameters[name].default is inspect.Parameter.empty and name not in given:
+            raise ValueError(f"{name} is missing; add it")
+    return {name: given[name] for name in own if name in given}
+
+
+def choice(what: str, name: Any, options: Mapping[str, Any]) -> Any:
+    if name is None:
+        raise ValueError(f"the {what} is missing; choose from {', '.join(options)}")
+    checks.require_known(what, [name], options)
+    return options[name]
+
+
+def path(name: str, given: Any, folder: Path) -> Path:
+    if not isinstance(given, str):
+        raise ValueError(f"{name} is {given!r}; write a file's name in quotes")
+    return folder / given
+
+
+def is_fresh(given: Mapping[str, Any], function: Callable[..., Any]) -> bool:
+    """Whether the table asks for a new draw for each seed."""
+    if not isinstance(fresh := given.get("fresh", False), bool):
+        raise ValueError(f"fresh is {fresh!r}; write true or false")
+    if fresh and "seed" not in inspect.signature(function).parameters:
+        raise ValueError("fresh is true, but nothing here is drawn at random; remove it")
+    if fresh and "seed" in given:
+        raise ValueError("fresh draws with each run's seed; remove seed or fresh")
+    return fresh

@@ -1,0 +1,66 @@
+"""The table `[problem]`."""
+
+import difflib
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from dualtd_jax import checks, problems
+from dualtd_jax.experiments import keys
+from dualtd_jax.files.problems import load_problem, with_files
+from dualtd_jax.problems import Problem
+
+BUILT_IN = {name: getattr(problems, name) for name in problems.__all__ if name.islower()}
+_SOURCES = "name", "file", "gymnasium"
+_POLICIES = "policy", "behavior", "initial"
+
+
+def read(given: Any, folder: Path) -> tuple[Callable[[int], Problem], bool]:
+    """A function of the seed that builds the problem, and whether the seed matters."""
+    given = keys.table(given)
+    if sum(source in given for source in _SOURCES) != 1:
+        checks.require_known("key", [key for key in given if _is_like_a_source(key)], _SOURCES)
+        raise ValueError("it needs exactly one of the keys name, file and gymnasium")
+    policies = {key: given[key] for key in _POLICIES if key in given}
+    policies = {key: folder / x if isinstance(x, str) else x for key, x in policies.items()}
+
+    if "file" in given:
+        checks.require_known("key", given, ["file", "terminal", *_POLICIES])
+        path = keys.path("file", given["file"], folder)
+        return lambda _: load_problem(path, **policies, terminal=given.get("terminal")), False
+    if "gymnasium" in given:
+        make = _environment(given)
+        return lambda _: with_files(Problem.from_gymnasium(make()), **policies), False
+    build = keys.choice("problem", given["name"], BUILT_IN)
+    arguments = keys.arguments(build, given, ["policy"], ["name", "fresh", *_POLICIES])
+    fresh = keys.is_fresh(given, build)
+
+    def drawn(seed: int) -> Problem:
+        return with_files(build(**arguments, **{"seed": seed} if fresh else {}), **policies)
+
+    return drawn, fresh
+
+
+def _is_like_a_source(key: str) -> bool:
+    return bool(difflib.get_close_matches(key.lower(), _SOURCES))
+
+
+def _environment(given: dict[str, Any]) -> Callable[[], Any]:
+    try:
+        import gymnasium  # optional, and slow to import
+    except ImportError:
+        raise ValueError("Gymnasium is not installed; install the extra `gymnasium`") from None
+    # Only these ids: `gymnasium.make` would import any module that an id names.
+    specs = {id: x for id, x in gymnasium.registry.items() if ".toy_text." in str(x.entry_point)}
+    spec = keys.choice("toy-text environment", given["gymnasium"], specs)
+    kind = gymnasium.envs.registration.load_env_creator(spec.entry_point)
+    arguments = keys.arguments(kind, given, ["render_mode"], ["gymnasium", *_POLICIES])
+    return partial(_made, kind, spec.id, spec.kwargs | arguments)
+
+
+def _made(kind: Callable[..., Any], name: str, arguments: dict[str, Any]) -> Any:
+    try:
+        return kind(**arguments)
+    except (AssertionError, LookupError, TypeError, ValueError) as error:
+        raise ValueError(f"{name} cannot be made with {arguments}: {error!r}") from None

@@ -1,0 +1,1 @@
+"""From stored results to comparisons, figures, tables and a page."""

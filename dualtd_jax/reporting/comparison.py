@@ -1,0 +1,215 @@
+"""Comparing learners honestly: seeds that choose a setting do not score it."""
+
+import warnings
+from functools import cached_property
+from itertools import combinations
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas
+import xarray
+
+from dualtd_jax import checks
+from dualtd_jax.results import results_file, storage
+from dualtd_jax.results.frame import SETTINGS
+from dualtd_jax.results.statistics import mean_interval
+
+LEVEL = 0.05
+
+
+def compare(results: Any, metric: str = "mean") -> "Comparison":
+    """Each learner's best setting, and the differences between learners, at each discount.
+
+    Args:
+      results: a sweep's dataset or a selection from it, or its folder or file.
+      metric: a run's score: its "mean" error over time, or its "final" one.
+    """
+    if isinstance(results, Comparison):
+        return results
+    checks.require_known("metric", [metric], ["mean", "final"])
+    if isinstance(results, str | PathLike):
+        results = storage.opened(results_path(Path(results)))
+    if not isinstance(results, xarray.Dataset) or "error" not in results:
+        raise ValueError(f"results is a {type(results).__name__} without errors; pass a sweep's")
+    return Comparison(results, metric)
+
+
+def results_path(given: Path) -> Path:
+    path = given / results_file.NAME if given.is_dir() else given
+    if not path.is_file():
+        begun = (given / "work").is_dir()
+        cure = "finish the sweep, or merge its shards" if begun else "pass a sweep's folder"
+        raise ValueError(f"there is no {path}; {cure}")
+    return path
+
+
+class Comparison:
+    """The tables `best`, `differences` and `settings`, as pandas data frames.
+
+    The first, third, fifth… seeds choose each learner's setting, and the others score it. Where no
+    learner has a choice, all seeds score. A diverged run scores +inf, and so does its mean.
+    """
+
+    def __init__(self, results: xarray.Dataset, metric: str) -> None:
+        self.results, self.metric, errors = results, metric, results["error"]
+        times = [dim for dim in errors.dims if dim not in (*SETTINGS, "seed")]
+        if times not in (["episode"], ["step"]) or not {"learner", "gamma", "seed"} <= {
+            *errors.coords
+        }:
+            raise ValueError(
+                f"the errors are over {', '.join(map(str, errors.dims))}; "
+                "pass a sweep's, with its coordinates and no others"
+            )
+        self.time = str(times[0])
+        self.scores = _on_every_axis(_scores(errors.transpose(..., self.time), metric))
+        if self.scores.isnull().all():
+            raise ValueError("none of these runs was run; select others")
+
+    def gamma(self, given: Any = None) -> float:
+        """One of the discounts, which may be left out if there is only one."""
+        gammas = self.scores["gamma"].values
+        if given is None and len(gammas) == 1:
+            return float(gammas[0])
+        if given is None or not (close := np.isclose(gammas, given, rtol=1e-12, atol=0)).any():
+            listed = ", ".join(f"{gamma:.12g}" for gamma in gammas[:20])
+            raise ValueError(f"gamma is {given}; pass one of the sweep's: {listed}")
+        return float(gammas[close][0])
+
+    def best_at(self, gamma: Any = None) -> list[Any]:
+        """The rows of `best` at one discount, as named tuples."""
+        return list(self.best[self.best["gamma"] == self.gamma(gamma)].itertuples())
+
+    def runs(self, row: Any, variable: str = "error") -> xarray.DataArray:
+        """A variable for the runs of one row of `best`, over the seeds that score it."""
+        found = self.results[variable]
+        found = found.sel({axis: getattr(row, axis) for axis in SETTINGS if axis in found.dims})
+        found = found if "seed" in found.dims else found.expand_dims("seed")
+        return found.isel(seed=np.flatnonzero(~np.isnan(self._chosen[1][row.Index])))
+
+    @cached_property
+    def settings(self) -> pandas.DataFrame:
+        """Every setting's score over all seeds. The least of these is optimistic."""
+        table = _summary(self.scores).to_dataframe(list(SETTINGS)).reset_index()
+        return table[table["seeds"] > 0].reset_index(drop=True)
+
+    @cached_property
+    def best(self) -> pandas.DataFrame:
+        """`diverged` counts the scoring seeds, and `grid_diverged` all of the learner's runs."""
+        table, scores = self._chosen
+        summary = _summary(xarray.DataArray(scores, dims=("row", "seed"))).to_dataframe()
+        return pandas.concat(
+            [table[["gamma", "learner", "lam", "step_size"]], summary, table.iloc[:, 4:]], axis=1
+        )
+
+    @cached_property
+    def differences(self) -> pandas.DataFrame:
+        """First minus second, seed by seed, for each pair of best settings at one discount.
+
+        `p` is from a paired t-test or, where a run diverged, a sign test. `adjusted_p` holds the
+        false discovery rate over the whole table by Benjamini and Yekutieli's method, which allows
+        for the pairs' sharing runs. `better` names the winner where that is below 0.05.
+        """
+        from scipy import stats  # slow to import
+
+        best, scores = self._chosen
+        groups = best.groupby("gamma", sort=False).indices.values()
+        pairs = [pair for rows in groups for pair in combinations(rows, 2)]
+        first, second = np.reshape(pairs, (-1, 2)).astype(int).T
+        with warnings.catch_warnings(action="ignore"):  # of inf − inf, and of equal differences
+            gaps = np.where(scores[first] == scores[second], 0, scores[first] - scores[second])
+            paired = ~np.isnan(gaps)
+            diverged = (paired & np.isinf(scores[first] + scores[second])).sum(1)
+            table = mean_interval(xarray.DataArray(gaps, dims=("pair", "seed"))).to_dataframe()
+            used = gaps[:, paired.any(0)]
+            p = (
+                stats.ttest_1samp(used, 0, axis=1, nan_policy="omit").pvalue
+                if pairs
+                else gaps[:, 0]
+            )
+        wins, losses = (gaps < 0).sum(1), (gaps > 0).sum(1)
+        by_sign = np.minimum(2 * stats.binom.cdf(np.minimum(wins, losses), wins + losses, 0.5), 1)
+        p = np.where((diverged > 0) | (wins + losses == 0), by_sign, p)
+        adjusted, tested = (
+            np.full(len(p), np.nan),
+            (paired.sum(1) > 1) & best["held_out"].values[first],
+        )
+        adjusted[tested] = stats.false_discovery_control(p[tested], method="by")
+
+        names = best["learner"].to_numpy()
+        first_wins = np.where(diverged > 0, wins > losses, table["mean"] < 0)
+        # With a run diverged, the mean is an infinity or has no value, and the interval has none.
+        both_diverged = (paired & np.isinf(scores[first]) & np.isinf(scores[second])).any(1)
+        return pandas.DataFrame(
+            {
+                "gamma": best["gamma"].to_numpy()[first],
+                "first": names[first],
+                "second": names[second],
+                "difference": table["mean"].mask(both_diverged & np.isfinite(table["mean"])),
+                "low": table["low"].mask(diverged > 0),
+                "high": table["high"].mask(diverged > 0),
+                "seeds": paired.sum(1),
+                "diverged": diverged,
+                "test": np.where(diverged > 0, "sign", "t"),
+                "p": np.where(tested, p, np.nan),
+                "adjusted_p": adjusted,
+                "better": np.where(
+                    adjusted < LEVEL, names[np.where(first_wins, first, second)], ""
+                ),
+            }
+        )
+
+    @cached_property
+    def _chosen(self) -> tuple[pandas.DataFrame, np.ndarray]:
+        """A row per discount and learner, and its scores, with NaN for seeds that do not score."""
+        grid = self.scores.transpose("gamma", "learner", ...)
+        scores = grid.values.reshape(*grid.shape[:2], -1, grid.sizes["seed"])
+        ran, diverged = ~np.isnan(scores), np.isinf(scores)
+        odd = np.arange(scores.shape[-1]) % 2 == 1
+        counts = ran.any(-1).sum(-1)
+        has_choice = (counts > 1).any(1)[:, None, None]
+        has_both = ran[..., odd].any(-1) & ran[..., ~odd].any(-1)
+        split = has_choice & (has_both.any(-1) | (counts == 0)).all(1)[:, None, None]
+
+        choosing = ran & ~(split[..., None] & (odd | ~has_both[..., None]))
+        with np.errstate(invalid="ignore", divide="ignore"):
+            share_diverged = (diverged & choosing).sum(-1) / choosing.sum(-1)
+            finite = choosing & ~diverged
+            mean = np.where(finite, scores, 0).sum(-1) / finite.sum(-1)
+        setting = np.lexsort((mean, share_diverged))[..., 0]  # NaN sorts last
+        chosen = np.take_along_axis(scores, setting[..., None, None], 2)[:, :, 0]
+        chosen = np.where(split & ~odd, np.nan, chosen)
+
+        gamma, learner = at = np.nonzero(counts)
+        lam, step_size = np.divmod(setting[at], grid.sizes["step_size"])
+        indices = {"gamma": gamma, "learner": learner, "lam": lam, "step_size": step_size}
+        columns = {axis: grid[axis].values[index] for axis, index in indices.items()} | {
+            "held_out": (split | ~has_choice)[gamma, 0, 0],
+            "grid_settings": counts[at],
+            "grid_runs": ran.sum((2, 3))[at],
+            "grid_diverged": diverged.sum((2, 3))[at],
+        }
+        return pandas.DataFrame(columns), chosen[at]
+
+
+def _scores(errors: xarray.DataArray, metric: str) -> xarray.DataArray:
+    last = errors[..., -1].drop_vars(errors.dims[-1:])
+    if metric == "final":
+        return last.astype(np.float64).load()
+    means = np.empty(last.shape)
+    for block in results_file.blocks(last.shape, errors.shape[-1] * errors.dtype.itemsize):
+        means[block] = errors.variable[block].values.mean(-1, np.float64)
+    return last.copy(deep=False, data=means)
+
+
+def _on_every_axis(scores: xarray.DataArray) -> xarray.DataArray:
+    for axis in *SETTINGS, "seed":
+        if axis not in scores.dims:
+            scores = scores.expand_dims(axis if axis in scores.coords else {axis: [np.nan]})
+    return scores.transpose(*SETTINGS, "seed")
+
+
+def _summary(scores: xarray.DataArray) -> xarray.Dataset:
+    counts = {"seeds": scores.count("seed"), "diverged": (scores == np.inf).sum("seed")}
+    return mean_interval(scores).rename(mean="score").assign(counts)

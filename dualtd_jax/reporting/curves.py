@@ -1,0 +1,241 @@
+"""Figures of errors: over time, over the grid, and between learners."""
+
+from typing import Any
+
+import numpy as np
+import xarray
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.colors import ListedColormap, LogNorm, Normalize
+
+from dualtd_jax import checks
+from dualtd_jax.reporting.comparison import Comparison, compare
+from dualtd_jax.reporting.style import axes_or_new, line_style, plain_log_ticks
+from dualtd_jax.reporting.text import for_matplotlib
+from dualtd_jax.results.statistics import mean_interval
+
+_MOST_POINTS = 1000
+_MOST_LINES = 8
+_MOST_TICKS = 7
+_MOST_NUMBERED_CELLS = 200
+_WORST_SHOWN = 2  # times the untrained error; runs on their way to diverging would flatten the rest
+
+
+def learning_curves(
+    results: Any, ax: Axes | None = None, *, gamma: Any = None, metric: str = "mean"
+) -> Axes:
+    """Each learner's best setting, on the seeds that score it, with 95% intervals of the mean."""
+    comparison, ax, shown = compare(results, metric), axes_or_new(ax), []
+    for row in comparison.best_at(gamma):
+        runs, style = comparison.runs(row), _style_of(comparison, row.learner)
+        points = np.linspace(0, runs.sizes[comparison.time] - 1, _MOST_POINTS).astype(int)
+        runs = runs.isel({comparison.time: np.unique(points)}).transpose("seed", ...).load()
+        label = _setting(row) + f" ({row.diverged} of {row.seeds} diverged)" * (row.diverged > 0)
+        times, lost = runs[comparison.time].values, np.isinf(runs.values)
+        shown.append(_band(ax, times, runs, label, style, "o" if len(times) == 1 else ""))
+        _crosses(ax, times[lost.argmax(1)[lost.any(1)]], style)
+    ax.set(xlabel=comparison.time.title(), ylabel=_error_name(comparison))
+    ax.margins(x=0.01)
+    return _finish(ax, np.concatenate(shown), _worst_shown(comparison, gamma))
+
+
+def sensitivity(
+    results: Any,
+    ax: Axes | None = None,
+    *,
+    gamma: Any = None,
+    learner: str | None = None,
+    metric: str = "mean",
+) -> Axes:
+    """The score against the step size, over all seeds, with 95% intervals.
+
+    There is a line for each learner at its best λ or, for one `learner`, up to eight of its λ.
+    """
+    comparison, ax, shown = compare(results, metric), axes_or_new(ax), []
+    scores = comparison.scores.sel(gamma=comparison.gamma(gamma))
+    lines = [
+        (x.learner, x.lam, _style_of(comparison, x.learner)) for x in comparison.best_at(gamma)
+    ]
+    if learner is not None:
+        lams = _grid_of(comparison, learner, gamma)["lam"].values
+        lams = lams[np.unique(np.linspace(0, len(lams) - 1, _MOST_LINES).round().astype(int))]
+        lines = [(learner, lam, line_style(number)) for number, lam in enumerate(lams)]
+    for name, lam, style in lines:
+        runs = scores.sel(learner=name, lam=lam).dropna("step_size", how="all").sortby("step_size")
+        lost, sizes = (runs == np.inf).sum("seed").values, runs["step_size"].values
+        label = f"λ = {lam:g}" if learner else f"{name}, λ = {lam:g}"
+        label += f" ({lost.sum()} of {int(runs.count())} diverged)" * bool(lost.any())
+        if np.isnan(sizes[-1]):
+            level = float(runs[-1].mean())
+            text = for_matplotlib(f"{label}, default step size")
+            ax.axhline(level if np.isfinite(level) else np.nan, label=text, **style)
+            shown.append([level])
+        if (given := ~np.isnan(sizes)).any():
+            marker = "o" if given.sum() <= 30 else ""
+            shown.append(_band(ax, sizes[given], runs[given], label, style, marker))
+            _crosses(ax, sizes[given & (lost > 0)], style)
+    sizes = scores["step_size"].dropna("step_size").values
+    if (
+        len(sizes) > 1
+        and 0 < 10 * sizes.min() <= sizes.max()
+        and np.ptp(np.diff(np.sort(sizes))) > 1e-9
+    ):
+        ax.set_xscale("log")
+        plain_log_ticks(ax.xaxis, sizes.min(), sizes.max())
+    ax.set(xlabel="Step size α", ylabel=_score_name(comparison))
+    return _finish(ax, np.concatenate(shown), _worst_shown(comparison, gamma))
+
+
+def heat_map(
+    results: Any,
+    ax: Axes | None = None,
+    *,
+    gamma: Any = None,
+    learner: str | None = None,
+    metric: str = "mean",
+) -> Axes:
+    """One learner's score over λ and the step size, on a scale of colours that all learners share.
+
+    A grey cell has diverged runs, and shows how many. A star marks the chosen setting.
+    """
+    comparison, ax = compare(results, metric), axes_or_new(ax)
+    names = [row.learner for row in comparison.best_at(gamma)]
+    learner = names[0] if learner is None and len(names) == 1 else learner
+    grid = _grid_of(comparison, learner, gamma)
+    means, lost = grid.mean("seed").values, (grid == np.inf).sum("seed").values
+    every = comparison.scores.sel(gamma=comparison.gamma(gamma)).mean("seed").values
+    low, high = _span(every, _worst_shown(comparison, gamma))
+
+    cells: dict[str, Any] = {"origin": "lower", "aspect": "auto", "interpolation": "nearest"}
+    norm = LogNorm(low, high) if low > 0 else Normalize(low, high)
+    image = ax.imshow(np.ma.masked_invalid(means), colormaps["viridis_r"], norm, **cells)
+    beyond = (np.isfinite(means) & (means > high)).any()
+    bar = ax.figure.colorbar(image, ax=ax, extend="max" if beyond else "neither")
+    bar.set_label(_score_name(comparison))
+    if low > 0:
+        plain_log_ticks(bar.ax.yaxis, low, high)
+    if lost.any():
+        ax.imshow(np.ma.masked_equal(lost, 0), ListedColormap(["0.8"]), **cells)
+    for y, x in np.argwhere(lost) if lost.size <= _MOST_NUMBERED_CELLS else ():
+        ax.text(x, y, lost[y, x], ha="center", va="center", size="x-small")
+    row = comparison.best_at(gamma)[names.index(learner)]
+    spot = (grid.indexes[axis].get_loc(getattr(row, axis)) for axis in ("step_size", "lam"))
+    ax.plot(*spot, "*", color="white", mec="black", ms=10)
+
+    for axis, name in (ax.xaxis, "step_size"), (ax.yaxis, "lam"):
+        ticks = np.arange(0, grid.sizes[name], -(-grid.sizes[name] // _MOST_TICKS))
+        axis.set_ticks(
+            ticks, ["default" if np.isnan(x) else f"{x:.3g}" for x in grid[name].values[ticks]]
+        )
+    ax.tick_params("x", labelrotation=45)
+    title = f"{learner}" + f" (grey: {lost.sum():,} runs diverged)" * bool(lost.any())
+    ax.set(xlabel="Step size α", ylabel="λ", title=for_matplotlib(title))
+    return ax
+
+
+def differences(
+    results: Any, ax: Axes | None = None, *, gamma: Any = None, metric: str = "mean"
+) -> Axes:
+    """Each pair's mean difference with its 95% interval. A filled dot survives the correction."""
+    comparison, ax = compare(results, metric), axes_or_new(ax)
+    table = comparison.differences
+    rows = list(table[table["gamma"] == comparison.gamma(gamma)].itertuples())
+    for y, row in enumerate(rows):
+        if row.diverged:
+            note = f"{row.diverged} of {row.seeds} pairs have a diverged run"
+            ax.text(
+                0.5,
+                y,
+                note,
+                transform=ax.get_yaxis_transform(),
+                ha="center",
+                va="center",
+                size="small",
+                backgroundcolor="white",
+            )
+        else:
+            ax.plot([row.low, row.high], [y, y], color="black", lw=1)
+            ax.plot(row.difference, y, "o", color="black", mfc="black" if row.better else "white")
+    ax.axvline(0, color="0.6", lw=0.8)
+    ax.set_yticks(range(len(rows)), [for_matplotlib(f"{x.first} − {x.second}") for x in rows])
+    ax.set(xlabel=f"Difference in {comparison.metric} error", ylim=(max(len(rows), 1) - 0.5, -0.5))
+    ax.locator_params("x", nbins=5)
+    return ax
+
+
+def _grid_of(comparison: Comparison, learner: Any, gamma: Any) -> xarray.DataArray:
+    """The learner's scores over its own λ and step sizes, in rising order."""
+    checks.require_known("learner", [learner], [row.learner for row in comparison.best_at(gamma)])
+    grid = comparison.scores.sel(learner=learner, gamma=comparison.gamma(gamma))
+    return grid.dropna("lam", how="all").dropna("step_size", how="all").sortby(["lam", "step_size"])
+
+
+def _style_of(comparison: Comparison, learner: str) -> dict[str, Any]:
+    return line_style(comparison.scores.indexes["learner"].get_loc(learner))
+
+
+def _setting(row: Any) -> str:
+    size = "" if np.isnan(row.step_size) else f", α = {row.step_size:.3g}"
+    return f"{row.learner}, λ = {row.lam:.3g}{size}"
+
+
+def _error_name(comparison: Comparison) -> str:
+    return for_matplotlib(comparison.results.attrs.get("error_name", "RMS error"))
+
+
+def _score_name(comparison: Comparison) -> str:
+    when = "mean over {}s" if comparison.metric == "mean" else "last {}"
+    return f"{_error_name(comparison)}, {when.format(comparison.time)}"
+
+
+def _band(ax: Axes, x: Any, runs: xarray.DataArray, label: str, style: Any, marker: str) -> Any:
+    """Draw the mean over seeds and its interval, as far as no run has diverged."""
+    summary = mean_interval(runs)
+    mean, low, high = (summary[name].where(np.isfinite).values for name in ("mean", "low", "high"))
+    ax.plot(x, mean, label=for_matplotlib(label), marker=marker, ms=3, lw=1.3, **style)
+    ax.fill_between(x, low, high, color=style["color"], alpha=0.2, lw=0)
+    if len(x) == 1:
+        ax.vlines(x, low, high, style["color"])
+    ax.update_datalim(np.c_[x, x], updatey=False)
+    return mean
+
+
+def _crosses(ax: Axes, x: np.ndarray, style: Any) -> None:
+    if len(x):
+        edge = ax.get_xaxis_transform()
+        ax.scatter(
+            x,
+            np.ones(len(x)),
+            25,
+            style["color"],
+            marker="x",
+            transform=edge,
+            clip_on=False,
+            zorder=3,
+        )
+
+
+def _worst_shown(comparison: Comparison, gamma: Any) -> float:
+    untrained = comparison.results.get("initial_error", xarray.DataArray(np.inf))
+    if "gamma" in untrained.dims:
+        untrained = untrained.sel(gamma=comparison.gamma(gamma))
+    return _WORST_SHOWN * float(untrained.max())
+
+
+def _span(values: np.ndarray, worst: float) -> tuple[float, float]:
+    finite = values[np.isfinite(values)]
+    low, high = (finite.min(), finite.max()) if finite.size else (1.0, 10.0)
+    high = min(high, worst) if 0 < low < worst / _WORST_SHOWN else high
+    return low, high if high > low else low + (abs(low) or 1) / 100
+
+
+def _finish(ax: Axes, shown: np.ndarray, worst: float) -> Axes:
+    low, high = _span(shown, worst)
+    if 0 < 10 * low < high:
+        ax.set(yscale="log", ylim=(low / 1.3, high * 1.3))
+        plain_log_ticks(ax.yaxis, low, high)
+    elif (shown[np.isfinite(shown)] > high).any():
+        ax.set_ylim(low - (high - low) / 10, high)
+    ax.grid(alpha=0.25)
+    ax.legend(fontsize="small")
+    return ax

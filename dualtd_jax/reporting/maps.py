@@ -1,0 +1,117 @@
+"""Figures of a number for each state: on the problem's map if it has one, or else in a row."""
+
+from typing import Any
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.colors import Normalize, PowerNorm
+
+from dualtd_jax import checks
+from dualtd_jax.exact import moves, sums
+from dualtd_jax.hyper import check_dual_discount, check_unit_interval
+from dualtd_jax.problems.problem import Problem, require_problem
+from dualtd_jax.reporting.style import axes_or_new
+from dualtd_jax.reporting.text import for_matplotlib
+
+_MOST_NAMED_STATES = 25
+
+
+def values(problem: Problem, values: Any, ax: Axes | None = None, **style: Any) -> Axes:
+    """A value for each state, exact or learned. States that sampling cannot reach are left out.
+
+    Args:
+      **style: for `Axes.imshow` on a map, and otherwise for `Axes.plot`.
+    """
+    shown = np.where(problem.terminal, 0, _per_state("values", problem, values))
+    return _draw(problem, np.where(problem.reachable, shown, np.nan), ax, "Value", style)
+
+
+def occupancy(
+    problem: Problem,
+    state: Any,
+    ax: Axes | None = None,
+    *,
+    gamma: Any = None,
+    learned: Any = None,
+    **style: Any,
+) -> Axes:
+    """One state's row of M: the exact one at `gamma`, or that of a `learned` matrix.
+
+    Args:
+      state: its number or its label.
+    """
+    require_problem(problem)
+    if isinstance(state, str):
+        labels = list(map(str, problem.state_labels))
+        checks.require_known("state", [state], labels)
+        state = labels.index(state)
+    state = checks.whole_number("state", state, 0, len(problem.state_labels) - 1)
+    if (gamma is None) == (learned is None):
+        raise ValueError("pass gamma for the exact row, or learned, a dual table's weights")
+    if learned is None:
+        row = occupancy_row(problem, checks.finite_number("gamma", gamma), state)
+    else:
+        checks.require_shape("learned", learned, (problem.states,) * 2, "a dual table's weights")
+        row = np.asarray(learned[state])
+    if problem.positions is not None:  # a row's own state would outshine the rest
+        style = {"norm": PowerNorm(0.5, 0), "cmap": "magma_r"} | style
+    ax = _draw(problem, row, ax, "Share of discounted time", style)
+    if problem.positions is not None:
+        ax.plot(*problem.positions[state][::-1], "o", mfc="none", mec="#56B4E9", mew=1.5)
+    ax.set_title(for_matplotlib(f"M from state {problem.state_labels[state]}"))
+    return ax
+
+
+def occupancy_row(problem: Problem, gamma: float, state: int) -> np.ndarray:
+    """A row of `exact.occupancy`, at the cost of one solve."""
+    check_unit_interval("gamma", gamma)
+    check_dual_discount(gamma)
+    start, gammas = np.eye(1, problem.states, state), np.array([gamma])
+    visits = sums.require_found(sums.discounted_sums(problem, gammas, start, True), gammas)[0, :, 0]
+    arrivals = (visits * ~problem.terminal) @ moves.matrix(problem, moves.chances(problem))
+    return np.where(problem.terminal, start[0] + gamma * arrivals, (1 - gamma) * visits)
+
+
+def _per_state(name: str, problem: Problem, numbers: Any) -> np.ndarray:
+    require_problem(problem)
+    numbers = checks.real_array(name, numbers)
+    checks.require_shape(name, numbers, (problem.states,), "a number per state")
+    return numbers
+
+
+def _draw(problem: Problem, numbers: np.ndarray, ax: Axes | None, name: str, style: Any) -> Axes:
+    ax, labels = axes_or_new(ax), problem.state_labels
+    numbers = numbers[: len(labels)]
+    if (positions := problem.positions) is not None:
+        cells = np.full(positions.max(0) + 1, np.nan)
+        cells[tuple(positions.T)] = numbers
+        colors = colormaps.get_cmap(style.get("cmap", "viridis")).with_extremes(bad="0.85")
+        norm = None if {"vmin", "vmax"} & style.keys() else Normalize()
+        image = ax.imshow(
+            cells, **{"norm": norm, "interpolation": "nearest"} | style | {"cmap": colors}
+        )
+        ax.figure.colorbar(image, ax=ax, label=name, shrink=0.8)
+        ax.set(xticks=[], yticks=[])
+        return ax
+    few = len(labels) <= _MOST_NAMED_STATES
+    if "label" in style:
+        style = style | {"label": for_matplotlib(style["label"])}
+    ax.plot(
+        numbers,
+        **{
+            "marker": "o" if few else ".",
+            "ms": 4 if few else 2,
+            "lw": 1,
+            "rasterized": len(labels) > 5000,
+        }
+        | style,
+    )
+    if few:
+        names = [for_matplotlib(label) for label in labels]
+        long = sum(map(len, names)) > 40
+        ax.set_xticks(
+            range(len(names)), names, rotation=60 * long, ha="right" if long else "center"
+        )
+    ax.set(xlabel="State", ylabel=name)
+    return ax

@@ -1,0 +1,57 @@
+"""What the best settings learned. Results hold only errors, so one run of each is made again."""
+
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from dualtd_jax.engine.simulate import simulate
+from dualtd_jax.engine.sweep import Simulations
+from dualtd_jax.experiments import Experiment
+from dualtd_jax.hyper import Hyper
+from dualtd_jax.reporting.comparison import Comparison
+
+MOST_WORK = 2e9  # updates × weights that each one changes
+
+
+class Learned(NamedTuple):
+    values: np.ndarray
+    weights: np.ndarray
+
+
+def recorded_work(attrs: Any, folder: Path) -> Simulations:
+    """The experiment that made a folder's results. Raises ValueError if it cannot be rebuilt."""
+    if "experiment_toml" not in attrs:
+        raise ValueError("the sweep was not run from an experiment file")
+    work, stored = Experiment.recorded(attrs, folder).work(), json.loads(attrs["hashes"])
+    assert isinstance(work, Simulations)
+    for key, found in work.hashes([int(work.seeds[0])]).items():
+        if stored.get(key) != found:
+            raise ValueError(f"{key} has changed since the sweep")
+    return work
+
+
+def replay(work: Simulations, comparison: Comparison, row: Any) -> Learned:
+    """The end of the first seed's run at one row of `comparison.best`, or ValueError."""
+    (problem, grid), budget = work.drawn(seed := int(work.seeds[0])), work.budget
+    if row.learner not in grid.entries:
+        raise ValueError("it is no longer in the experiment")
+    learner = grid.entries[row.learner].learner
+    shape = jax.eval_shape(learner.init).weights.shape
+    one_row = row.lam == 0 and learner.feature_table() is None
+    if (
+        int(comparison.runs(row, "updates").max()) * np.prod(shape[one_row:], dtype=float)
+        > MOST_WORK
+    ):
+        raise ValueError("its run is too long to make again")
+    hyper = Hyper(row.gamma, row.lam, None if np.isnan(row.step_size) else row.step_size)
+    length = {"episodes": budget.episodes, "total_steps": budget.total_steps}
+    with jax.enable_x64(True):
+        run = simulate(
+            problem, learner, hyper, jax.random.key(seed), max_steps=budget.max_steps, **length
+        )
+        if run.diverged:
+            raise ValueError(f"it diverged on seed {seed}")
+        return Learned(np.asarray(learner.values(run.state, hyper)), np.asarray(run.state.weights))

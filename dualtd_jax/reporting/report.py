@@ -1,0 +1,228 @@
+"""A whole report from a sweep's results."""
+
+import json
+import math
+from collections.abc import Callable
+from itertools import product
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure
+
+from dualtd_jax import checks
+from dualtd_jax.engine.sweep import Simulations
+from dualtd_jax.exact import sums
+from dualtd_jax.problems.problem import Problem, require_problem
+from dualtd_jax.reporting import curves, maps, replay
+from dualtd_jax.reporting.comparison import Comparison, compare, results_path
+from dualtd_jax.reporting.page import Page, best_as_text, differences_as_text
+from dualtd_jax.reporting.style import line_style
+from dualtd_jax.reporting.text import for_matplotlib
+from dualtd_jax.results import stored_problem
+from dualtd_jax.results.share import PROVENANCE
+
+MOST_DISCOUNTS_DRAWN = 4
+_STYLE: Any = {
+    "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
+    "font.size": 9,
+    "axes.titlesize": 9,
+    "text.usetex": False,
+    "text.parse_math": True,
+}
+
+
+def report(
+    results: Any,
+    out: str | PathLike[str] | None = None,
+    *,
+    metric: str = "mean",
+    gamma: Any = None,
+    problem: Problem | None = None,
+    say: Callable[[str], None] = lambda _: None,
+) -> Path:
+    """Write figures as PDF and PNG, tables as CSV and LaTeX, and a page. Returns the page's path.
+
+    Args:
+      results: a sweep's folder, file or dataset.
+      out: the folder to write to. Default: `report`, beside `results.nc`.
+      metric: as in `compare`.
+      gamma: the discounts to draw. Default: up to four, evenly picked. Tables have them all.
+      problem: for its values and rows of M. Default: the one that `results.nc` holds.
+      say: is given the table of best settings, as text.
+    """
+    path = results_path(Path(results)) if isinstance(results, str | PathLike) else None
+    if out is None and path is None:
+        raise ValueError("out is missing; pass the folder to write the report to")
+    comparison = compare(path or results, metric)
+    gammas = comparison.best["gamma"].unique()
+    picked = np.unique(np.linspace(0, len(gammas) - 1, MOST_DISCOUNTS_DRAWN).round().astype(int))
+    drawn = gammas[picked] if gamma is None else list(map(comparison.gamma, np.atleast_1d(gamma)))
+    folder = Path(out) if out is not None else path.with_name("report")  # type: ignore[union-attr]
+    checks.writable_folder("out", folder)
+
+    page = Page(folder)
+    try:
+        _tables(page, comparison)
+        say(best_as_text(comparison.best).to_string(index=False))
+        problem, work = _problem_and_work(page, comparison, path, problem)
+        with matplotlib.rc_context(_STYLE):
+            for one in drawn:
+                page.add("h2", f"Figures at γ = {one:.12g}")
+                _error_figures(page, comparison, one)
+                if problem is not None:
+                    _state_figures(page, comparison, one, problem, work)
+        if len(drawn) < len(gammas):
+            page.add(
+                "p", f"{len(drawn)} of {len(gammas)} discounts are drawn; choose with --gamma."
+            )
+        _record(page, comparison.results.attrs)
+    finally:
+        if path is not None:
+            comparison.results.close()
+    return page.finish()
+
+
+def _tables(page: Page, comparison: Comparison) -> None:
+    best, differences = comparison.best, comparison.differences
+    when = "mean over time" if comparison.metric == "mean" else "last value"
+    page.add(
+        "p",
+        f"{best['grid_runs'].sum():,} runs, of which {best['grid_diverged'].sum():,} diverged. "
+        f"A run's score is its error's {when}, and lower is better. A diverged run scores ∞.",
+    )
+    page.add("h2", "Best settings")
+    if not best["held_out"].all():
+        page.add("p", "Too few seeds: those that chose a setting also score it, which flatters it.")
+    elif (best["grid_settings"] > 1).any():
+        page.add("p", "Every other seed chose each learner's setting, and the rest score it.")
+    if "log" in json.loads(comparison.results.attrs.get("experiment", "{}")):
+        page.add("p", "Seeds are folds of one log. They share data, so intervals are too narrow.")
+    page.table("best", best, best_as_text(best))
+    if len(differences):
+        page.add("h2", "Differences between the best settings")
+        page.add(
+            "p",
+            "Runs are paired by seed. Each interval stands alone; p is adjusted for the whole "
+            "table by Benjamini and Yekutieli's method, and a winner is named below 0.05.",
+        )
+        page.table("differences", differences, differences_as_text(differences))
+    page.add("h2", "Every setting, over all seeds")
+    page.table("settings", comparison.settings, None)
+
+
+def _problem_and_work(
+    page: Page, comparison: Comparison, path: Path | None, problem: Problem | None
+) -> tuple[Problem | None, Simulations | None]:
+    attrs = comparison.results.attrs
+    if problem is not None:
+        require_problem(problem)
+    if problem is not None or path is None or "problem_hash" not in attrs:
+        return problem, None
+    try:
+        work = replay.recorded_work(attrs, path.parent)
+    except ValueError as error:
+        page.add("p", f"Learned values are not drawn: {error}.")
+        stored = stored_problem.load(path)
+        return None if stored is None else stored_problem.as_problem(stored), None
+    return work.problem(), work
+
+
+def _error_figures(page: Page, comparison: Comparison, gamma: float) -> None:
+    suffix, rows = f"gamma-{gamma:.12g}", comparison.best_at(gamma)
+    settings = comparison.settings[comparison.settings["gamma"] == gamma]
+    sizes = settings.groupby("learner", sort=False)[["lam", "step_size"]].nunique()
+
+    def single(name: str, draw: Callable[..., Any], height: float, caption: str) -> None:
+        figure = Figure((4.6, height), layout="constrained")
+        draw(comparison, figure.subplots(), gamma=gamma)
+        page.figure(f"{name}-{suffix}", figure, caption)
+
+    lost = " A cross at the top edge marks diverged runs."
+    caption = "The best settings, on the seeds that score them, with 95% intervals of the mean."
+    single("curves", curves.learning_curves, 3.2, caption + lost)
+    if (sizes["step_size"] > 1).any():
+        caption = "Each learner at its best λ, over all seeds, with 95% intervals."
+        single("sensitivity", curves.sensitivity, 3.2, caption + lost)
+    if names := list(sizes.index[sizes["lam"] > 1]):
+        figure, panels = _panels(len(names), 3.3, 2.8)
+        for name, ax in zip(names, panels, strict=True):
+            curves.heat_map(comparison, ax, gamma=gamma, learner=name)
+        caption = (
+            "Means over all seeds. A star marks the chosen setting; grey cells have diverged runs."
+        )
+        page.figure(f"heat-maps-{suffix}", figure, caption)
+    if 0 < (pairs := math.comb(len(rows), 2)) <= 66:
+        caption = "Paired differences with 95% intervals. A filled dot survives the correction."
+        single("differences", curves.differences, 0.8 + 0.25 * pairs, caption)
+
+
+def _state_figures(
+    page: Page, comparison: Comparison, gamma: float, problem: Problem, work: Simulations | None
+) -> None:
+    learned, suffix = {}, f"gamma-{gamma:.12g}"
+    for row in comparison.best_at(gamma) if work else ():
+        try:
+            learned[row.learner] = replay.replay(work, comparison, row)  # type: ignore[arg-type]
+        except ValueError as error:
+            page.add("p", f"The values of {row.learner} are not drawn: {error}.")
+    paid = (problem.expected_reward * ~problem.terminal)[None]
+    exact = sums.discounted_sums(problem, np.array([gamma]), paid)[0, :, 0]
+    of_runs = ", and what each best setting learned on the first seed" * bool(learned)
+
+    if problem.positions is None:
+        figure, (ax,) = _panels(1, 4.6, 3.2)
+        maps.values(problem, exact, ax, label="exact", color="black", lw=1.6)
+        for name, (values, _) in learned.items():
+            style = line_style(comparison.scores.indexes["learner"].get_loc(name))
+            maps.values(problem, values, ax, label=name, **style)
+        ax.legend(fontsize="small")
+    else:
+        figure, panels = _panels(1 + len(learned), 3.2, _map_height(problem))
+        scale = {"vmin": exact[problem.reachable].min(), "vmax": exact[problem.reachable].max()}
+        named = [("exact", exact), *((name, x.values) for name, x in learned.items())]
+        for (name, values), ax in zip(named, panels, strict=True):
+            maps.values(problem, values, ax, **scale).set_title(for_matplotlib(name))
+    page.figure(f"values-{suffix}", figure, f"The exact values{of_runs}.")
+
+    if gamma < 1:
+        start = int(np.argmax(problem.initial))
+        matrices = {name: x.weights for name, x in learned.items() if x.weights.ndim == 2}
+        live = np.flatnonzero(problem.reachable & ~problem.terminal)
+        states = dict.fromkeys([start, *live[[len(live) // 2, -1]]])
+        figure, panels = _panels(
+            len(states) * (1 + len(matrices)), 3.2, _map_height(problem), len(states)
+        )
+        sources = [
+            ("", {"gamma": gamma}),
+            *((f": {name}", {"learned": x}) for name, x in matrices.items()),
+        ]
+        for ((name, source), state), ax in zip(product(sources, states), panels, strict=True):
+            maps.occupancy(problem, state, ax, **source)
+            ax.set_title(ax.get_title() + for_matplotlib(name))
+        of_runs = ", exact and as learned on the first seed" * bool(matrices)
+        page.figure(f"occupancy-{suffix}", figure, f"Rows of M{of_runs}.")
+
+
+def _map_height(problem: Problem) -> float:
+    if problem.positions is None:
+        return 2.4
+    rows, columns = problem.positions.max(0) + 1
+    return float(np.clip(0.4 + 2.3 * rows / columns, 1.9, 4))
+
+
+def _panels(count: int, width: float, height: float, columns: int = 3) -> tuple[Figure, list[Any]]:
+    columns = min(count, 2 if count == 4 and columns == 3 else columns)
+    rows = math.ceil(count / columns)
+    figure = Figure((width * columns, height * rows), layout="constrained")
+    return figure, [figure.add_subplot(rows, columns, number + 1) for number in range(count)]
+
+
+def _record(page: Page, attrs: dict[str, Any]) -> None:
+    page.add("h2", "How these results were made")
+    known = [key for key in (*PROVENANCE, "precision", "problem_hash") if key in attrs]
+    page.add("pre", "\n".join(f"{key}: {attrs[key]}" for key in known))
+    if experiment := attrs.get("experiment_toml", attrs.get("experiment")):
+        page.add("pre", experiment)

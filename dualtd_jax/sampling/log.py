@@ -1,0 +1,175 @@
+"""Logged trajectories, with every gap marked so that no trace or return crosses one."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dualtd_jax import checks
+from dualtd_jax.problems.labels import distinct_texts
+from dualtd_jax.sampling.transition import Transition
+
+MOST_STATES = 10**8
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Log:
+    """Steps to learn from, without a model. Build one with `from_arrays` or `load_log`."""
+
+    steps: Transition  # a step before a gap is `truncated`, and so is an unfinished last one
+    rows: np.ndarray  # where each step was in the input; incomplete rows are left out
+    states: int | None  # or None if they are observations and not indices
+    labels: np.ndarray | None = None
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __repr__(self) -> str:
+        return f"Log(steps={len(self)}, stretches={self.ended.sum()}, states={self.states})"
+
+    @property
+    def ended(self) -> np.ndarray:
+        return self.steps.terminated | self.steps.truncated
+
+    @property
+    def state_labels(self) -> np.ndarray:
+        if self.states is None:
+            raise ValueError("the log holds observations, and no list of states; use a function")
+        return np.arange(self.states) if self.labels is None else self.labels
+
+    @property
+    def terminal(self) -> np.ndarray:
+        """The states whose values no step needs: it neither leaves nor bootstraps from them."""
+        needed = np.r_[self.steps.state, self.steps.next_state[~self.steps.terminated]]
+        return np.bincount(needed, minlength=len(self.state_labels)) == 0
+
+    @classmethod
+    def from_arrays(
+        cls,
+        state: Any,
+        reward: Any,
+        next_state: Any = None,
+        terminated: Any = False,
+        truncated: Any = False,
+        *,
+        episode: Any = None,
+        step: Any = None,
+        action: Any = None,
+        ratio: Any = 1.0,
+        states: Any = None,
+    ) -> "Log":
+        """A log from arrays with a row per step. NaN marks what is missing.
+
+        A gap is a row with something missing, a next state that the following row does not start
+        from, a change of `episode`, or a `step` that does not count up by one.
+
+        Args:
+          state: indices from 0, or observations for function features.
+          reward: what the step from `state` paid.
+          next_state: default: the state of the following row.
+          terminated, truncated, action, ratio: as in `Transition`.
+          episode: a name for each row's episode. Episodes may be interleaved.
+          step: each row's number within its episode.
+          states: how many states there are, or their labels. Default: up to the largest index.
+
+        >>> log = Log.from_arrays(state=[0, 1, 5], reward=[1, 1, 1], next_state=[1, 2, 0])
+        >>> log.steps.truncated.tolist()
+        [False, True, True]
+        """
+        state = _observations("state", state)
+        count = len(state)
+        reward, ratio = _column("reward", reward, count), _column("ratio", ratio, count)
+        checks.require(~(ratio < 0), "ratio", ratio, "π/μ must not be negative")
+        terminated, truncated = (
+            checks.mask(name, _column(name, flags, count), (count,), "")
+            for name, flags in [("terminated", terminated), ("truncated", truncated)]
+        )
+        rows, follows = _order(episode, step, count, can_tell=next_state is not None)
+        if next_state is None:
+            next_state = np.full(state.shape, np.nan)
+            going_on = np.flatnonzero(follows & ~(terminated | truncated)[rows])
+            next_state[rows[going_on]] = state[rows[going_on + 1]]
+        else:
+            next_state = _observations("next_state", next_state)
+            checks.require_shape("next_state", next_state, state.shape, "like state")
+        total, labels = _state_count(states, state, next_state)
+        unused = terminated & _is_missing(next_state)
+        next_state[unused] = state[unused]
+
+        complete = ~(_is_missing(state) | _is_missing(next_state) | np.isnan(reward + ratio))[rows]
+        if not complete.any():
+            raise ValueError("the log has no step with a state, a reward and a next state")
+        joined = (next_state[rows] == state[np.roll(rows, -1)]).reshape(count, -1).all(1)
+        cut = ~(follows & joined & np.roll(complete, -1))[complete]
+        rows, kind = rows[complete], float if total is None else np.int32
+        steps = Transition(
+            state[rows].astype(kind),
+            reward[rows],
+            next_state[rows].astype(kind),
+            terminated[rows],
+            (truncated[rows] | cut) & ~terminated[rows],
+            action=None if action is None else _actions(action, count)[rows],
+            ratio=1.0 if (ratio[rows] == 1).all() else ratio[rows],
+        )
+        return cls(steps, rows, total, labels)
+
+
+def _observations(name: str, given: Any) -> np.ndarray:
+    array = checks.real_array(name, given)
+    if not array.ndim or not array.size:
+        raise ValueError(f"{name} has shape {array.shape}; pass a row for each of some steps")
+    checks.require(~np.isinf(array), name, array, "pass a finite number, or NaN for a gap")
+    return array
+
+
+def _column(name: str, given: Any, count: int) -> np.ndarray:
+    array = checks.real_array(name, given)
+    if array.ndim:
+        checks.require_shape(name, array, (count,), "an entry per step")
+    checks.require(~np.isinf(array), name, array, "pass a finite number")
+    return np.broadcast_to(array, count)
+
+
+def _actions(action: Any, count: int) -> np.ndarray:
+    actions = checks.real_view("action", action)
+    checks.require_shape("action", actions, (count, *actions.shape[1:]), "an entry per step")
+    return actions
+
+
+def _is_missing(observations: np.ndarray) -> np.ndarray:
+    return np.isnan(observations).reshape(len(observations), -1).any(1)
+
+
+def _order(episode: Any, step: Any, count: int, can_tell: bool) -> tuple[np.ndarray, np.ndarray]:
+    """The rows episode by episode, and whether the next of them may carry on from each."""
+    rows, follows = np.arange(count), np.arange(count) < count - 1
+    if episode is not None:
+        import pandas  # slow to import
+
+        checks.require_shape("episode", episode, (count,), "an entry per step")
+        numbers = pandas.factorize(np.asarray(episode), use_na_sentinel=False)[0]
+        rows = np.argsort(numbers, kind="stable")
+        follows[:-1] = np.diff(numbers[rows]) == 0
+        if not can_tell and step is None and (follows[:-1] & (np.diff(rows) != 1)).any():
+            raise ValueError(
+                "an episode's rows are not together, and it may be interleaved or a name used "
+                "twice; add next_state or step, or give each episode its own block of rows"
+            )
+    if step is not None:
+        follows[:-1] &= np.diff(_column("step", step, count)[rows]) == 1
+    return rows, follows
+
+
+def _state_count(states: Any, state: np.ndarray, next_state: np.ndarray) -> tuple[int | None, Any]:
+    """How many states there are, and their labels. None if they are observations."""
+    labels = distinct_texts("states", states) if np.ndim(states) else None
+    if states is not None:
+        states = checks.whole_number("states", states if labels is None else len(labels))
+        checks.require_shape("state", state, state.shape[:1], "an index per step")
+    most = states or MOST_STATES
+    for name, index in ("state", state), ("next_state", next_state):
+        known = np.isnan(index) | ((index >= 0) & (index < most) & (index == np.floor(index)))
+        if states is None and (index.ndim > 1 or not known.all()):
+            return None, None
+        checks.require(known, name, index, f"states are whole numbers from 0 to {most - 1}")
+    return states or int(np.nanmax([state, next_state], initial=0)) + 1, labels
