@@ -99,10 +99,10 @@ def sweep(
     if shard is not None and not re.fullmatch(r"[0-9]{1,9}/[0-9]{1,9}", shard):
         raise ValueError(f"--shard is {shard!r}; pass a number and a count, such as 3/8")
     share = None if shard is None else execution.read_shard([*map(int, shard.split("/"))])
-    description = experiments.load(experiment)
     if (distributed or coordinator) and not dry_run:
         _join_processes(coordinator, share)
         share = None
+    description = experiments.load(experiment)
     work = description.work()
     if dry_run:
         click.echo(execution.estimate(work, share))

@@ -37,7 +37,7 @@ class Hyper:
 
     def __init__(self, gamma: Any, lam: Any = 0.0, step_size: Any = None, **extra: Any) -> None:
         for name in extra:
-            if meant := _OTHER_NAMES.get(name.lower().replace("_", "")):
+            if meant := meant_setting(name):
                 raise ValueError(f"{name} is not a setting; pass it as {meant}")
         # None is let through so that a Hyper can describe the `in_axes` of `jax.vmap`.
         for name, value in [("gamma", gamma), ("lam", lam)]:
@@ -91,6 +91,11 @@ class TracelessHyper(Hyper):
     @classmethod
     def unchecked(cls, **fields: Any) -> Hyper:
         return super().unchecked(**fields | {"lam": 0.0})
+
+
+def meant_setting(name: str) -> str | None:
+    """The setting that people also know by this name."""
+    return _OTHER_NAMES.get(name.lower().replace("_", ""))
 
 
 def one_setting(hyper: Hyper) -> Hyper:

@@ -74,17 +74,19 @@ def store(
     if problem is not None:
         attrs["problem_hash"] = identity.of_problem(problem)
 
-    shares = frame.shares(count)
+    shares, done = frame.shares(count), np.zeros(frame.size, bool)
     # After its own share, a process waits for each of the others, and finishes any that is left.
     for index in [first] if shard is not None else np.roll(np.arange(count), -first):
         own = shares == index
+        if index != first and done[own].all():
+            continue
         seeds = {*frame.seeds[own.any(0)], frame.seeds[0], *folder.stored_seeds()[:1]}
         attrs["hashes"] = json.dumps(work.hashes(sorted(map(int, seeds))))
         patient = shard is None and count > 1
         with folder.share(index, count, frame, attrs, problem, patient) as share:
-            pending = own & ~share.done
+            done, pending = share.done, own & ~share.done
             if index == first:
-                needed = folder.room_needed(frame, pending, merging=shard is None)
+                needed = pending.sum() * frame.run_bytes + share.merged_bytes * (shard is None)
                 say(_summary(work, frame, own, pending, needed))
                 folder.require_room(needed)
             if pending.any():

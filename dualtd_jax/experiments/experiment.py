@@ -15,6 +15,7 @@ from dualtd_jax.engine.work import Work
 from dualtd_jax.experiments import keys, learners, problems
 from dualtd_jax.files.logs import load_log
 from dualtd_jax.files.reading import read_text
+from dualtd_jax.hyper import meant_setting
 from dualtd_jax.problems import Problem
 from dualtd_jax.sampling.budget import Budget
 
@@ -127,6 +128,9 @@ def _axes(given: Any) -> dict[str, Any]:
     given = keys.table(given)
     for key in given.keys() & _FOR_A_PROBLEM:
         raise ValueError(f"{key} is in the wrong place; put it above the file's first table")
+    for key in given.keys() - set(AXES):
+        if meant := meant_setting(key):
+            raise ValueError(f"there is no key {key!r}; did you mean {meant!r}?")
     axes = {}
     for name, values in keys.table(given, AXES).items():
         with checks.naming(name):

@@ -1,5 +1,6 @@
 """Logged trajectories from CSV, and a learner's state between one log and the next."""
 
+import unicodedata
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -37,7 +38,7 @@ def load_log(path: str | PathLike[str], states: Any = None) -> Log:
     with checks.naming(path := Path(path)):
         sheet = Sheet(path, ["state", "reward"], _OPTIONAL)
         places = [name for name in ("state", "next_state") if name in sheet]
-        labels = _own_labels(sheet, places) if labels is None else labels
+        labels = _require_one_spelling(_own_labels(sheet, places)) if labels is None else labels
         columns: dict[str, Any] = {name: numbered(sheet, name, labels) for name in places}
         columns = {name: np.where(x < 0, np.nan, x) for name, x in columns.items()}
         reals = [name for name in ("reward", "ratio", "step") if name in sheet]
@@ -119,10 +120,23 @@ def _labels_of(states: Any) -> np.ndarray:
 
 def _own_labels(sheet: Sheet, columns: list[str]) -> np.ndarray:
     """An order that does not depend on which label happens to come first."""
-    labels = listed(*map(sheet.text, columns))
-    if not len(labels):
-        return np.arange(1)
-    if all(label.isascii() and label.isdigit() and str(int(label)) == label for label in labels):
-        largest = max(map(int, labels))
-        return np.arange(largest + 1) if largest < len(labels) + _MOST_UNVISITED else labels
-    return np.sort(labels)
+    labels = listed(*map(sheet.text, columns), as_spelled=False)
+    if labels.dtype.kind != "i":
+        return np.sort(labels)
+    largest = labels.max(initial=0)
+    are_indices = labels.min(initial=0) >= 0 and largest < len(labels) + _MOST_UNVISITED
+    return np.arange(largest + 1) if are_indices else labels.astype(str).astype(object)
+
+
+def _require_one_spelling(labels: np.ndarray) -> np.ndarray:
+    """A problem's sums would show a slip of the pen. In a log it would pass for a new state."""
+    seen: dict[str, str] = {}
+    for label in labels if labels.dtype.kind != "i" else ():
+        if (
+            other := seen.setdefault(unicodedata.normalize("NFKC", label).casefold(), label)
+        ) != label:
+            raise ValueError(
+                f"the states {other!r} and {label!r} may be one; spell them alike, "
+                "or list every state's label as states="
+            )
+    return labels

@@ -16,8 +16,8 @@ def read_text(path: Path) -> str:
     from bs4 import UnicodeDammit  # slow to import
 
     _require_size(path.stat().st_size, MOST_TEXT_BYTES)
-    encodings = ["utf-8", "windows-1252", "latin-1"]
-    text = UnicodeDammit(path.read_bytes(), user_encodings=encodings).unicode_markup or ""
+    content, encodings = path.read_bytes() or b"\n", ["utf-8", "windows-1252", "latin-1"]
+    text = UnicodeDammit(content, user_encodings=encodings).unicode_markup or ""
     if "\0" in text:
         raise ValueError("it has NUL characters, so it is not plain text; save it as UTF-8 text")
     return unicodedata.normalize("NFC", text).replace("\r\n", "\n").replace("\r", "\n")

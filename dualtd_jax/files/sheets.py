@@ -101,8 +101,9 @@ class Sheet:
         absent: Mapping[str, str] = {_key(name): name for name in known if name not in self}
         for column in self.others(*known):
             key = self._keys[column]
+            alike = [name for name in absent if name[0] == key[0]]
             vague = ["terminated"] * (key in _VAGUE_ENDINGS and "terminated" in absent)
-            for meant in vague + difflib.get_close_matches(key, absent, cutoff=0.75):
+            for meant in vague + difflib.get_close_matches(key, alike, cutoff=0.75):
                 raise ValueError(
                     f"the column {self.header[column]!r} would be ignored; "
                     f"call it {absent[meant]!r} if it means that, and otherwise remove it"
@@ -110,7 +111,7 @@ class Sheet:
 
 
 def _key(name: str) -> str:
-    return re.sub(r"[\s_.\-\ufeff]", "", name).casefold()
+    return re.sub(r"[\s_.#\-\ufeff]", "", name).casefold()
 
 
 def _find_header(text: str, required: Sequence[str]) -> tuple[str, int, int, list[str]]:

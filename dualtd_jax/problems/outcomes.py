@@ -90,13 +90,13 @@ def _count(kind: str, used: int, labels: Any) -> int:
 
 def _terminal(outcomes: Outcomes, marked: np.ndarray, starts: np.ndarray) -> np.ndarray:
     """The marked states, and those that episodes only end in, whose own outcomes do not count."""
-    if not outcomes.terminated.any():
-        return marked
     possible = outcomes.where((outcomes.probability > 0) & ~marked[outcomes.state])
     state, _, next_state, _, reward, ends = possible
 
     def among(chosen: np.ndarray) -> np.ndarray:
         return np.bincount(chosen, minlength=len(marked)) > 0
+
+    marked = marked | ~(starts | among(outcomes.state) | among(next_state[~ends]))
 
     def going_on_from(sources: np.ndarray) -> np.ndarray:
         return reachable(sources & ~marked, state[~ends], next_state[~ends]) & ~marked

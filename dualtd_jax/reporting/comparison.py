@@ -184,8 +184,12 @@ class Comparison:
         gamma, learner = at = np.nonzero(counts)
         lam, step_size = np.divmod(setting[at], grid.sizes["step_size"])
         indices = {"gamma": gamma, "learner": learner, "lam": lam, "step_size": step_size}
+        tried = ran.any(-1).reshape(grid.shape[:-1]).any(2)[at]
+        sizes = np.where(tried, grid["step_size"].values, np.nan)
+        own = grid["step_size"].values[step_size, None]
         columns = {axis: grid[axis].values[index] for axis, index in indices.items()} | {
             "held_out": (split | ~has_choice)[gamma, 0, 0],
+            "at_edge": (sizes < own).any(1) != (sizes > own).any(1),
             "grid_settings": counts[at],
             "grid_runs": ran.sum((2, 3))[at],
             "grid_diverged": diverged.sum((2, 3))[at],

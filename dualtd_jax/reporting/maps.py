@@ -59,6 +59,8 @@ def occupancy(
     ax = _draw(problem, row, ax, "Share of discounted time", style)
     if problem.positions is not None:
         ax.plot(*problem.positions[state][::-1], "o", mfc="none", mec="#56B4E9", mew=1.5)
+    else:
+        ax.set_ylim(bottom=min(row.min(), 0))
     ax.set_title(for_matplotlib(f"M from state {problem.state_labels[state]}"))
     return ax
 

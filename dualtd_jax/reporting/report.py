@@ -101,6 +101,8 @@ def _tables(page: Page, comparison: Comparison) -> None:
     if "log" in json.loads(comparison.results.attrs.get("experiment", "{}")):
         page.add("p", "Seeds are folds of one log. They share data, so intervals are too narrow.")
     page.table("best", best, best_as_text(best))
+    if len(names := best["learner"][best["at_edge"]].unique()):
+        page.add("p", f"The best step size is at an end of the grid for {', '.join(names)}.")
     if len(differences):
         page.add("h2", "Differences between the best settings")
         page.add(
@@ -138,7 +140,7 @@ def _error_figures(page: Page, comparison: Comparison, gamma: float) -> None:
     def single(name: str, draw: Callable[..., Any], height: float, caption: str) -> None:
         figure = Figure((4.6, height), layout="constrained")
         draw(comparison, figure.subplots(), gamma=gamma)
-        page.figure(f"{name}-{suffix}", figure, caption)
+        page.figure(f"{name}-{suffix}", _with_legend_below(figure), caption)
 
     lost = " A cross at the top edge marks diverged runs."
     caption = "The best settings, on the seeds that score them, with 95% intervals of the mean."
@@ -178,7 +180,7 @@ def _state_figures(
         for name, (values, _) in learned.items():
             style = line_style(comparison.scores.indexes["learner"].get_loc(name))
             maps.values(problem, values, ax, label=name, **style)
-        ax.legend(fontsize="small")
+        _with_legend_below(figure)
     else:
         figure, panels = _panels(1 + len(learned), 3.2, _map_height(problem))
         scale = {"vmin": exact[problem.reachable].min(), "vmax": exact[problem.reachable].max()}
@@ -195,12 +197,15 @@ def _state_figures(
         figure, panels = _panels(
             len(states) * (1 + len(matrices)), 3.2, _map_height(problem), len(states)
         )
+        scales: dict[int, Any] = {}
         sources = [
             ("", {"gamma": gamma}),
             *((f": {name}", {"learned": x}) for name, x in matrices.items()),
         ]
         for ((name, source), state), ax in zip(product(sources, states), panels, strict=True):
             maps.occupancy(problem, state, ax, **source)
+            if ax.images:  # a learned row takes the exact one's colours
+                ax.images[0].set_clim(scales.setdefault(state, ax.images[0].get_clim()))
             ax.set_title(ax.get_title() + for_matplotlib(name))
         of_runs = ", exact and as learned on the first seed" * bool(matrices)
         page.figure(f"occupancy-{suffix}", figure, f"Rows of M{of_runs}.")
@@ -218,6 +223,29 @@ def _panels(count: int, width: float, height: float, columns: int = 3) -> tuple[
     rows = math.ceil(count / columns)
     figure = Figure((width * columns, height * rows), layout="constrained")
     return figure, [figure.add_subplot(rows, columns, number + 1) for number in range(count)]
+
+
+def _with_legend_below(figure: Figure) -> Figure:
+    """The figure, grown to hold its legend where that covers no curve."""
+    (ax,) = figure.axes
+    handles, labels = ax.get_legend_handles_labels()
+    if inside := ax.get_legend():
+        inside.remove()
+    if labels:
+        columns = 2 if max(map(len, labels)) <= 30 else 1
+        legend = figure.legend(
+            handles,
+            labels,
+            loc="outside lower center",
+            ncols=columns,
+            frameon=False,
+            fontsize="small",
+        )
+        _, _, width, height = np.divide(legend.get_window_extent().bounds, figure.dpi)
+        figure.set_size_inches(
+            np.clip(width + 0.2, figure.get_figwidth(), 20), figure.get_figheight() + height
+        )
+    return figure
 
 
 def _record(page: Page, attrs: dict[str, Any]) -> None:

@@ -5,11 +5,13 @@ process may die at any moment. Locks are the operating system's, and die with th
 """
 
 import json
+import math
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -41,8 +43,9 @@ class Folder:
         return FileLock(self._work / "folder.lock")
 
     def stored_seeds(self) -> list[int]:
+        """Some seeds whose hashes are here."""
         with self._lock:
-            return [int(request["seed"][0]) for request in self._requests()]
+            return [int(request["seed"][0]) for request in self._requests(newest=1)]
 
     @contextmanager
     def share(
@@ -64,27 +67,22 @@ class Folder:
                     f"another process is running this sweep in {self.path}; "
                     "wait for it, or choose another folder"
                 )
+            # Shards that start together must not queue for what they can do side by side.
             with self._lock:
-                hashes = json.dumps(self._joined_hashes(attrs, without=path))
-                holdings = self._holdings()
-                require_within_limits(int(np.prod(holdings.extend(frame).size)), len(frame.times))
-                done = holdings.done(frame)
-                if holdings.pieces or not done[frame.wanted].all():
+                self._joined_hashes(attrs, newest=1, own=path)
+            holdings = self._holdings()
+            whole, done = holdings.extend(frame), holdings.done(frame)
+            require_within_limits(math.prod(whole.size), len(frame.times))
+            with self._lock:
+                hashes = json.dumps(self._joined_hashes(attrs, newest=1, own=path))
+                storage.remove_drafts(self.path, self.results.name)
+                if unmerged := bool(holdings.pieces) or not done[frame.wanted].all():
                     path.mkdir(exist_ok=True)
                     storage.remove_drafts(path)
                     self._keep_problem(problem, attrs)
                     storage.save(_as_request(frame, attrs | {"hashes": hashes}), path / REQUEST)
-                storage.remove_drafts(self.path, self.results.name)
-            yield Share(path, frame, done)
-
-    def room_needed(self, frame: Frame, pending: np.ndarray, merging: bool) -> int:
-        """The most that the folder grows by: the new pieces, and beside them a new `results.nc`."""
-        needed = int(pending.sum()) * frame.run_bytes
-        with self._lock:
-            holdings = self._holdings()
-        if merging and (needed or holdings.pieces):
-            needed += int(np.prod(holdings.extend(frame).size)) * frame.run_bytes
-        return needed and needed + _SMALL_FILES_BYTES
+            merged_bytes = math.prod(whole.size) * frame.run_bytes + _SMALL_FILES_BYTES
+            yield Share(path, frame, done, merged_bytes * unmerged)
 
     def require_room(self, needed: int) -> None:
         if needed > (free := shutil.disk_usage(self.path).free):
@@ -96,17 +94,15 @@ class Folder:
 
     def merge_shards(self) -> Path:
         """`merge`, for what the share that started last was asked for, if all of that is there."""
-        requests = sorted(self._work.glob(f"*/{REQUEST}"), key=os.path.getmtime)
-        if not requests:
+        if not (requests := self._by_age()):
             if self.results.exists():
                 return self.results
             raise ValueError(
                 f"{self.path} holds no sweep; pass the folder that the shards wrote to"
             )
-        with self._lock, storage.opened(requests[-1]) as request:
-            frame, count = Frame.of(request), int(requests[-1].parent.name.split("-")[-1])
+        with self._lock, storage.opened(requests[0]) as request:
+            frame, count = Frame.of(request), int(requests[0].parent.name.split("-")[-1])
             attrs = {key: value for key, value in request.attrs.items() if key != "dtype"}
-            self._joined_hashes(attrs)
             shares, done = frame.shares(count), self._holdings().done(frame)
         if (missing := (shares >= 0) & ~done).any():
             shards = [f"{index}/{count}" for index in np.unique(shares[missing])]
@@ -142,22 +138,33 @@ class Folder:
     def _holdings(self) -> Holdings:
         return Holdings(self.results, sorted(self._work.glob(f"*/{PIECES}")))
 
-    def _requests(self, without: Path | None = None) -> Iterator[xarray.Dataset]:
-        """Those with results, or with a process at work. The caller has the lock of `without`."""
-        paths = [self.results] if self.results.exists() else []
-        for share in (path.parent for path in self._work.glob(f"*/{REQUEST}")):
+    def _by_age(self) -> list[Path]:
+        """The shares' requests, newest first."""
+        return sorted(self._work.glob(f"*/{REQUEST}"), key=os.path.getmtime, reverse=True)
+
+    def _requests(self, newest: int | None, own: Path | None = None) -> Iterator[xarray.Dataset]:
+        """`results.nc`, and the requests of the newest shares that hold something or are in use.
+
+        A request has the hashes of those before it. The caller has the lock of the share `own`.
+        """
+
+        def counts(share: Path) -> bool:
             begun = any(share.glob(PIECES)) or any(share.glob(CHECKPOINTS))
-            if begun or (share != without and _is_in_use(share)):
-                paths.append(share / REQUEST)
-        for path in paths:
+            return begun or (share != own and _is_in_use(share))
+
+        shares = islice((path for path in self._by_age() if counts(path.parent)), newest)
+        for path in [*[self.results] * self.results.exists(), *shares]:
             with storage.opened(path) as request:
                 if "hashes" not in request.attrs:
                     raise ValueError(f"{path} was not written by a sweep; choose another folder")
                 yield request
 
-    def _joined_hashes(self, attrs: dict[str, Any], without: Path | None = None) -> dict[str, str]:
+    def _joined_hashes(
+        self, attrs: dict[str, Any], newest: int | None = None, own: Path | None = None
+    ) -> dict[str, str]:
+        """The hashes of this experiment and the folder's. Raises ValueError if they disagree."""
         hashes = json.loads(attrs["hashes"])
-        for request in self._requests(without):
+        for request in self._requests(newest, own):
             for key, stored in json.loads(request.attrs["hashes"]).items():
                 if hashes.setdefault(key, stored) != stored:
                     was = f" (it was {stored})" * (" " in stored or len(stored) < 64)

@@ -19,14 +19,14 @@ from dualtd_jax.xla import default_device
 REQUEST, PIECES, CHECKPOINTS = "request.nc", "piece-*.npz", "checkpoint-*.npz"
 LIBRARIES = "dualtd_jax", "jax", "jaxlib", "llvmlite", "numpy", "optax", "scipy", "xarray"
 PROVENANCE = "device", *LIBRARIES
-DAMAGE = zipfile.BadZipFile, EOFError, KeyError, ValueError
+_UNREADABLE = FileNotFoundError, zipfile.BadZipFile, EOFError, KeyError, ValueError
 
 
 class Share:
-    """`done` is the mask of the frame's runs that the whole folder has."""
-
-    def __init__(self, path: Path, frame: Frame, done: np.ndarray) -> None:
-        self._path, self.done = path, done
+    def __init__(self, path: Path, frame: Frame, done: np.ndarray, merged_bytes: int) -> None:
+        self._path = path
+        self.done = done  # the mask of the frame's runs that the whole folder has
+        self.merged_bytes = merged_bytes  # of the `results.nc` that is still to be written
         self._frame_key = digest(
             json.dumps([x.tolist() for x in frame.settings.values()]), frame.seeds
         )
@@ -62,7 +62,7 @@ class Checkpoint:
         self.path, self._tile = path, {"places": places, "seeds": seeds}
 
     def load(self, key: str) -> list[np.ndarray] | None:
-        head = _load(self.path, ["key", "count"]) if self.path.exists() else None
+        head = _load(self.path, ["key", "count"])
         if not head or head[0] != key:
             return None
         return _load(self.path, [f"arr_{number}" for number in range(head[1])])
@@ -81,7 +81,7 @@ def heads(paths: Sequence[Path]) -> Iterator[tuple[Path, Labels, dict[str, str]]
         if found := _load(path, [*axes, "provenance"]):
             yield path, dict(zip(axes, found, strict=False)), json.loads(str(found[-1]))
         else:
-            path.unlink()
+            path.unlink(missing_ok=True)  # or it has just been merged
 
 
 def read_runs(path: Path) -> Runs:
@@ -100,5 +100,5 @@ def _load(path: Path, names: Sequence[str]) -> list[np.ndarray] | None:
     try:
         with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
             return [archive[name] for name in names]
-    except DAMAGE:
+    except _UNREADABLE:
         return None

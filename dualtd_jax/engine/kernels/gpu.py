@@ -20,7 +20,6 @@ from dualtd_jax.engine.monitor import CheckpointError, Monitor
 from dualtd_jax.engine.threads import paced
 from dualtd_jax.engine.tiling import Limit, Tile
 from dualtd_jax.problems import Problem
-from dualtd_jax.sampling.bits import seed_words
 from dualtd_jax.sampling.budget import Budget
 from dualtd_jax.translator.code import INT32, INT64
 from dualtd_jax.translator.cuda import WARP, Source
@@ -30,7 +29,7 @@ _THREADS_PER_BLOCK = 2 * WARP
 _LIMIT = Limit(2**30, 1e12)  # JAX takes three quarters of the device's memory for itself
 _FIRST_STEPS = 256
 _TRIAL_SETTINGS, _TRIAL_EPISODES, _TRIAL_STEPS = 8, 12, 25
-_TRIAL_KEYS = seed_words(np.arange(2))
+_TRIAL_KEYS = np.array([[0, 0], [0, 1]], np.uint32)
 
 
 class Kernel:
