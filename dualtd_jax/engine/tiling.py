@@ -40,12 +40,13 @@ class Tile(NamedTuple):
 
 def covering(runs: np.ndarray) -> Iterator[Tile]:
     """Tiles that together are the mask `runs`, (places, seeds): one for each kind of column."""
-    alike: dict[bytes, list[int]] = {}
-    for seed, column in enumerate(np.packbits(runs, axis=0).T):
-        alike.setdefault(column.tobytes(), []).append(seed)
-    for seeds in alike.values():
+    changes = np.flatnonzero((runs[:, 1:] != runs[:, :-1]).any(0)) + 1
+    alike: dict[bytes, list[np.ndarray]] = {}
+    for seeds in np.split(np.arange(runs.shape[1]), changes):
+        alike.setdefault(np.packbits(runs[:, seeds[0]]).tobytes(), []).append(seeds)
+    for seeds in map(np.concatenate, alike.values()):
         if len(places := np.flatnonzero(runs[:, seeds[0]])):
-            yield Tile(places, np.array(seeds))
+            yield Tile(places, seeds)
 
 
 def _even_share(total: int, most: int, parts: int) -> int:

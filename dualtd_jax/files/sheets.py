@@ -170,4 +170,5 @@ def _parse(text: str, separator: str, width: int, above: int) -> Any:
                 f"name every column, and put quotes around a cell that holds {separator!r}"
             ) from None
         raise ValueError(f"a quotation mark may be unmatched ({str(error).strip()})") from None
-    return np.frompyfunc(str.strip, 1, 1)(frame.to_numpy())
+    is_tight = text.isascii() and not any(space in text for space in {*' \t"'} - {separator})
+    return frame.to_numpy() if is_tight else np.frompyfunc(str.strip, 1, 1)(frame.to_numpy())

@@ -140,4 +140,7 @@ def _absorbing(outcomes: Outcomes, terminal: np.ndarray, actions: int) -> Outcom
     outcomes = outcomes._replace(terminated=terminal[outcomes.next_state])
     # Trajectories follow this order, so it must not depend on the order of the user's rows.
     key = (outcomes.state * np.int64(actions) + outcomes.action) * len(terminal)
-    return outcomes.where(np.lexsort((outcomes.probability, outcomes.reward, key + outcomes[2])))
+    order = np.argsort(key := key + outcomes.next_state, kind="stable")
+    if not np.diff(key[order]).all():  # rare, and far slower
+        order = np.lexsort((outcomes.probability, outcomes.reward, key))
+    return outcomes.where(order)

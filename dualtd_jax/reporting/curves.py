@@ -63,7 +63,7 @@ def sensitivity(
     for name, lam, style in lines:
         runs = scores.sel(learner=name, lam=lam).dropna("step_size", how="all").sortby("step_size")
         lost, sizes = (runs == np.inf).sum("seed").values, runs["step_size"].values
-        label = f"λ = {lam:g}" if learner else f"{name}, λ = {lam:g}"
+        label = f"λ = {lam:.3g}" if learner else f"{name}, λ = {lam:.3g}"
         label += f" ({lost.sum()} of {int(runs.count())} diverged)" * bool(lost.any())
         if np.isnan(sizes[-1]):
             level = float(runs[-1].mean())

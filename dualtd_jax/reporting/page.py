@@ -85,7 +85,7 @@ def best_as_text(best: pandas.DataFrame) -> pandas.DataFrame:
             "α": "default" if np.isnan(row.step_size) else f"{row.step_size:.3g}",
             "Score": _number(row.score),
             "95% interval": _interval(row),
-            "Diverged": f"{row.diverged} of {row.seeds}",
+            "Diverged": f"{row.diverged:,} of {row.seeds:,}",
             "Diverged in grid": f"{row.grid_diverged:,} of {row.grid_runs:,}",
         }
         for row in best.itertuples()
