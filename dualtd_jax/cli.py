@@ -1,6 +1,7 @@
 """The `dualtd` command."""
 
 import json
+import os
 import re
 import sys
 from pathlib import Path
@@ -11,7 +12,6 @@ import numpy as np
 
 from dualtd_jax import __version__, bench, checks, exact, experiments
 from dualtd_jax.engine import execution
-from dualtd_jax.files.problems import with_files
 from dualtd_jax.reporting import text
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
@@ -55,13 +55,14 @@ def paper(out: Path, seeds: int, episodes: int) -> None:
 @click.argument("problem")
 @click.option("--gamma", required=True, type=float, help="The discount.")
 @click.option("--policy", type=_FILE, help="A CSV or .npy file.  [default: the problem's own]")
-def solve(problem: str, gamma: float, policy: Path | None) -> None:
+@click.option("--initial", type=_FILE, help="Likewise, the distribution that episodes start from.")
+def solve(problem: str, gamma: float, policy: Path | None, initial: Path | None) -> None:
     """Print a problem's exact values as CSV.
 
     PROBLEM is a CSV, .npz or experiment file, the name of a built-in problem, or the id of one of
     Gymnasium's toy-text environments.
     """
-    model = with_files(experiments.named_problem(problem), policy)
+    model = experiments.named_problem(problem, policy=policy, initial=initial)
     with jax.enable_x64(True):
         values = np.asarray(exact.values(model, gamma)) + 0.0
     rows = zip(model.state_labels, map("{:.15g}".format, values), strict=False)
@@ -99,10 +100,10 @@ def sweep(
     if shard is not None and not re.fullmatch(r"[0-9]{1,9}/[0-9]{1,9}", shard):
         raise ValueError(f"--shard is {shard!r}; pass a number and a count, such as 3/8")
     share = None if shard is None else execution.read_shard([*map(int, shard.split("/"))])
+    description = experiments.load(experiment)
     if (distributed or coordinator) and not dry_run:
         _join_processes(coordinator, share)
         share = None
-    description = experiments.load(experiment)
     work = description.work()
     if dry_run:
         click.echo(execution.estimate(work, share))
@@ -201,5 +202,7 @@ def main(arguments: list[str] | None = None) -> int:
 
 
 def _fail(message: str, status: int) -> int:
-    print("dualtd:", *message.splitlines(), file=sys.stderr)
+    print("dualtd:", *message.splitlines(), file=sys.stderr, flush=True)
+    if jax.distributed.is_initialized():  # on the way out, JAX would wait for the other processes
+        os._exit(status)
     return status

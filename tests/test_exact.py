@@ -101,7 +101,7 @@ def sparse_chain(successors, chances, rewards, terminal=(), start=0):
     chances, rewards = np.tile(chances, states), (rewards * ~ends)[state]
     outcomes = dtd.problems.Outcomes(state, 0 * state, following, chances, rewards, ends[following])
     initial = 1.0 * (np.arange(states) == start)
-    return dtd.Problem._assemble(outcomes, np.ones((states, 1)), None, initial, ends)
+    return dtd.Problem._assemble(outcomes, ends, 1, initial=initial)
 
 
 def shaped(kind, states=576):

@@ -126,6 +126,14 @@ def test_solve_is_exact_and_takes_names_and_policies(saved, capsys):
     assert "never terminate from state 'home'" in capsys.readouterr().err
 
 
+def test_a_table_that_ends_by_going_back_to_its_start(saved, capsys):
+    path = saved(CLEAN.splitlines()[0] + "\nstart,go,mid,1,1,false\nmid,go,start,1,5,true")
+    with pytest.raises(ValueError, match="'start' comes first, but outcomes terminate into it"):
+        dtd.load_problem(path)
+    start = saved("state,probability\nstart,1", "start.csv")
+    assert solved(capsys, path, "--gamma", 1, "--initial", start) == {"start": 6, "mid": 5}
+
+
 def test_numbered_states_come_in_order_however_they_are_written(saved):
     content = "state,action,next_state,probability,reward\n10,0,2.0,1,0\n2,0,10.0,1,0\n"
     assert list(dtd.load_problem(saved(content)).state_labels) == ["2", "10"]
@@ -135,7 +143,7 @@ def test_numbered_states_come_in_order_however_they_are_written(saved):
     "content",
     [
         "state,action,probability\ncafé,pay,1\nhome,wait,0.75\nhome,walk,0.25",
-        "Policy\nwait;State;pay;walk\n0,75;home;;0,25\n0;café;1;0",
+        "Policy\nWait;State;pay;walk\n0,75;home;;0,25\n0;café;1;0\nNaN;end;NaN;NaN",
     ],
 )
 def test_a_policy_from_a_file(content, saved):

@@ -42,6 +42,9 @@ def stretches(log):
             [[0, 1], [1, 1, 2]],
         ),
         ({"state": [0, 1, NAN, 3, 4]}, [[0, 1], [3, 4]]),
+        ({"state": np.ma.masked_equal([0, 1, 9, 3, 4], 9)}, [[0, 1], [3, 4]]),
+        ({"state": [2, 1, 0], "step": [7, 6, 5]}, [[0, 1, 2]]),
+        ({"state": [0, 1], "next_state": [1, -1], "terminated": [0, 1]}, [[0, 1, 1]]),
         ({"state": [0, 1, 2, 3], "step": [0, 1, 5, 6]}, [[0, 1], [2, 3]]),
         ({"state": [0, 1], "next_state": [1, 2], "episode": ["a", "b"]}, [[0, 1], [1, 2]]),
         ({"state": [0, 1, 2, 3], "terminated": [0, 1, 0, 0]}, [[0, 1, 1], [2, 3]]),
@@ -65,19 +68,50 @@ def test_no_credit_crosses_a_gap():
 def test_a_log_from_a_spreadsheet(tmp_path):
     path = tmp_path / "log.csv"
     path.write_text(
-        "Monday\nEpisode;State;Reward;Terminated\n1;b;0,5;\n;NA;n/a;\n;a;1;\n;b;2;WAHR\n\n2;a;3;\n;b;;\n",
+        "Monday\nEpisode;State;Reward;Terminated\n1;b;0,5;\n;Z;n/a;\n;a;1;\n;b;2;WAHR\n\n2;a;3;\n;b;;\n",
         "utf-8-sig",
     )
     log = dtd.load_log(path)
-    assert list(log.state_labels) == ["NA", "a", "b"]
+    assert list(log.state_labels) == ["Z", "a", "b"]
     assert stretches(log) == [[2, 0], [1, 2, 2], [1, 2]]
     assert (log.rows.tolist(), log.steps.reward.tolist()) == ([3, 5, 6, 8], [0.5, 1, 2, 3])
-    assert stretches(dtd.load_log(path, ["b", "z", "a", "NA"]))[0] == [0, 3]
-    with pytest.raises(ValueError, match="row 4, state is 'NA'"):
+    assert stretches(dtd.load_log(path, ["b", "z", "a", "Z"]))[0] == [0, 3]
+    with pytest.raises(ValueError, match="row 4, state is 'Z'"):
         dtd.load_log(path, ["a", "b"])
-    path.write_text("state,reward\nhome,1\nHome,2\n")
-    with pytest.raises(ValueError, match="may be one"):
-        dtd.load_log(path)
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ("state,reward/0,1/1,1/NaN,1/2.0,1/10,1/2,1", [[0, 1], [2, 10, 2]]),
+        ("state,reward,next_state,terminated/0,1,1,0/,NA,NA,NA//1,1,NA,1", [[0, 1], [1, 1]]),
+        ("state,reward/home,1/Home,2", "may be one"),
+        ("state,reward/home,1/NA,2", "may be a state or a gap"),
+        ("state,reward/0.5,1/-1.25,2", "may be observations"),
+        ("state,reward/0,1/,/1,1/1,1", "row 3 is empty, and may be a gap"),
+        ("episode,state,reward/1,0,0/1,1,5", "last reward would be lost"),
+        ('state,reward,note/0,1,"big/1,2,ok/3,4,5" pipe/4,1,', "takes in the rows below"),
+        ("state,reward,is_terminated/0,1,0", "call it 'terminated'"),
+        ("state,reward,episode_done/0,1,0", "call it 'terminated'"),
+        ("state,reward,timeouts/0,1,0", "call it 'truncated'"),
+    ],
+)
+def test_what_may_be_a_gap_or_an_ending_is_never_guessed(content, expected, tmp_path):
+    (path := tmp_path / "log.csv").write_text(content.replace("/", "\n"))
+    if isinstance(expected, str):
+        with pytest.raises(ValueError, match=expected):
+            dtd.load_log(path)
+    else:
+        assert stretches(dtd.load_log(path)) == expected
+
+
+def test_labels_in_arrays_and_a_last_row_that_only_names_the_end():
+    log = dtd.Log.from_arrays(["b", "a", "end"], [0, 1, NAN], terminated=[0, 0, 1])
+    assert (stretches(log), log.steps.terminated.tolist()) == ([[1, 0, 2]], [False, True])
+    assert stretches(dtd.Log.from_arrays([1, 3], 0, states=[1, 2, 3])) == [[0, 2]]
+    other = dtd.Log.from_arrays(["b", "end"], 1)
+    with pytest.raises(ValueError, match="in another way than the learner"):
+        dtd.learn(dtd.tabular_td(log), other, HYPER)
 
 
 @pytest.mark.parametrize("form", ["%d", "%.1f", "%.18e"])

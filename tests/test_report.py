@@ -92,7 +92,35 @@ def test_diverged_runs_are_never_dropped():
         )
     cells = dtd.plots.heat_map(comparison, axes(), learner="b")
     assert [(x.get_position(), x.get_text()) for x in cells.texts] == [((0, 0), "1")]
-    assert "12 of 12" in dtd.plots.differences(comparison, axes()).texts[0].get_text()
+    assert "12 and 0 of 12" in dtd.plots.differences(comparison, axes()).texts[0].get_text()
+
+
+def test_what_wins_neither_by_rounding_nor_by_diverging_more():
+    scores = np.random.default_rng(0).uniform(1, 2, 30)
+    risky = np.r_[np.inf, scores[1:] / 2]
+    results = made_up(np.array([scores, scores * (1 + 1e-6), risky])[:, None, None])
+    table = dtd.compare(results.astype(np.float32)).differences
+    assert (table["adjusted_p"] < 0.001).all()
+    assert table["better"].tolist() == [""] * 3
+    assert table["second_diverged"].tolist() == [0, 1, 1]
+
+
+def test_a_pilots_leftovers_decide_nothing():
+    scores = np.ones((3, 1, 2, 8)) * np.reshape([[1, 2], [3, 4], [1, np.nan]], (3, 1, 2, 1))
+    scores[0, 0, 0, 2:] = scores[2, 0, 0, 1:] = np.nan
+    comparison = dtd.compare(made_up(scores))
+    assert comparison.best[["score", "seeds"]].values.tolist() == [[2, 4], [3, 4], [1, 1]]
+    assert comparison.differences["better"].tolist() == ["a", "", ""]
+    assert (comparison.unfinished, len(comparison.settings)) == (1, 5)
+    assert dtd.compare(comparison, "final").best["score"][0] == 1
+
+
+def test_no_learner_is_left_off_the_axes():
+    results = made_up(np.reshape([0.5, 0.7, 200, 9000], (2, 1, 2, 1)))
+    results["initial_error"] = xarray.ones_like(results["error"][..., 0])
+    ax = dtd.plots.sensitivity(results, axes())
+    assert 200 < ax.get_ylim()[1] < 9000
+    assert [x.get_offsets()[0, 0] for x in ax.collections if x.get_gid() == "top"] == [0.1]
 
 
 def test_figures_draw_the_numbers_on_the_axes_that_they_are_given():
@@ -149,10 +177,11 @@ def test_labels_stay_text_in_every_format(tmp_path):
     assert set(names) <= set(page.texts)
     with (tmp_path / "best.csv").open(encoding="utf-8") as file:
         assert [row["learner"] for row in csv.DictReader(file)] == [names[0], "'=SUM(A1)", names[2]]
-    latex = (tmp_path / "best.tex").read_text("ascii")
+    latex = re.sub("(?m)^%.*", "", (tmp_path / "best.tex").read_text("utf-8"))
+    assert latex.isascii()
     assert r"\textless{}script\textgreater{}\$\textbackslash{}x\{\$ \& 5\%" in latex
     assert r"\_GT($\lambda$)M/../{[}\textasciitilde{}{]}" in latex
-    assert {len(re.findall(r"(?<!\\)&", x)) for x in latex.splitlines() if x.endswith(r"\\")} == {7}
+    assert {len(re.findall(r"(?<!\\)&", x)) for x in latex.splitlines() if x.endswith(r"\\")} == {5}
     assert len(dtd.plots.learning_curves(results, axes()).get_legend().get_texts()) == 3
 
 
@@ -161,7 +190,7 @@ def test_the_command_from_an_example_and_then_from_its_results_alone(tmp_path, c
     assert cli.main(["report", str(tmp_path)]) == 2
     assert cli.main(["sweep", str(inputs / "machine.toml"), "--out", str(out)]) == 0
     assert cli.main(["report", str(out), "--gamma", "0.9"]) == 0
-    assert "Diverged in grid" in capsys.readouterr().out
+    assert "30/450" in capsys.readouterr().out
     page = Parsed(out / "report" / "index.html")
     assert page.files == {x.name for x in (out / "report").iterdir()} - {"index.html"}
     figures = list((out / "report").glob("*.png"))
@@ -173,7 +202,8 @@ def test_the_command_from_an_example_and_then_from_its_results_alone(tmp_path, c
 
     features = inputs / "machine_features.csv"
     features.write_text(features.read_text().replace("0.5", "0.6"))
-    page = Parsed(dtd.report(out, tmp_path / "again", gamma=1))
+    page = Parsed(dtd.report(out, gamma=1))
+    assert page.files == {x.name for x in (out / "report").iterdir()} - {"index.html"}
     assert (
         "Learned values are not drawn: learner 'linear' has changed since the sweep." in page.texts
     )

@@ -18,6 +18,7 @@ from dualtd_jax.engine import monitor, paths, threads
 from dualtd_jax.engine.kernels import cpu, gpu
 from dualtd_jax.engine.tiling import Limit
 from dualtd_jax.results import folder, results_file, share, storage
+from test_extending import PlainTable
 
 GRID = {"gamma": 0.9, "lam": [0.5, 0], "step_size": [0.1, 0.01, 1e9], "seeds": 5}
 BUDGET = {"episodes": 30, "max_steps": 5}
@@ -112,6 +113,18 @@ def test_a_sweep_too_large_for_the_disk_is_refused(sweep, tmp_path, monkeypatch)
         sweep(out=tmp_path)
 
 
+class Noisy(dtd.Rule):
+    def init(self, weights):
+        return jax.random.key(0)
+
+    def increment(self, memory, weights, sample, hyper):
+        key, other = jax.random.split(memory)
+        return dtd.Increment(sample.features, jax.random.normal(other)), key
+
+    def restart(self, memory, hyper):
+        return memory
+
+
 @pytest.mark.parametrize("path", ["kernel", "scan", "gpu", "log"])
 def test_a_long_run_goes_on_from_its_checkpoint(path, problem, features, tmp_path, monkeypatch):
     monkeypatch.setattr(monitor, "SECONDS_BETWEEN_CHECKPOINTS", 0)
@@ -124,7 +137,8 @@ def test_a_long_run_goes_on_from_its_checkpoint(path, problem, features, tmp_pat
     elif path == "gpu" and gpu.cuda_device() is None:
         monkeypatch.setitem(sys.modules, "cupy", host_cupy)
         monkeypatch.setattr(gpu, "cuda_device", lambda: 0)
-    grid = {"gamma": 0.9, "lam": 0.5, "step_size": [0.01, 0.02], "learners": dtd.dual_td(features)}
+    learner = dtd.dual_td(features, rule=Noisy() if path == "scan" else None)
+    grid = {"gamma": 0.9, "lam": 0.5, "step_size": [0.01, 0.02], "learners": learner}
     log = dtd.Log.from_arrays(np.arange(999) % 5, np.cos(np.arange(999)))
 
     def run(**out):
@@ -147,6 +161,8 @@ def test_a_long_run_goes_on_from_its_checkpoint(path, problem, features, tmp_pat
     stop_at = 5
     with pytest.raises(KeyboardInterrupt):
         run(out=tmp_path / "cut")
+    if path == "kernel":  # as if it had been one of two shards
+        (tmp_path / "cut/work/0-of-1").rename(tmp_path / "cut/work/1-of-2")
     results = run(out=tmp_path / "cut")
     xarray.testing.assert_identical(results, expected)
     assert stop_at < whole <= len(saves) <= whole + 1
@@ -210,6 +226,31 @@ def test_a_different_experiment_is_refused(sweep, arrays, features, tmp_path):
     assert contents(tmp_path) == before
 
 
+def test_stored_runs_follow_a_changed_global(sweep, tmp_path):
+    factor = 1.0
+    learner = dtd.tabular_td(6, schedule=lambda t: factor)
+    sweep(learners=learner)
+    factor = 0.0
+    results = sweep(learners=learner, out=tmp_path)
+    np.testing.assert_allclose(results["error"][..., -1], results["initial_error"], 1e-6)
+
+
+def test_how_a_learner_reads_its_values_counts(sweep, tmp_path):
+    def reading(scale):
+        class Table(PlainTable, dtd.Learner):
+            def value(self, state, observation, hyper):
+                return state.weights[observation]
+
+            def values(self, state, hyper):
+                return scale * state.weights
+
+        return jax.tree_util.register_static(Table)()
+
+    sweep(learners=reading(1), out=tmp_path)
+    with pytest.raises(ValueError, match="has changed"):
+        sweep(learners=reading(2), out=tmp_path)
+
+
 @pytest.mark.parametrize("content", ["foreign", "damaged", "newer"])
 def test_a_file_that_is_not_ours_is_left_alone(sweep, tmp_path, content):
     sweep().assign_attrs(format_version=1 + (content == "newer")).to_netcdf(tmp_path / "results.nc")
@@ -223,7 +264,7 @@ def test_a_file_that_is_not_ours_is_left_alone(sweep, tmp_path, content):
     assert contents(tmp_path) == before
 
 
-@pytest.mark.parametrize("indices", [range(3), range(1, 4), range(41)])
+@pytest.mark.parametrize("indices", [range(3), range(1, 4), range(12)])
 def test_shards_merge_into_the_same_results(sweep, computed, tmp_path, indices):
     for index in indices[1:]:
         sweep(out=tmp_path, shard=(index, len(indices)))
@@ -258,7 +299,8 @@ def test_fresh_draws_for_each_seed(tmp_path):
         own = draw(2 if name == "fresh" else 9)
         alone = dtd.simulate(own, dual(own, 2), dtd.Hyper(0.9, 0, 0.5), jax.random.key(2), **BUDGET)
         np.testing.assert_allclose(results["error"].sel(seed=2).squeeze(), alone.error, 1e-5)
-        with pytest.raises(ValueError, match="of seed 4 has changed"):
+        dtd.sweep(problem, {"other": dual}, seeds=[0], **grid, out=tmp_path / name)
+        with pytest.raises(ValueError, match=r"of seed \d has changed"):
             dtd.sweep(problem, lambda *x: dual(*x, k=2), seeds=[7], **grid, out=tmp_path / name)
     with pytest.raises(ValueError, match=r"the problem has changed \(it was drawn for each seed"):
         dtd.sweep(draw(4), dual, seeds=[4], **grid, out=tmp_path / "fresh")

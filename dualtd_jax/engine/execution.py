@@ -80,13 +80,14 @@ def store(
         own = shares == index
         if index != first and done[own].all():
             continue
-        seeds = {*frame.seeds[own.any(0)], frame.seeds[0], *folder.stored_seeds()[:1]}
-        attrs["hashes"] = json.dumps(work.hashes(sorted(map(int, seeds))))
+        seeds = [*frame.seeds[own.any(0)].tolist(), int(frame.seeds[0])]
+        attrs["hashes"] = json.dumps(work.hashes(seeds, folder.stored_hashes()))
         patient = shard is None and count > 1
         with folder.share(index, count, frame, attrs, problem, patient) as share:
             done, pending = share.done, own & ~share.done
             if index == first:
                 needed = pending.sum() * frame.run_bytes + share.merged_bytes * (shard is None)
+                needed += _checkpoint_bytes(work) * pending.any()
                 say(_summary(work, frame, own, pending, needed))
                 folder.require_room(needed)
             if pending.any():
@@ -101,7 +102,12 @@ def estimate(work: Work, shard: tuple[int, int] | None) -> str:
     frame, (index, count) = work.frame(), shard or (0, 1)
     own = frame.shares(count) == index
     disk = frame.run_bytes * (own.sum() + own.size * (shard is None))
-    return _summary(work, frame, own, own, disk)
+    return _summary(work, frame, own, own, disk + _checkpoint_bytes(work))
+
+
+def _checkpoint_bytes(work: Work) -> int:
+    """Each worker's old and new one, for states large enough to matter: those run one at a time."""
+    return 2 * work.workers * work.held_bytes()[1]
 
 
 def _summary(work: Work, frame: Frame, own: np.ndarray, pending: np.ndarray, disk: int) -> str:

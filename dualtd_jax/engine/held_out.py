@@ -59,9 +59,12 @@ def splits(
         watched = log.steps.state[:: len(log) // _WATCHED + 1]
         return [Split(log, range(0), gammas, Targets(watched, None, None, None), scale)]
     if held_out is not None:
-        labelled = log.labels is not None or held_out.labels is not None
-        if labelled and not np.array_equal(log.labels, held_out.labels):  # type: ignore[arg-type]
-            raise ValueError("held_out numbers its states in another way; load it with states=log")
+        if log.labels is not None or held_out.labels is not None:
+            log.require_numbered_like(
+                held_out.state_labels, "held_out", "load that with states=log"
+            )
+        shape = len(held_out), *log.steps.state.shape[1:]
+        checks.require_shape("held_out's state", held_out.steps.state, shape, "like the log's")
         return [Split(log, range(0), gammas, Targets.of(held_out.steps, gammas), scale)]
     folds = checks.whole_number(
         "folds", 5 if folds is None else folds, 2, min(MOST_FOLDS, len(log))

@@ -15,6 +15,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from dualtd_jax import pytrees
 from dualtd_jax.engine.grid import Entry
 from dualtd_jax.engine.task import Task
 from dualtd_jax.hyper import Hyper, TracelessHyper
@@ -23,6 +24,8 @@ from dualtd_jax.learners.incremental import Incremental
 from dualtd_jax.learners.rules import TD
 from dualtd_jax.problems import Problem
 from dualtd_jax.sampling.transition import Transition
+
+_programs_since_clearing: set[tuple[int, str]] = set()
 
 
 def digest(*parts: Any) -> str:
@@ -38,28 +41,57 @@ def of_problem(problem: Problem) -> str:
     return digest(*problem.outcomes, *given)
 
 
-def of_function(function: Callable[..., Any], *args: Any) -> str:
-    # A new function, as JAX would remember what the old one read from its globals.
-    return digest(jax.make_jaxpr(lambda *args: function(*args))(*args))
+class Hasher:
+    """Hashes learners and functions. Use it as a context, before the runs that they describe."""
 
+    def __init__(self, step: Transition, has_states: bool) -> None:
+        """`step` is any that the learners take. With `has_states`, they can list their values."""
+        self._step, self._has_states = step, has_states
+        self._programs: dict[Any, str] = {}
+        self._functions: list[Callable[..., Any]] = []
 
-def of_learner(name: str, entry: Entry, step: Transition) -> dict[str, str]:
-    """Hashes under the names that a message would use. `step` is any that the learner takes."""
-    key, learner, default = f"learner {name!r}", entry.learner, np.isnan(entry.axes["step_size"][0])
-    if _is_built_in(learner):
-        own = {field.name: getattr(learner, field.name) for field in dataclasses.fields(learner)}
-        if own["schedule"] is not None:
-            own["schedule"] = of_function(own["schedule"], np.int32(0))
-        return {key: digest(type(learner).__name__, own)}
+    def __enter__(self) -> "Hasher":
+        return self
 
-    def traced(step_size: Any) -> str:
-        kinds = Hyper, TracelessHyper
-        hypers = [kind.unchecked(gamma=0.5, lam=0.5, step_size=step_size) for kind in kinds]
-        return digest(learner, [of_function(_everything, learner, x, step) for x in hypers])
+    def __exit__(self, *_: Any) -> None:
+        # JAX knows a function by its identity, so its compiled code may be from before a change to
+        # a global that it reads. The runs would then not be those that the hashes describe.
+        found = {(hash(key), program) for key, program in self._programs.items()}
+        if not found <= _programs_since_clearing:
+            jax.clear_caches()
+            _programs_since_clearing.clear()
+            _programs_since_clearing.update(found)
 
-    return {key: traced(0.5)} | (
-        {f"the default step size of {key}": traced(None)} if default else {}
-    )
+    def learner(self, name: str, entry: Entry) -> dict[str, str]:
+        """Hashes under the names that a message would use."""
+        key, learner = f"learner {name!r}", entry.learner
+        if _is_built_in(learner):
+            fields = [x.name for x in dataclasses.fields(learner) if x.metadata != pytrees.UNSEEN]
+            own = {name: getattr(learner, name) for name in fields}
+            if own["schedule"] is not None:
+                own["schedule"] = self.program(own["schedule"], np.int32(0))
+            return {key: digest(type(learner).__name__, own)}
+
+        def traced(step_size: Any) -> str:
+            kinds = Hyper, TracelessHyper
+            hypers = [kind.unchecked(gamma=0.5, lam=0.5, step_size=step_size) for kind in kinds]
+            everything = _with_values if self._has_states or learner.state_count() else _a_step
+            return digest(
+                learner, [self.program(everything, learner, x, self._step) for x in hypers]
+            )
+
+        if np.isnan(entry.axes["step_size"][0]):
+            return {key: traced(0.5), f"the default step size of {key}": traced(None)}
+        return {key: traced(0.5)}
+
+    def program(self, function: Callable[..., Any], *args: Any) -> str:
+        leaves, structure = jax.tree.flatten(args)
+        key = id(function), structure, *map(np.shape, leaves)
+        if key not in self._programs:
+            self._functions.append(function)  # so that no other takes its id
+            # A new function, as JAX would remember what the old one read from its globals.
+            self._programs[key] = digest(jax.make_jaxpr(lambda *args: function(*args))(*args))
+        return self._programs[key]
 
 
 def _is_built_in(learner: Learner) -> bool:
@@ -68,10 +100,20 @@ def _is_built_in(learner: Learner) -> bool:
     return type(learner).__module__.startswith("dualtd_jax.") and type(learner.rule) is TD
 
 
-def _everything(learner: Learner, hyper: Hyper, step: Transition) -> Any:
+def _a_step(learner: Learner, hyper: Hyper, step: Transition) -> Any:
     state = jax.tree.map(jax.numpy.asarray, learner.init_for(step.state))
     state = Task(learner, hyper).update(state, step)
     return state, learner.value(learner.finalize(state), step.state, hyper)
+
+
+def _with_values(learner: Learner, hyper: Hyper, step: Transition) -> Any:
+    state, value = _a_step(learner, hyper, step)
+    return (
+        state,
+        value,
+        learner.values(learner.finalize(state), hyper),
+        learner.magnitude(state, hyper),
+    )
 
 
 def _chunks(thing: Any) -> Iterator[bytes]:
@@ -100,6 +142,7 @@ def _array_chunks(array: Any) -> Iterator[bytes]:
         array = jax.random.key_data(array)
     yield repr(array.shape).encode()
     flat = np.ravel(array)
+    flat = flat.view(flat.real.dtype)  # both parts of a complex number
     for first in range(0, len(flat), 2**20):
         bits = (flat[first : first + 2**20].astype(np.float64) + 0.0).view(np.uint64)
         yield ((bits + 2**19) >> 20).tobytes()

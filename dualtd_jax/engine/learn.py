@@ -48,9 +48,10 @@ def learn(
     """
     learner, hyper = as_learner(learner), one_setting(hyper)
     learner.check(hyper)
-    steps, count = checked_log(
-        steps.steps if isinstance(steps, Log) else steps, learner.state_count()
-    )
+    if isinstance(steps, Log):
+        learner.check_log(steps)
+        steps = steps.steps
+    steps, count = checked_log(steps, learner.state_count())
     if state is None:
         example = jax.tree.map(lambda x: np.zeros(x.shape[1:], x.dtype), steps.state)
         state = learner.init_for(example)

@@ -41,7 +41,7 @@ class Monitor:
         text += repr([(leaf.shape, str(leaf.dtype)) for leaf in leaves])
         self._key = hashlib.sha256(text.encode()).hexdigest()
         kept = self._checkpoint.load(self._key)
-        return state if kept is None else jax.tree.unflatten(structure, kept)
+        return state if kept is None else jax.tree.unflatten(structure, map(_like, kept, leaves))
 
     def resume_in_place(self, program: Callable[[], str], memory: Any) -> None:
         if (kept := self.resumed(program, memory)) is not memory:
@@ -49,9 +49,29 @@ class Monitor:
 
     def keep(self, state: Any, to_host: Callable[[Any], np.ndarray] = np.asarray) -> None:
         if self._checkpoint and time.monotonic() - self._kept_at >= SECONDS_BETWEEN_CHECKPOINTS:
-            arrays = list(map(to_host, jax.tree.leaves(state)))
+            arrays = [_as_bytes(to_host(_plain(leaf))) for leaf in jax.tree.leaves(state)]
             try:
                 self._checkpoint.save(self._key, arrays)
             except OSError as error:
                 raise CheckpointError(*error.args) from error
             self._kept_at = time.monotonic()
+
+
+def _is_key(leaf: Any) -> bool:
+    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _plain(leaf: Any) -> Any:
+    return jax.random.key_data(leaf) if _is_key(leaf) else leaf
+
+
+def _as_bytes(array: np.ndarray) -> np.ndarray:
+    """NumPy's files know only NumPy's own types."""
+    return np.ravel(array).view(np.uint8)
+
+
+def _like(content: np.ndarray, leaf: Any) -> Any:
+    array = content.view(_plain(leaf).dtype).reshape(_plain(leaf).shape)
+    return (
+        jax.random.wrap_key_data(array, impl=jax.random.key_impl(leaf)) if _is_key(leaf) else array
+    )

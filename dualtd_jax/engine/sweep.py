@@ -1,6 +1,7 @@
 """Many learners, settings and seeds at once."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 from os import PathLike
 from typing import TYPE_CHECKING, Any
@@ -23,6 +24,7 @@ from dualtd_jax.sampling.transition import Transition
 if TYPE_CHECKING:
     import xarray
 
+_OF_A_SEED = re.compile(r"(.*) of seed ([0-9]+)")
 _ANY_STEP = Transition(0, 0.0, 0, action=0)
 
 
@@ -111,15 +113,25 @@ class Simulations(Work):
             described["learners"][name] |= {"kind": kind, "fresh": name in self._fresh}
         return {"problem": repr(self.problem()), **self._length(), **described}
 
-    def hashes(self, seeds: Sequence[int]) -> dict[str, str]:
+    def hashes(self, seeds: Sequence[int], stored: Collection[str] = ()) -> dict[str, str]:
         hashes = {"the budget": ", ".join(f"{k}={v}" for k, v in self._length().items())}
         hashes["dtype"] = "chosen for each setting" if self.dtype is None else self.dtype.name
-        hashes |= self._hashes_of(*self._first, self.grid.entries.keys() - self._fresh)
-        if not self._fresh:
-            return hashes
-        for seed in seeds:
-            for key, found in self._hashes_of(*self.drawn(seed), self._fresh, True).items():
-                hashes |= {key: "drawn for each seed", f"{key} of seed {seed}": found}
+        # Whatever is drawn for each seed is also compared on one seed that is already stored.
+        witnesses = {x[1]: int(x[2]) for x in map(_OF_A_SEED.fullmatch, stored) if x}
+        with identity.Hasher(_ANY_STEP, has_states=True) as hasher:
+
+            def of(problem: Problem, grid: Grid, fresh: bool) -> dict[str, str]:
+                found = {}
+                if callable(self._problem) == fresh:
+                    found["the problem"] = identity.of_problem(problem)
+                for name, entry in grid.entries.items():
+                    found |= hasher.learner(name, entry) if (name in self._fresh) == fresh else {}
+                return found
+
+            hashes |= of(*self._first, fresh=False)
+            for seed in sorted({*seeds, *witnesses.values()}) if self._fresh else ():
+                for key, found in of(*self.drawn(seed), fresh=True).items():
+                    hashes |= {key: "drawn for each seed", f"{key} of seed {seed}": found}
         return hashes
 
     def held_bytes(self) -> tuple[int, int]:
@@ -164,14 +176,6 @@ class Simulations(Work):
         grid = self.grid.prepared(prepare)
         problem.check_discount(grid.coordinates["gamma"])
         return problem, grid
-
-    def _hashes_of(self, problem: Problem, grid: Grid, names: Any, drawn: bool = False) -> Any:
-        hashes = {}
-        if drawn == callable(self._problem):
-            hashes["the problem"] = identity.of_problem(problem)
-        for name in names:
-            hashes |= identity.of_learner(name, grid.entries[name], _ANY_STEP)
-        return hashes
 
 
 def _builds(learner: Any) -> bool:

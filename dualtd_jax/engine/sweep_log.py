@@ -1,7 +1,7 @@
 """Many learners and settings on logged data, judged without a model."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 from os import PathLike
 from typing import TYPE_CHECKING, Any
@@ -102,7 +102,7 @@ class Replays(Work):
     def description(self) -> dict[str, Any]:
         return {"log": repr(self._log), **super().description()}
 
-    def hashes(self, seeds: Sequence[int]) -> dict[str, str]:
+    def hashes(self, seeds: Sequence[int], stored: Collection[str] = ()) -> dict[str, str]:
         first = jax.tree.map(lambda x: x[0] if np.ndim(x) else x, self._log.steps)
         hashes = {
             "the problem": identity.digest(self._log.steps),
@@ -110,13 +110,12 @@ class Replays(Work):
             "the budget": f"folds={len(self.seeds)}, records={len(self._stops)}",
             "the kind of error": self.attrs["error_name"],
         }
-        with jax.enable_x64(True):
+        with jax.enable_x64(True), identity.Hasher(first, has_states=False) as hasher:
             for name, entry in self.grid.entries.items():
-                hashes |= identity.of_learner(name, entry, first)
+                hashes |= hasher.learner(name, entry)
                 if self._score is not None:
                     given = entry.learner, entry.learner.init_for(first.state), Hyper(0.5, 0.5, 0.5)
-                    found = identity.of_function(self._score, *given)
-                    hashes[f"the score of learner {name!r}"] = found
+                    hashes[f"the score of learner {name!r}"] = hasher.program(self._score, *given)
         return hashes
 
     def held_bytes(self) -> tuple[int, int]:
@@ -142,6 +141,7 @@ class Replays(Work):
     def _prepare(self, entry: Entry) -> Learner:
         learner = as_learner(entry.learner)
         for log in filter(None, (self._log, self._held_out)):
+            learner.check_log(log)
             if (count := learner.state_count()) is not None:
                 if log.states is None:
                     raise ValueError("the log holds observations; use features that are a function")

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -53,8 +53,11 @@ class Work(ABC):
         """The name and the coordinates of the records."""
 
     @abstractmethod
-    def hashes(self, seeds: Sequence[int]) -> dict[str, str]:
-        """What these seeds' results depend on, apart from their settings, by name."""
+    def hashes(self, seeds: Sequence[int], stored: Collection[str] = ()) -> dict[str, str]:
+        """What these seeds' results depend on, apart from their settings, by name.
+
+        `stored` are the names that the folder has hashes for.
+        """
 
     @abstractmethod
     def held_bytes(self) -> tuple[int, int]:

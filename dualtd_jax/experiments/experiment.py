@@ -31,17 +31,17 @@ def load(path: Path) -> "Experiment":
         return Experiment(read_text(path), path)
 
 
-def named_problem(name: str) -> Problem:
+def named_problem(name: str, **files: Path | None) -> Problem:
     """The problem in a file, or the built-in one or the Gymnasium environment of this name."""
-    path = Path(name)
+    path, keyed = Path(name), {key: file for key, file in files.items() if file}
     if path.suffix.lower() == ".toml":
         with checks.naming(path):
             given = tomllib.loads(read_text(path)).get("problem", {})
             with checks.naming("[problem]"):
-                return problems.read(given, path.parent)[0](0)
+                return problems.read(keys.table(given) | keyed, path.parent)[0](0)
     is_file = name not in problems.BUILT_IN and (path.suffix or path.exists())
     source = "file" if is_file else "gymnasium" if name[:1].isupper() else "name"
-    return problems.read({source: name}, Path())[0](0)
+    return problems.read({source: name} | keyed, Path())[0](0)
 
 
 class Experiment:
@@ -57,7 +57,9 @@ class Experiment:
                 self._log = _checked(given["log"], _LOG_KEYS)
         else:
             with checks.naming("[problem]"):
-                self._problem, self._fresh = problems.read(given["problem"], path.parent)
+                self._problem, self._fresh = problems.read(
+                    _checked(given["problem"], None), path.parent
+                )
         with checks.naming("[grid]"):
             self._axes = _DEFAULT_AXES | _axes(given.get("grid", {}))
         with checks.naming("[learners]"):
@@ -66,6 +68,8 @@ class Experiment:
         self._learners = {}
         for name, table in tables.items():
             with checks.naming(f"learner {name!r}"):
+                if not name.strip():
+                    raise ValueError("its name is empty; give it one")
                 recipe = learners.read(_checked(table, None), path.parent)
                 with checks.naming("grid"):
                     self._learners[name] = recipe, _axes(table.get("grid", {}))
@@ -117,34 +121,40 @@ class Experiment:
 
 
 def _checked(given: Any, known: Any) -> dict[str, Any]:
-    """A table without the keys that people put in the wrong place, as TOML makes easy."""
+    """A table, without the keys that TOML makes it easy to put in the wrong one."""
     given = keys.table(given)
-    for key in given.keys() & AXES:
-        raise ValueError(f"{key} is in the wrong place; put it in a grid, as grid.{key} = ...")
+    for key in given.keys() - set(known or ()):
+        if meant := meant_setting(key):
+            cure = f"did you mean {meant!r}?" if known == AXES else f"write grid.{meant} = ..."
+            raise ValueError(f"there is no key {key!r} here; {cure}")
+        if key in _FOR_A_PROBLEM[1:]:
+            raise ValueError(f"there is no key {key!r} here; put it above the file's first table")
+        if key.isdigit():
+            raise ValueError(f"there is no key {key!r} here; put a name that has a dot in quotes")
     return keys.table(given, known)
 
 
 def _axes(given: Any) -> dict[str, Any]:
-    given = keys.table(given)
-    for key in given.keys() & _FOR_A_PROBLEM:
-        raise ValueError(f"{key} is in the wrong place; put it above the file's first table")
-    for key in given.keys() - set(AXES):
-        if meant := meant_setting(key):
-            raise ValueError(f"there is no key {key!r}; did you mean {meant!r}?")
-    axes = {}
-    for name, values in keys.table(given, AXES).items():
-        with checks.naming(name):
-            axes[name] = _range(values) if isinstance(values, dict) else values
-    if isinstance(axes.get("step_size"), str):
-        checks.require_known("step size", [axes["step_size"]], ["default"])
-        axes["step_size"] = None
+    axes: dict[str, Any] = {}
+    for name, values in _checked(given, AXES).items():
+        if isinstance(values, dict):
+            with checks.naming(name):
+                axes[name] = _range(values)
+        elif (name, values) == ("step_size", "default"):
+            axes[name] = None
+        elif {*map(type, values if isinstance(values, list) else [values])} <= {int, float}:
+            axes[name] = values
+        else:
+            default = ', or "default" alone' * (name == "step_size")
+            raise ValueError(f"{name} is {values!r}; write numbers without quotes{default}")
     return axes
 
 
 def _range(given: dict[str, Any]) -> np.ndarray:
-    given = keys.table(given, ["from", "to", "count", "scale"])
-    for key in {"from", "to", "count"} - given.keys():
-        raise ValueError(f"{key} is missing; write a range as {{ from = 0, to = 1, count = 11 }}")
+    given = keys.table(given, ["from", "to", "count", "scale"] if "step" not in given else None)
+    for key in {"from", "to", "count"} - given.keys() | {"step"} & given.keys():
+        problem = "is not a key" if key == "step" else "is missing"
+        raise ValueError(f"{key} {problem}; write a range as {{ from = 0, to = 1, count = 11 }}")
     ends = [checks.finite_number(key, given[key]) for key in ("from", "to")]
     count = checks.whole_number("count", given["count"], 2, MOST_IN_A_RANGE)
     space = keys.choice(

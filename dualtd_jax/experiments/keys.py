@@ -29,6 +29,10 @@ def arguments(
     for name in own:
         if parameters[name].default is inspect.Parameter.empty and name not in given:
             raise ValueError(f"{name} is missing; add it")
+        is_flag = isinstance(parameters[name].default, bool)
+        if name in given and isinstance(given[name], bool) != is_flag:
+            cure = "write true or false, without quotes" if is_flag else "that is not a flag"
+            raise ValueError(f"{name} is {given[name]!r}; {cure}")
     return {name: given[name] for name in own if name in given}
 
 

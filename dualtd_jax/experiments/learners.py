@@ -20,6 +20,7 @@ FEATURES = {
     x.__name__: x for x in (features.random, features.binary, features.boyan, features.baird)
 }
 BASES = {"random": bases.random}
+_TIMINGS = {"step": "step", "episode": "episode", "end": "end", "never": None, "none": None}
 _KEYS = "kind", "grid", "features", "bases", "project", "schedule", "weights"
 
 
@@ -50,8 +51,8 @@ def read(given: dict[str, Any], folder: Path) -> Recipe:
     inputs = {td: ["features"], dual_td: ["features", "bases"]}.get(kind, [])
     supplied, also = ["problem", "features", "rule"], ["kind", "grid", *inputs]
     options = keys.arguments(kind, given, supplied, also)
-    if options.get("project") in (False, "never"):  # TOML has no None
-        options["project"] = None
+    if isinstance(options.get("project"), str):
+        options["project"] = keys.choice("timing", options["project"], _TIMINGS)
     if "schedule" in options:
         with checks.naming("schedule"):
             options["schedule"] = _schedule(options["schedule"])
@@ -110,7 +111,10 @@ def _from_file(path: Path) -> Callable[[Problem], bases.Bases]:
 def _schedule(given: Any) -> Any:
     given = keys.table(given)
     build = keys.choice("name", given.get("name"), SCHEDULES)
-    arguments = keys.arguments(build, {"init_value": 1.0} | given, also=["name"])
+    first = 0.0 if build is optax.warmup_cosine_decay_schedule else 1.0
+    arguments = keys.arguments(build, {"init_value": first} | given, also=["name"])
+    if arguments.get("decay_rate") == 0:  # optax would take it to mean a constant
+        raise ValueError("decay_rate is 0; write more than 0")
     for name, value in arguments.items():
         # optax takes a number of steps below 1 to mean a constant.
         least = 1 if name in ("transition_steps", "decay_steps") else 0

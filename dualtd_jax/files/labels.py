@@ -1,6 +1,7 @@
 """Turning the labels in a file into the numbers of states and actions."""
 
 import re
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -15,13 +16,17 @@ _AS_FLOAT = re.compile(r"-?(?:0|[1-9][0-9]{0,14})[.,](?:00?|0{4,})|-?[0-9]\.[0-9
 def listed(*columns: np.ndarray, as_spelled: bool = True) -> np.ndarray:
     """The columns' labels: as they come, or in rising order if all are whole numbers.
 
-    A column of 1.0 and 2.0 has the states of a column of 1 and 2. Within one column, they differ.
+    A column of 1.0 and 2.0 has the states of a column of 1 and 2. Within one column they differ,
+    if labels are kept `as_spelled`. Otherwise whole numbers are returned as numbers.
     """
     import pandas  # slow to import
 
     found = [pandas.unique(column) for column in columns]
     found = [labels[labels != ""] for labels in found]
-    labels, numbers = pandas.unique(np.concatenate(found)), list(map(_whole_numbers, found))
+    labels, numbers = (
+        pandas.unique(np.concatenate(found)),
+        [_whole_numbers(x, as_spelled) for x in found],
+    )
     if any(x is None for x in numbers):
         return labels
     distinct, first = np.unique(np.concatenate(numbers), return_index=True)
@@ -30,15 +35,17 @@ def listed(*columns: np.ndarray, as_spelled: bool = True) -> np.ndarray:
     return distinct.astype(str).astype(object) if as_spelled else distinct
 
 
-def numbered(sheet: Sheet, column: str, labels: np.ndarray) -> np.ndarray:
-    """The place of each of the column's cells among `labels`, or −1 for an empty one."""
+def numbered(
+    sheet: Sheet, column: str, labels: np.ndarray, missing: Collection[str] = ("",)
+) -> np.ndarray:
+    """The place of each of the column's cells among `labels`, or else −1 for a `missing` word."""
     import pandas
 
     codes, words = pandas.factorize(sheet.text(column))
-    places = places_of(words, labels)[codes]
-    known = (places >= 0) | (words == "")[codes]
-    sheet.require(known, column, f"that is not one of {examples(labels)}")
-    return places
+    known = (places := places_of(words, labels)) >= 0
+    known[~known] = [word.casefold() in missing for word in words[~known]]
+    sheet.require(known[codes], column, f"that is not one of {examples(labels)}")
+    return places[codes]
 
 
 def places_of(words: Any, labels: np.ndarray) -> np.ndarray:
@@ -58,12 +65,13 @@ def examples(labels: np.ndarray) -> str:
     return ", ".join(repr(str(label)) for label in labels[:4]) + more
 
 
-def _whole_numbers(labels: np.ndarray) -> Any:
-    """The labels as numbers, if all are written in one way and no two are the same number."""
+def _whole_numbers(labels: np.ndarray, as_spelled: bool) -> Any:
+    """The labels as numbers, or None."""
     if all(map(_PLAIN.fullmatch, labels)):
         return labels.astype(np.int64)
-    numbers = list(map(_from_float, labels))
-    return None if len(set(numbers) - {None}) < len(labels) else np.array(numbers)
+    numbers = [int(x) if _PLAIN.fullmatch(x) else _from_float(x) for x in labels]
+    merged = as_spelled and len(set(numbers)) < len(labels)
+    return None if None in numbers or merged else np.array(numbers)
 
 
 def _from_float(label: str) -> int | None:

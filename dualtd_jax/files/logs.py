@@ -1,5 +1,6 @@
 """Logged trajectories from CSV, and a learner's state between one log and the next."""
 
+import re
 import unicodedata
 from os import PathLike
 from pathlib import Path
@@ -9,7 +10,7 @@ import jax
 import numpy as np
 
 from dualtd_jax import checks
-from dualtd_jax.files.labels import listed, numbered
+from dualtd_jax.files.labels import examples, listed, numbered
 from dualtd_jax.files.reading import read_arrays
 from dualtd_jax.files.sheets import Sheet
 from dualtd_jax.learners.adapter import as_learner
@@ -19,6 +20,7 @@ from dualtd_jax.sampling.log import Log
 
 _OPTIONAL = "next_state", "terminated", "truncated", "episode", "step", "action", "ratio"
 _MISSING = "", "na", "n/a", "#n/a", "nan", "null", "none"
+_DECIMAL = re.compile(r"[+-]?[0-9]*[.,]?[0-9]+(e[+-]?[0-9]+)?")
 _MOST_UNVISITED = 10**5
 _LABELS, _VERSION = "state_labels", "format_version"
 
@@ -38,27 +40,36 @@ def load_log(path: str | PathLike[str], states: Any = None) -> Log:
     with checks.naming(path := Path(path)):
         sheet = Sheet(path, ["state", "reward"], _OPTIONAL)
         places = [name for name in ("state", "next_state") if name in sheet]
-        labels = _require_one_spelling(_own_labels(sheet, places)) if labels is None else labels
-        columns: dict[str, Any] = {name: numbered(sheet, name, labels) for name in places}
+        labels = _state_labels(sheet, places) if labels is None else labels
+        columns: dict[str, Any] = {x: numbered(sheet, x, labels, _MISSING) for x in places}
         columns = {name: np.where(x < 0, np.nan, x) for name, x in columns.items()}
         reals = [name for name in ("reward", "ratio", "step") if name in sheet]
         columns |= zip(reals, sheet.numbers(reals, _MISSING), strict=True)
-        columns |= {name: sheet.flags(name) for name in ("terminated", "truncated")}
+        columns |= {
+            name: sheet.flags(name) for name in ("terminated", "truncated") if name in sheet
+        }
         if "ratio" in sheet:
             sheet.require(~(columns["ratio"] < 0), "ratio", "π/μ must not be negative")
         if "action" in sheet:
-            columns["action"] = numbered(sheet, "action", _own_labels(sheet, ["action"]))
+            columns["action"] = numbered(
+                sheet, "action", _own_labels([sheet.text("action")]), _MISSING
+            )
         if "episode" in sheet:  # a spreadsheet may name it only in its first row
             names = sheet.text("episode")
             columns["episode"] = names[np.maximum.accumulate(np.arange(len(names)) * (names != ""))]
-        numbers = labels.dtype.kind == "i"
+        if "next_state" not in sheet and "step" not in sheet:
+            _refuse_empty_rows(sheet, columns)
         count = getattr(states, "states", len(labels))  # a problem may have a hidden state
         log = Log.from_arrays(**columns, states=count)
+    numbers = np.array_equal(labels.astype(str), np.arange(len(labels)).astype(str))
     return Log(log.steps, sheet.rows[log.rows], count, None if numbers else labels)
 
 
 def save_state(path: str | PathLike[str], state: Any, log: Log | None = None) -> None:
     """Store a learner's state as .npz, with the labels of the `log` that it has learned from."""
+    if not hasattr(state, "weights"):
+        raise ValueError(f"state is a {type(state).__name__}; pass a learner's state")
+    checks.writable_folder("the folder of path", Path(path).parent)
     arrays: dict[str, Any] = {_VERSION: storage.FORMAT_VERSION} | _by_name(state)
     if log is not None and log.states is not None:
         arrays[_LABELS] = log.state_labels.astype(str)
@@ -77,14 +88,9 @@ def load_state(path: str | PathLike[str], learner: Any, log: Log | None = None) 
         arrays = read_arrays(path)
         if arrays.pop(_VERSION, None) != storage.FORMAT_VERSION:
             raise ValueError("it was not written by save_state, or by a newer one than this")
-        labels = arrays.pop(_LABELS, None)
-        if labels is not None and log is not None and log.states is not None:
-            common = min(len(labels), len(log.state_labels))
-            if not np.array_equal(labels[:common], log.state_labels[:common].astype(str)):
-                raise ValueError(
-                    "the log numbers its states in another way; "
-                    f"read it with load_log(..., states={str(path)!r})"
-                )
+        labels, cure = arrays.pop(_LABELS, None), f"load it with states={str(path)!r}"
+        if log is not None:
+            log.require_numbered_like(labels, "the saved state", cure)
         expected = _by_name(like)
         # Only float32 has a residue, and a state may be saved in one precision and used in another.
         residue = arrays.pop(".residue", np.zeros_like(arrays.get(".weights", 0)))
@@ -118,25 +124,49 @@ def _labels_of(states: Any) -> np.ndarray:
     return np.arange(checks.whole_number("states", states, most=10**8))
 
 
-def _own_labels(sheet: Sheet, columns: list[str]) -> np.ndarray:
+def _own_labels(columns: list[np.ndarray]) -> np.ndarray:
     """An order that does not depend on which label happens to come first."""
-    labels = listed(*map(sheet.text, columns), as_spelled=False)
+    labels = listed(*columns, as_spelled=False)
     if labels.dtype.kind != "i":
-        return np.sort(labels)
+        present = [label for label in labels if label.casefold() not in _MISSING]
+        numbers = listed(np.array(present, object), as_spelled=False)
+        if numbers.dtype.kind != "i":
+            return np.sort(labels)
+        labels = numbers
     largest = labels.max(initial=0)
     are_indices = labels.min(initial=0) >= 0 and largest < len(labels) + _MOST_UNVISITED
     return np.arange(largest + 1) if are_indices else labels.astype(str).astype(object)
 
 
-def _require_one_spelling(labels: np.ndarray) -> np.ndarray:
+def _state_labels(sheet: Sheet, columns: list[str]) -> np.ndarray:
     """A problem's sums would show a slip of the pen. In a log it would pass for a new state."""
-    seen: dict[str, str] = {}
+    labels, seen = _own_labels(list(map(sheet.text, columns))), dict[str, str]()
+    cure = "or list every state's label as states="
     for label in labels if labels.dtype.kind != "i" else ():
-        if (
-            other := seen.setdefault(unicodedata.normalize("NFKC", label).casefold(), label)
-        ) != label:
+        key = unicodedata.normalize("NFKC", label).casefold()
+        if (other := seen.setdefault(key, label)) != label:
             raise ValueError(
-                f"the states {other!r} and {label!r} may be one; spell them alike, "
-                "or list every state's label as states="
+                f"the states {other!r} and {label!r} may be one; spell them alike, {cure}"
             )
+        if key in _MISSING and key != "none":
+            raise ValueError(f"{label!r} may be a state or a gap; empty its cells, {cure}")
+    if seen and all(map(_DECIMAL.fullmatch, seen)) and any("." in x or "," in x for x in seen):
+        raise ValueError(
+            f"states such as {examples(labels)} may be observations; "
+            f"pass those to Log.from_arrays, {cure}"
+        )
     return labels
+
+
+def _refuse_empty_rows(sheet: Sheet, columns: dict[str, Any]) -> None:
+    """Within an episode, nothing tells whether the rows around an empty one follow each other."""
+    goes_on = np.arange(len(sheet.rows)) < len(sheet.rows) - 1
+    for name in {"terminated", "truncated"} & columns.keys():
+        goes_on &= ~columns[name]
+    if "episode" in columns:
+        goes_on &= columns["episode"] == np.roll(columns["episode"], -1)
+    for row in sheet.empty_rows[goes_on[np.searchsorted(sheet.rows, sheet.empty_rows) - 1]][:1]:
+        raise ValueError(
+            f"row {row} is empty, and may be a gap or nothing; remove it, "
+            "or add a column next_state, step or episode"
+        )

@@ -40,7 +40,7 @@ def read(
     marks = [(np.isfinite(x) & np.isinf(y)).any() for x, y in ((point, comma), (comma, point))]
     twofold = np.isfinite(point) & np.isfinite(comma) & (point != comma)
     if marks[0] != marks[1]:
-        by_point, doubtful = marks[0], twofold & False
+        by_point, doubtful = bool(marks[0]), twofold & False
     else:
         by_point = separator != ";"
         unusual = np.array([("," if by_point else ".") in word for word in words])

@@ -38,12 +38,12 @@ def load_problem(
     """
     with checks.naming(path := Path(path)):
         if not _holds_arrays(path):
-            problem, initial = _from_sheet(path, initial, terminal), None
+            problem = _from_sheet(path, initial, terminal)
         elif terminal is None:
-            problem = _from_arrays(read_arrays(path))
+            problem = _from_arrays(read_arrays(path), initial)
         else:
             raise ValueError("terminal is for CSV; give an .npz file an array of that name")
-    return with_files(problem, policy, behavior, initial)
+    return with_files(problem, policy, behavior)
 
 
 def with_files(
@@ -67,13 +67,18 @@ def load_policy(path: str | PathLike[str], problem: Problem) -> np.ndarray:
         if _holds_arrays(path):
             return problem.with_policy(one_array(path), one_array(path)).policy
         sheet, actions = Sheet(path, ["state"], ["action", "probability"]), problem.action_labels
+        sheet.keep(~problem.terminal[_known(sheet, "state", problem.state_labels)])
         state, policy = _known(sheet, "state", problem.state_labels), np.zeros(problem.policy.shape)
         if "action" in sheet:
             columns: list[Any] = ["probability"] * ("probability" in sheet)
             action = _known(sheet, "action", actions)[None]
         else:
             columns = sheet.others("state")
-            action = places_of([sheet.header[x] for x in columns], actions)[:, None]
+            spelled = {str(label).casefold(): str(label) for label in actions}
+            if len(spelled) < len(actions):  # then case matters
+                spelled = {}
+            names = [spelled.get(sheet.header[x].casefold(), sheet.header[x]) for x in columns]
+            action = places_of(names, actions)[:, None]
             for at in np.flatnonzero(action < 0)[:1]:
                 name = sheet.header[columns[at]]
                 raise ValueError(
@@ -138,7 +143,7 @@ def _from_sheet(path: Path, initial: Any, terminal: Any) -> Problem:
         places = places_of(names, states)
         checks.require(places >= 0, "terminal", names, f"pass labels such as {examples(states)}")
         terminal = np.isin(np.arange(len(states)), places)
-    return Problem.from_outcomes(
+    problem = Problem.from_outcomes(
         numbered(sheet, "state", states),
         numbered(sheet, "action", actions),
         numbered(sheet, "next_state", states),
@@ -148,15 +153,37 @@ def _from_sheet(path: Path, initial: Any, terminal: Any) -> Problem:
         state_labels=states,
         action_labels=actions,
     )
+    if initial is None and terminal is None:
+        _refuse_a_terminal_start(sheet, problem)
+    return problem
 
 
-def _from_arrays(arrays: dict[str, Any]) -> Problem:
+def _refuse_a_terminal_start(sheet: Sheet, problem: Problem) -> None:
+    """A table may end its episodes with a step back to its start, which then looks like a goal."""
+    labels, outcomes = problem.state_labels, problem.outcomes
+    first = places_of(sheet.text("state")[:1], labels)[0]
+    if problem.terminal[first]:
+        own = sheet.text("state") == sheet.text("state")[0]
+        following = places_of(sheet.text("next_state")[own & ~sheet.flags("terminated")], labels)
+        entered = outcomes.next_state[outcomes.next_state != outcomes.state]
+        if len(np.setdiff1d(following[following != first], entered)):
+            raise ValueError(
+                f"state {labels[first]!r} comes first, but outcomes terminate into it; if episodes "
+                "start there, give an initial distribution, and otherwise remove its rows"
+            )
+
+
+def _from_arrays(arrays: dict[str, Any], initial: Any) -> Problem:
     build: Any = Problem.from_outcomes if "next_state" in arrays else Problem.from_arrays
     parameters = inspect.signature(build).parameters
-    checks.require_known("array", arrays, [*parameters, *_LABELS])
     for name, parameter in parameters.items():
         if parameter.default is parameter.empty and name not in arrays:
-            raise ValueError(f"it has no array {name!r}; save one with numpy.savez({name}=...)")
+            raise ValueError(f"it has the arrays {', '.join(arrays)} and no {name}; save that too")
+    checks.require_known("array", arrays, [*parameters, *_LABELS])
+    if _is_path(initial) and not _holds_arrays(Path(initial)):  # it needs the states' labels
+        initial = _initial(initial, _from_arrays(dict(arrays), None).state_labels)
+    if initial is not None:  # which states are terminal depends on it
+        arrays["initial"] = _initial(initial, np.arange(0))
     if "layout" in arrays:
         arrays["layout"] = str(arrays["layout"].astype(str))
     problem = build(**{name: arrays[name] for name in arrays if name in parameters})

@@ -20,7 +20,9 @@ def read_text(path: Path) -> str:
     text = UnicodeDammit(content, user_encodings=encodings).unicode_markup or ""
     if "\0" in text:
         raise ValueError("it has NUL characters, so it is not plain text; save it as UTF-8 text")
-    return unicodedata.normalize("NFC", text).replace("\r\n", "\n").replace("\r", "\n")
+    for ending in "\r\r\n", "\r\n", "\r":  # the first is Python's csv module's, on Windows
+        text = text.replace(ending, "\n")
+    return unicodedata.normalize("NFC", text.replace("\ufeff", ""))  # joined files have several
 
 
 def read_arrays(path: Path) -> dict[str, np.ndarray]:

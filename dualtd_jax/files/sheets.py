@@ -21,10 +21,17 @@ _FLAGS = {
         ["true", "t", "yes", "y", "1", "1.0", "1,0", "wahr", "vrai", "verdadero"], True
     ),
     **dict.fromkeys(["false", "f", "no", "n", "0", "0.0", "0,0", "falsch", "faux", "falso"], False),
-    "": False,
+    **dict.fromkeys(["", "na", "nan"], False),
 }
-# Ignoring one of these would lose the ends of episodes, and they do not say which kind is meant.
-_VAGUE_ENDINGS = "done", "dones", "isdone", "end", "isterminal", "terminal", "terminals"
+# Names that may stand for an optional column, which it would be wrong to ignore.
+_OTHER_NAMES = {
+    "terminated": r"(?<!de)termin|dones?$|^(is|episode)?(end|ended|finished|last|final)$",
+    "truncated": "trunc|timeout",
+    "next_state": "^(statenext|snext|nextobs|newstate)",
+    "step": "^timestep$",
+    "ratio": "^rho$",
+    "probability": "^(p|probs?|chance)$",
+}
 
 
 class Sheet:
@@ -38,10 +45,11 @@ class Sheet:
         self._separator, above, start, self.header = _find_header(text, required)
         cells = _parse(text[start:], self._separator, len(self.header), above)
         blank = cells == ""
-        comment = blank[:, 1:].all(1) & (len(self.header) > 1)
-        comment[comment] = [cell[:1] in ("", "#", "`") for cell in cells[comment, 0]]
+        comment = blank[:, 1:].all(1) & ~blank[:, 0]
+        comment[comment] = [bool(re.match(r"#(\s|#|$)|```", cell)) for cell in cells[comment, 0]]
         kept = ~(blank.all(1) | comment | (cells == cells[0]).all(1))  # joined files repeat it
         self._cells, self.rows = cells[kept], above + 1 + np.flatnonzero(kept)
+        self.empty_rows = above + 1 + np.flatnonzero(blank.all(1))
         if not len(self.rows):
             raise ValueError("it has a header and no rows")
         self._keys = [_key(name) for name in self.header]
@@ -50,9 +58,13 @@ class Sheet:
     def __contains__(self, name: str) -> bool:
         return _key(name) in self._keys
 
+    def keep(self, chosen: np.ndarray) -> None:
+        self._cells, self.rows = self._cells[chosen], self.rows[chosen]
+
     def others(self, *names: str) -> list[int]:
         """The columns that have a name, and not one of these."""
-        left_out = {"", "unnamed:0", *map(_key, names)}  # pandas saves its index under those two
+        row_numbers = re.compile(r"|index|unnamed:\d+")  # as pandas saves them
+        left_out = {*filter(row_numbers.fullmatch, self._keys), *map(_key, names)}
         return [column for column, key in enumerate(self._keys) if key not in left_out]
 
     def text(self, column: str | int) -> np.ndarray:
@@ -102,7 +114,7 @@ class Sheet:
         for column in self.others(*known):
             key = self._keys[column]
             alike = [name for name in absent if name[0] == key[0]]
-            vague = ["terminated"] * (key in _VAGUE_ENDINGS and "terminated" in absent)
+            vague = [x for x in absent if re.search(_OTHER_NAMES.get(absent[x], "^$"), key)]
             for meant in vague + difflib.get_close_matches(key, alike, cutoff=0.75):
                 raise ValueError(
                     f"the column {self.header[column]!r} would be ignored; "
@@ -111,7 +123,7 @@ class Sheet:
 
 
 def _key(name: str) -> str:
-    return re.sub(r"[\s_.#\-\ufeff]", "", name).casefold()
+    return re.sub(r"[\s_.#?\-]", "", name).casefold()
 
 
 def _find_header(text: str, required: Sequence[str]) -> tuple[str, int, int, list[str]]:
@@ -142,7 +154,8 @@ def _refuse_header(text: str, required: Sequence[str], nearest: list[str]) -> No
             f"its columns are {', '.join(map(repr, nearest[:12]))}"
         )
     raise ValueError(
-        f"it has no header; add a first row that names {', '.join(required)} and any others"
+        f"it has no header; add a first row that names {', '.join(required)} and any other "
+        "columns, with commas, semicolons or tabs between them"
     )
 
 
@@ -170,5 +183,12 @@ def _parse(text: str, separator: str, width: int, above: int) -> Any:
                 f"name every column, and put quotes around a cell that holds {separator!r}"
             ) from None
         raise ValueError(f"a quotation mark may be unmatched ({str(error).strip()})") from None
+    if len(frame) < text.rstrip("\n").count("\n") + 1:  # some cell has several lines
+        for (row, _), cell in np.ndenumerate(frame.to_numpy()):
+            if "\n" in cell and cell.count(separator) >= width - 1:
+                raise ValueError(
+                    f"a quotation mark in row {above + row + 1} takes in the rows below it; "
+                    "remove it, or close it"
+                )
     is_tight = text.isascii() and not any(space in text for space in {*' \t"'} - {separator})
     return frame.to_numpy() if is_tight else np.frompyfunc(str.strip, 1, 1)(frame.to_numpy())

@@ -44,6 +44,9 @@ class Learner(ABC):
         """How many states the learner can index, or None if it takes any observation."""
         return None
 
+    def check_log(self, log: Any) -> None:  # noqa: B027
+        """Raise ValueError for a `Log` whose states are not the learner's."""
+
     def check(self, hyper: Hyper) -> None:  # noqa: B027
         """Raise ValueError for settings that the learner cannot use."""
 

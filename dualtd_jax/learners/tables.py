@@ -43,7 +43,9 @@ def tabular_td(
     >>> learner.values(state, hyper).tolist()
     [0.5, 0.0]
     """
-    return ValueTable(*shared_options(weights, rule, schedule), _state_count(problem))
+    return ValueTable(
+        *shared_options(weights, rule, schedule), _state_count(problem), labels=_labels(problem)
+    )
 
 
 def dual_tabular_td(
@@ -72,8 +74,16 @@ def dual_tabular_td(
             f"use dual_td or tabular_td above {MOST_DUAL_STATES:,}"
         )
     if isinstance(problem, Problem):
-        return OccupancyTable(*options, states, problem.expected_reward, problem.terminal)
-    return OccupancyTable(*options, states, None, None)
+        return OccupancyTable(
+            *options, states, problem.expected_reward, problem.terminal, labels=_labels(problem)
+        )
+    return OccupancyTable(*options, states, None, None, labels=_labels(problem))
+
+
+def _labels(problem: Problem | Log | int) -> Any:
+    return (
+        problem.labels.states if isinstance(problem, Problem) else getattr(problem, "labels", None)
+    )
 
 
 def _state_count(problem: Problem | Log | int) -> int:
@@ -88,11 +98,17 @@ def _state_count(problem: Problem | Log | int) -> int:
 @dataclass(frozen=True, eq=False, repr=False)
 class ValueTable(Incremental):
     states: int = field(metadata=pytrees.STATIC)
+    labels: Any = field(default=None, kw_only=True, metadata=pytrees.UNSEEN)
 
     _default_step = VisitStep()
 
     def state_count(self) -> int:
         return self.states
+
+    def check_log(self, log: Log) -> None:
+        if log.labels is not None:
+            cure = "load it with states=, and whatever the learner was built from"
+            log.require_numbered_like(self.labels, "the learner", cure)
 
     def values(self, state: LearnerState, hyper: Hyper) -> jax.Array:
         return self._read_out(state.weights, state, hyper)

@@ -63,6 +63,8 @@ def read_terminal(terminal: Any, states: int) -> np.ndarray:
 def _read_rewards(
     rewards: Any, shape: tuple[int, ...], axes: list[int], ignored: np.ndarray
 ) -> np.ndarray:
+    if isinstance(rewards, list | tuple) and all(hasattr(x, "toarray") for x in rewards):
+        rewards = np.moveaxis(np.array([x.toarray() for x in rewards]), 0, axes[1])
     rewards = checks.real_array("rewards", rewards)
     states, actions = shape[axes[0]], shape[axes[1]]
     if rewards.shape == shape:

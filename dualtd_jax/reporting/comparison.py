@@ -1,6 +1,5 @@
 """Comparing learners honestly: seeds that choose a setting do not score it."""
 
-import warnings
 from functools import cached_property
 from itertools import combinations
 from os import PathLike
@@ -12,23 +11,22 @@ import pandas
 import xarray
 
 from dualtd_jax import checks
+from dualtd_jax.reporting.pairs import paired_tests
 from dualtd_jax.results import results_file, storage
 from dualtd_jax.results.frame import SETTINGS
 from dualtd_jax.results.statistics import mean_interval
 
-LEVEL = 0.05
 
-
-def compare(results: Any, metric: str = "mean") -> "Comparison":
+def compare(results: Any, metric: str | None = None) -> "Comparison":
     """Each learner's best setting, and the differences between learners, at each discount.
 
     Args:
       results: a sweep's dataset or a selection from it, or its folder or file.
-      metric: a run's score: its "mean" error over time, or its "final" one.
+      metric: a run's score: its "mean" error over time, which is the default, or its "final" one.
     """
     if isinstance(results, Comparison):
-        return results
-    checks.require_known("metric", [metric], ["mean", "final"])
+        return results if metric in (None, results.metric) else compare(results.results, metric)
+    checks.require_known("metric", [metric := metric or "mean"], ["mean", "final"])
     if isinstance(results, str | PathLike):
         results = storage.opened(results_path(Path(results)))
     if not isinstance(results, xarray.Dataset) or "error" not in results:
@@ -38,10 +36,10 @@ def compare(results: Any, metric: str = "mean") -> "Comparison":
 
 def results_path(given: Path) -> Path:
     path = given / results_file.NAME if given.is_dir() else given
-    if not path.is_file():
+    if not path.is_file() or path.suffix in (".csv", ".toml"):
         begun = (given / "work").is_dir()
         cure = "finish the sweep, or merge its shards" if begun else "pass a sweep's folder"
-        raise ValueError(f"there is no {path}; {cure}")
+        raise ValueError(f"there are no results in {given}; {cure}")
     return path
 
 
@@ -55,16 +53,21 @@ class Comparison:
     def __init__(self, results: xarray.Dataset, metric: str) -> None:
         self.results, self.metric, errors = results, metric, results["error"]
         times = [dim for dim in errors.dims if dim not in (*SETTINGS, "seed")]
-        if times not in (["episode"], ["step"]) or not {"learner", "gamma", "seed"} <= {
-            *errors.coords
-        }:
+        named = {"learner", "gamma", "lam", "seed"} <= {*errors.coords}
+        if times not in (["episode"], ["step"]) or not named or not errors.size:
             raise ValueError(
-                f"the errors are over {', '.join(map(str, errors.dims))}; "
-                "pass a sweep's, with its coordinates and no others"
+                f"the errors have the sizes {dict(errors.sizes)}; pass some of a sweep's, "
+                "with all of its coordinates and no other dimension"
             )
         self.time = str(times[0])
-        self.scores = _on_every_axis(_scores(errors.transpose(..., self.time), metric))
-        if self.scores.isnull().all():
+        self._every_score = every = _on_every_axis(
+            _scores(errors.transpose(..., self.time), metric)
+        )
+        # A folder keeps the runs of earlier requests, and means over other seeds do not compare.
+        seeds = every.count("seed")
+        complete = seeds == seeds.max(["lam", "step_size"])
+        self.scores, self.unfinished = every.where(complete), int((~complete & (seeds > 0)).sum())
+        if not seeds.any():
             raise ValueError("none of these runs was run; select others")
 
     def gamma(self, given: Any = None) -> float:
@@ -72,7 +75,8 @@ class Comparison:
         gammas = self.scores["gamma"].values
         if given is None and len(gammas) == 1:
             return float(gammas[0])
-        if given is None or not (close := np.isclose(gammas, given, rtol=1e-12, atol=0)).any():
+        number = np.nan if given is None else checks.finite_number("gamma", given)
+        if not (close := np.isclose(gammas, number, rtol=1e-12, atol=0)).any():
             listed = ", ".join(f"{gamma:.12g}" for gamma in gammas[:20])
             raise ValueError(f"gamma is {given}; pass one of the sweep's: {listed}")
         return float(gammas[close][0])
@@ -91,7 +95,7 @@ class Comparison:
     @cached_property
     def settings(self) -> pandas.DataFrame:
         """Every setting's score over all seeds. The least of these is optimistic."""
-        table = _summary(self.scores).to_dataframe(list(SETTINGS)).reset_index()
+        table = _summary(self._every_score).to_dataframe(list(SETTINGS)).reset_index()
         return table[table["seeds"] > 0].reset_index(drop=True)
 
     @cached_property
@@ -99,9 +103,8 @@ class Comparison:
         """`diverged` counts the scoring seeds, and `grid_diverged` all of the learner's runs."""
         table, scores = self._chosen
         summary = _summary(xarray.DataArray(scores, dims=("row", "seed"))).to_dataframe()
-        return pandas.concat(
-            [table[["gamma", "learner", "lam", "step_size"]], summary, table.iloc[:, 4:]], axis=1
-        )
+        parts = [table.iloc[:, :4].assign(metric=self.metric), summary, table.iloc[:, 4:]]
+        return pandas.concat(parts, axis=1)
 
     @cached_property
     def differences(self) -> pandas.DataFrame:
@@ -109,56 +112,23 @@ class Comparison:
 
         `p` is from a paired t-test or, where a run diverged, a sign test. `adjusted_p` holds the
         false discovery rate over the whole table by Benjamini and Yekutieli's method, which allows
-        for the pairs' sharing runs. `better` names the winner where that is below 0.05.
+        for the pairs' sharing runs. `better` names the winner where that is below 0.05, unless it
+        diverged more often or its lead is within rounding.
         """
-        from scipy import stats  # slow to import
-
         best, scores = self._chosen
         groups = best.groupby("gamma", sort=False).indices.values()
         pairs = [pair for rows in groups for pair in combinations(rows, 2)]
         first, second = np.reshape(pairs, (-1, 2)).astype(int).T
-        with warnings.catch_warnings(action="ignore"):  # of inf − inf, and of equal differences
-            gaps = np.where(scores[first] == scores[second], 0, scores[first] - scores[second])
-            paired = ~np.isnan(gaps)
-            diverged = (paired & np.isinf(scores[first] + scores[second])).sum(1)
-            table = mean_interval(xarray.DataArray(gaps, dims=("pair", "seed"))).to_dataframe()
-            used = gaps[:, paired.any(0)]
-            p = (
-                stats.ttest_1samp(used, 0, axis=1, nan_policy="omit").pvalue
-                if pairs
-                else gaps[:, 0]
-            )
-        wins, losses = (gaps < 0).sum(1), (gaps > 0).sum(1)
-        by_sign = np.minimum(2 * stats.binom.cdf(np.minimum(wins, losses), wins + losses, 0.5), 1)
-        p = np.where((diverged > 0) | (wins + losses == 0), by_sign, p)
-        adjusted, tested = (
-            np.full(len(p), np.nan),
-            (paired.sum(1) > 1) & best["held_out"].values[first],
-        )
-        adjusted[tested] = stats.false_discovery_control(p[tested], method="by")
-
-        names = best["learner"].to_numpy()
-        first_wins = np.where(diverged > 0, wins > losses, table["mean"] < 0)
-        # With a run diverged, the mean is an infinity or has no value, and the interval has none.
-        both_diverged = (paired & np.isinf(scores[first]) & np.isinf(scores[second])).any(1)
-        return pandas.DataFrame(
-            {
-                "gamma": best["gamma"].to_numpy()[first],
-                "first": names[first],
-                "second": names[second],
-                "difference": table["mean"].mask(both_diverged & np.isfinite(table["mean"])),
-                "low": table["low"].mask(diverged > 0),
-                "high": table["high"].mask(diverged > 0),
-                "seeds": paired.sum(1),
-                "diverged": diverged,
-                "test": np.where(diverged > 0, "sign", "t"),
-                "p": np.where(tested, p, np.nan),
-                "adjusted_p": adjusted,
-                "better": np.where(
-                    adjusted < LEVEL, names[np.where(first_wins, first, second)], ""
-                ),
-            }
-        )
+        held_out, names = best["held_out"].to_numpy(), best["learner"].to_numpy()
+        testable, dtype = held_out[first] & held_out[second], self.results["error"].dtype
+        tests = paired_tests(scores[first], scores[second], testable, dtype)
+        better = np.choose(tests.pop("winner") + 1, ["", names[first], names[second]])
+        pair = {
+            "gamma": best["gamma"].to_numpy()[first],
+            "first": names[first],
+            "second": names[second],
+        }
+        return pandas.concat([pandas.DataFrame(pair), tests.assign(better=better)], axis=1)
 
     @cached_property
     def _chosen(self) -> tuple[pandas.DataFrame, np.ndarray]:
@@ -168,31 +138,31 @@ class Comparison:
         ran, diverged = ~np.isnan(scores), np.isinf(scores)
         odd = np.arange(scores.shape[-1]) % 2 == 1
         counts = ran.any(-1).sum(-1)
-        has_choice = (counts > 1).any(1)[:, None, None]
-        has_both = ran[..., odd].any(-1) & ran[..., ~odd].any(-1)
-        split = has_choice & (has_both.any(-1) | (counts == 0)).all(1)[:, None, None]
+        has_both = (ran[..., odd].any(-1) & ran[..., ~odd].any(-1)).any(-1)
+        split = (counts > 1).any(1, keepdims=True) & has_both
 
-        choosing = ran & ~(split[..., None] & (odd | ~has_both[..., None]))
+        choosing = ran & ~(split[..., None, None] & odd)
         with np.errstate(invalid="ignore", divide="ignore"):
             share_diverged = (diverged & choosing).sum(-1) / choosing.sum(-1)
             finite = choosing & ~diverged
             mean = np.where(finite, scores, 0).sum(-1) / finite.sum(-1)
         setting = np.lexsort((mean, share_diverged))[..., 0]  # NaN sorts last
         chosen = np.take_along_axis(scores, setting[..., None, None], 2)[:, :, 0]
-        chosen = np.where(split & ~odd, np.nan, chosen)
+        chosen = np.where(split[..., None] & ~odd, np.nan, chosen)
 
         gamma, learner = at = np.nonzero(counts)
         lam, step_size = np.divmod(setting[at], grid.sizes["step_size"])
         indices = {"gamma": gamma, "learner": learner, "lam": lam, "step_size": step_size}
         tried = ran.any(-1).reshape(grid.shape[:-1]).any(2)[at]
         sizes = np.where(tried, grid["step_size"].values, np.nan)
+        every = self._every_score.values
         own = grid["step_size"].values[step_size, None]
         columns = {axis: grid[axis].values[index] for axis, index in indices.items()} | {
-            "held_out": (split | ~has_choice)[gamma, 0, 0],
+            "held_out": (split | (counts == 1))[at],
             "at_edge": (sizes < own).any(1) != (sizes > own).any(1),
             "grid_settings": counts[at],
-            "grid_runs": ran.sum((2, 3))[at],
-            "grid_diverged": diverged.sum((2, 3))[at],
+            "grid_runs": (~np.isnan(every)).sum((2, 3, 4))[learner, gamma],
+            "grid_diverged": np.isinf(every).sum((2, 3, 4))[learner, gamma],
         }
         return pandas.DataFrame(columns), chosen[at]
 

@@ -7,11 +7,12 @@ import xarray
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap, LogNorm, Normalize
+from matplotlib.ticker import MaxNLocator
 
 from dualtd_jax import checks
 from dualtd_jax.reporting.comparison import Comparison, compare
 from dualtd_jax.reporting.style import axes_or_new, line_style, plain_log_ticks
-from dualtd_jax.reporting.text import for_matplotlib
+from dualtd_jax.reporting.text import TITLE_WIDTH, for_matplotlib
 from dualtd_jax.results.statistics import mean_interval
 
 _MOST_POINTS = 1000
@@ -22,9 +23,12 @@ _WORST_SHOWN = 2  # times the untrained error; runs on their way to diverging wo
 
 
 def learning_curves(
-    results: Any, ax: Axes | None = None, *, gamma: Any = None, metric: str = "mean"
+    results: Any, ax: Axes | None = None, *, gamma: Any = None, metric: str | None = None
 ) -> Axes:
-    """Each learner's best setting, on the seeds that score it, with 95% intervals of the mean."""
+    """Each learner's best setting, on the seeds that score it, with 95% intervals of the mean.
+
+    Once a run has diverged there is no mean, and a thin line goes on with the median.
+    """
     comparison, ax, shown = compare(results, metric), axes_or_new(ax), []
     for row in comparison.best_at(gamma):
         runs, style = comparison.runs(row), _style_of(comparison, row.learner)
@@ -33,10 +37,15 @@ def learning_curves(
         label = _setting(row) + f" ({row.diverged} of {row.seeds} diverged)" * (row.diverged > 0)
         times, lost = runs[comparison.time].values, np.isinf(runs.values)
         shown.append(_band(ax, times, runs, label, style, "o" if len(times) == 1 else ""))
-        _crosses(ax, times[lost.argmax(1)[lost.any(1)]], style)
+        if lost.any():
+            median = np.median(runs.values, 0)
+            shown.append(np.where(lost.any(0) & np.isfinite(median), median, np.nan))
+            ax.plot(times, shown[-1], color=style["color"], lw=0.5)
+            _mark_top(ax, times[lost.argmax(1)[lost.any(1)]], "x", style)
     ax.set(xlabel=comparison.time.title(), ylabel=_error_name(comparison))
     ax.margins(x=0.01)
-    return _finish(ax, np.concatenate(shown), _worst_shown(comparison, gamma))
+    ax.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True))
+    return _finish(ax, np.concatenate(shown), np.inf)
 
 
 def sensitivity(
@@ -45,14 +54,18 @@ def sensitivity(
     *,
     gamma: Any = None,
     learner: str | None = None,
-    metric: str = "mean",
+    metric: str | None = None,
 ) -> Axes:
     """The score against the step size, over all seeds, with 95% intervals.
 
     There is a line for each learner at its best λ or, for one `learner`, up to eight of its λ.
+    A triangle at the top edge is a score beyond the axis.
     """
     comparison, ax, shown = compare(results, metric), axes_or_new(ax), []
-    scores = comparison.scores.sel(gamma=comparison.gamma(gamma))
+    scores, worst = (
+        comparison.scores.sel(gamma=comparison.gamma(gamma)),
+        _worst_shown(comparison, gamma),
+    )
     lines = [
         (x.learner, x.lam, _style_of(comparison, x.learner)) for x in comparison.best_at(gamma)
     ]
@@ -69,11 +82,12 @@ def sensitivity(
             level = float(runs[-1].mean())
             text = for_matplotlib(f"{label}, default step size")
             ax.axhline(level if np.isfinite(level) else np.nan, label=text, **style)
-            shown.append([level])
+            shown.append(np.array([level]))
         if (given := ~np.isnan(sizes)).any():
             marker = "o" if given.sum() <= 30 else ""
             shown.append(_band(ax, sizes[given], runs[given], label, style, marker))
-            _crosses(ax, sizes[given & (lost > 0)], style)
+            _mark_top(ax, sizes[given & (lost > 0)], "x", style)
+            _mark_top(ax, sizes[given][shown[-1] > worst], "^", style)
     sizes = scores["step_size"].dropna("step_size").values
     if (
         len(sizes) > 1
@@ -82,8 +96,10 @@ def sensitivity(
     ):
         ax.set_xscale("log")
         plain_log_ticks(ax.xaxis, sizes.min(), sizes.max())
+    else:
+        ax.locator_params("x", nbins=5)
     ax.set(xlabel="Step size α", ylabel=_score_name(comparison))
-    return _finish(ax, np.concatenate(shown), _worst_shown(comparison, gamma))
+    return _finish(ax, np.concatenate(shown), worst)
 
 
 def heat_map(
@@ -92,7 +108,7 @@ def heat_map(
     *,
     gamma: Any = None,
     learner: str | None = None,
-    metric: str = "mean",
+    metric: str | None = None,
 ) -> Axes:
     """One learner's score over λ and the step size, on a scale of colours that all learners share.
 
@@ -120,39 +136,34 @@ def heat_map(
         ax.text(x, y, lost[y, x], ha="center", va="center", size="x-small")
     row = comparison.best_at(gamma)[names.index(learner)]
     spot = (grid.indexes[axis].get_loc(getattr(row, axis)) for axis in ("step_size", "lam"))
-    ax.plot(*spot, "*", color="white", mec="black", ms=10)
+    ax.plot(*spot, "*", mfc="none" if row.diverged else "white", mec="black", ms=11, zorder=2)
 
     for axis, name in (ax.xaxis, "step_size"), (ax.yaxis, "lam"):
         ticks = np.arange(0, grid.sizes[name], -(-grid.sizes[name] // _MOST_TICKS))
         axis.set_ticks(
             ticks, ["default" if np.isnan(x) else f"{x:.3g}" for x in grid[name].values[ticks]]
         )
-    ax.tick_params("x", labelrotation=45)
-    title = f"{learner}" + f" (grey: {lost.sum():,} runs diverged)" * bool(lost.any())
-    ax.set(xlabel="Step size α", ylabel="λ", title=for_matplotlib(title))
+    for label in ax.get_xticklabels():
+        label.set(rotation=45, ha="right", rotation_mode="anchor")
+    title = for_matplotlib(learner, TITLE_WIDTH) + f"\n(grey: {lost.sum():,} runs diverged)" * bool(
+        lost.any()
+    )
+    ax.set(xlabel="Step size α", ylabel="λ", title=title)
     return ax
 
 
 def differences(
-    results: Any, ax: Axes | None = None, *, gamma: Any = None, metric: str = "mean"
+    results: Any, ax: Axes | None = None, *, gamma: Any = None, metric: str | None = None
 ) -> Axes:
     """Each pair's mean difference with its 95% interval. A filled dot survives the correction."""
     comparison, ax = compare(results, metric), axes_or_new(ax)
     table = comparison.differences
     rows = list(table[table["gamma"] == comparison.gamma(gamma)].itertuples())
     for y, row in enumerate(rows):
-        if row.diverged:
-            note = f"{row.diverged} of {row.seeds} pairs have a diverged run"
-            ax.text(
-                0.5,
-                y,
-                note,
-                transform=ax.get_yaxis_transform(),
-                ha="center",
-                va="center",
-                size="small",
-                backgroundcolor="white",
-            )
+        if row.test == "sign":
+            note = f"{row.first_diverged} and {row.second_diverged} of {row.seeds} runs diverged"
+            middle: Any = {"transform": ax.get_yaxis_transform(), "ha": "center", "va": "center"}
+            ax.text(0.5, y, note, size="small", backgroundcolor="white", **middle)
         else:
             ax.plot([row.low, row.high], [y, y], color="black", lw=1)
             ax.plot(row.difference, y, "o", color="black", mfc="black" if row.better else "white")
@@ -193,6 +204,7 @@ def _band(ax: Axes, x: Any, runs: xarray.DataArray, label: str, style: Any, mark
     summary = mean_interval(runs)
     mean, low, high = (summary[name].where(np.isfinite).values for name in ("mean", "low", "high"))
     ax.plot(x, mean, label=for_matplotlib(label), marker=marker, ms=3, lw=1.3, **style)
+    low = np.maximum(low, 0) if runs.min() >= 0 else low
     ax.fill_between(x, low, high, color=style["color"], alpha=0.2, lw=0)
     if len(x) == 1:
         ax.vlines(x, low, high, style["color"])
@@ -200,32 +212,31 @@ def _band(ax: Axes, x: Any, runs: xarray.DataArray, label: str, style: Any, mark
     return mean
 
 
-def _crosses(ax: Axes, x: np.ndarray, style: Any) -> None:
+def _mark_top(ax: Axes, x: np.ndarray, marker: str, style: Any) -> None:
+    """Marks hang from the top edge, each line's below those of the lines before it."""
     if len(x):
-        edge = ax.get_xaxis_transform()
-        ax.scatter(
-            x,
-            np.ones(len(x)),
-            25,
-            style["color"],
-            marker="x",
-            transform=edge,
-            clip_on=False,
-            zorder=3,
-        )
+        taken = sum(marks.get_gid() == "top" for marks in ax.collections)
+        edge: Any = {"transform": ax.get_xaxis_transform(), "clip_on": False, "gid": "top"}
+        heights = np.full(len(x), 0.98 - 0.035 * (taken % 8))
+        ax.scatter(x, heights, 20, style["color"], marker=marker, zorder=3, **edge)
 
 
 def _worst_shown(comparison: Comparison, gamma: Any) -> float:
-    untrained = comparison.results.get("initial_error", xarray.DataArray(np.inf))
-    if "gamma" in untrained.dims:
-        untrained = untrained.sel(gamma=comparison.gamma(gamma))
-    return _WORST_SHOWN * float(untrained.max())
+    """Where axes and colours stop. Every learner's least score is within them."""
+    gamma = comparison.gamma(gamma)
+    untrained: Any = comparison.results.get("initial_error", xarray.DataArray(np.inf))
+    untrained = float(
+        (untrained.sel(gamma=gamma) if "gamma" in untrained.dims else untrained).max()
+    )
+    least = comparison.scores.sel(gamma=gamma).mean("seed").min(["lam", "step_size"]).values
+    worst = _WORST_SHOWN * least[np.isfinite(least)].max(initial=untrained)
+    return worst if worst > 0 else np.inf
 
 
 def _span(values: np.ndarray, worst: float) -> tuple[float, float]:
     finite = values[np.isfinite(values)]
     low, high = (finite.min(), finite.max()) if finite.size else (1.0, 10.0)
-    high = min(high, worst) if 0 < low < worst / _WORST_SHOWN else high
+    high = min(high, worst) if low < worst else high
     return low, high if high > low else low + (abs(low) or 1) / 100
 
 

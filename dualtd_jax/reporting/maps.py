@@ -12,7 +12,7 @@ from dualtd_jax.exact import moves, sums
 from dualtd_jax.hyper import check_dual_discount, check_unit_interval
 from dualtd_jax.problems.problem import Problem, require_problem
 from dualtd_jax.reporting.style import axes_or_new
-from dualtd_jax.reporting.text import for_matplotlib
+from dualtd_jax.reporting.text import TITLE_WIDTH, for_matplotlib
 
 _MOST_NAMED_STATES = 25
 
@@ -61,7 +61,7 @@ def occupancy(
         ax.plot(*problem.positions[state][::-1], "o", mfc="none", mec="#56B4E9", mew=1.5)
     else:
         ax.set_ylim(bottom=min(row.min(), 0))
-    ax.set_title(for_matplotlib(f"M from state {problem.state_labels[state]}"))
+    ax.set_title(for_matplotlib(f"M from state {problem.state_labels[state]}", TITLE_WIDTH))
     return ax
 
 
@@ -93,22 +93,18 @@ def _draw(problem: Problem, numbers: np.ndarray, ax: Axes | None, name: str, sty
         image = ax.imshow(
             cells, **{"norm": norm, "interpolation": "nearest"} | style | {"cmap": colors}
         )
-        ax.figure.colorbar(image, ax=ax, label=name, shrink=0.8)
+        low, high = image.get_clim()
+        beyond = ["neither", "min", "max", "both"][
+            (numbers < low).any() + 2 * (numbers > high).any()
+        ]
+        ax.figure.colorbar(image, ax=ax, label=name, shrink=0.8, extend=beyond)
         ax.set(xticks=[], yticks=[])
         return ax
     few = len(labels) <= _MOST_NAMED_STATES
     if "label" in style:
         style = style | {"label": for_matplotlib(style["label"])}
-    ax.plot(
-        numbers,
-        **{
-            "marker": "o" if few else ".",
-            "ms": 4 if few else 2,
-            "lw": 1,
-            "rasterized": len(labels) > 5000,
-        }
-        | style,
-    )
+    dots: Any = {"marker": "o", "ms": 4} if few else {"marker": ".", "ms": 2}
+    ax.plot(numbers, **dots | {"lw": 1, "rasterized": len(labels) > 5000} | style)
     if few:
         names = [for_matplotlib(label) for label in labels]
         long = sum(map(len, names)) > 40

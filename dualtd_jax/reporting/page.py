@@ -1,10 +1,10 @@
 """The report's files, and the page that shows them all."""
 
+import re
+from collections.abc import Sequence
 from html import escape
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import pandas
 from matplotlib.figure import Figure
 
@@ -12,6 +12,7 @@ from dualtd_jax.reporting import text
 from dualtd_jax.results.storage import replacing
 
 _MOST_ROWS_SHOWN = 200
+_LINK = re.compile(r'<a href="([a-z][a-z0-9.-]*\.(?:csv|pdf|png|tex))">')
 _HEAD = """<!DOCTYPE html>
 <html lang="en">
 <meta charset="utf-8">
@@ -52,7 +53,13 @@ class Page:
             f"<figure>{image}<figcaption>{escape(caption)} {links}</figcaption></figure>"
         )
 
-    def table(self, name: str, data: pandas.DataFrame, shown: pandas.DataFrame | None) -> None:
+    def table(
+        self,
+        name: str,
+        data: pandas.DataFrame,
+        shown: pandas.DataFrame | None = None,
+        notes: Sequence[str] = (),
+    ) -> None:
         """`data` in full as CSV, and `shown`, which is text, as LaTeX and on the page."""
         exact = data.astype(object).where(data.notna(), "")
         self._write(f"{name}.csv", text.as_csv(list(data), exact.to_numpy().tolist()))
@@ -61,65 +68,26 @@ class Page:
             alignment = "".join(
                 "l" if x in ("Learner", "First", "Second", "Better") else "r" for x in header
             )
-            self._write(f"{name}.tex", text.as_latex(header, rows, alignment))
+            self._write(f"{name}.tex", text.as_latex(header, rows, alignment, notes))
             self._parts.append(text.as_html(header, rows[:_MOST_ROWS_SHOWN], alignment))
             if len(rows) > _MOST_ROWS_SHOWN:
                 self.add("p", f"The files have all {len(rows):,} rows.")
-        self._parts.append(f"<p>{_links(name, 'csv', *['tex'] * (shown is not None))}</p>")
+        links = _links(name, "csv", *["tex"] * (shown is not None))
+        self._parts.append(f"<p>{escape(' '.join(notes))} {links}</p>")
 
     def finish(self) -> Path:
-        return self._write("index.html", "\n".join([*self._parts, "</html>\n"]))
+        """Write the page, and remove the files that only the page before it had."""
+        path, content = self._folder / "index.html", "\n".join([*self._parts, "</html>\n"])
+        before = path.read_text("utf-8", "replace") if path.exists() else ""
+        self._write(path.name, content)
+        if before.startswith(_HEAD[: _HEAD.index("<style>")]):
+            for name in {*_LINK.findall(before)} - {*_LINK.findall(content)}:
+                (self._folder / name).unlink(missing_ok=True)
+        return path
 
-    def _write(self, name: str, content: str) -> Path:
+    def _write(self, name: str, content: str) -> None:
         with replacing(self._folder / name) as draft:
             draft.write_text(content, "utf-8", newline="")
-        return self._folder / name
-
-
-def best_as_text(best: pandas.DataFrame) -> pandas.DataFrame:
-    rows = [
-        {
-            "γ": f"{row.gamma:.12g}",
-            "Learner": row.learner,
-            "λ": f"{row.lam:.4g}",
-            "α": "default" if np.isnan(row.step_size) else f"{row.step_size:.3g}",
-            "Score": _number(row.score),
-            "95% interval": _interval(row),
-            "Diverged": f"{row.diverged:,} of {row.seeds:,}",
-            "Diverged in grid": f"{row.grid_diverged:,} of {row.grid_runs:,}",
-        }
-        for row in best.itertuples()
-    ]
-    return pandas.DataFrame(rows)
-
-
-def differences_as_text(differences: pandas.DataFrame) -> pandas.DataFrame:
-    rows = [
-        {
-            "γ": f"{row.gamma:.12g}",
-            "First": row.first,
-            "Second": row.second,
-            "First − second": _number(row.difference),
-            "95% interval": _interval(row),
-            "Diverged": f"{row.diverged} of {row.seeds}",
-            "Test": row.test,
-            "Adjusted p": _number(row.adjusted_p, ".2g"),
-            "Better": row.better,
-        }
-        for row in differences.itertuples()
-    ]
-    return pandas.DataFrame(rows)
-
-
-def _number(number: float, form: str = "#.4g") -> str:
-    if np.isnan(number):
-        return "n/a"
-    written = format(abs(number), form).replace("inf", "∞").replace("e-", "e−").rstrip(".")
-    return "−" * (number < 0) + written
-
-
-def _interval(row: Any) -> str:
-    return f"{_number(row.low)} to {_number(row.high)}" if np.isfinite(row.low) else "n/a"
 
 
 def _links(name: str, *suffixes: str) -> str:

@@ -1,6 +1,5 @@
 """A whole report from a sweep's results."""
 
-import json
 import math
 from collections.abc import Callable
 from itertools import product
@@ -13,14 +12,15 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from dualtd_jax import checks
+from dualtd_jax.engine import identity
 from dualtd_jax.engine.sweep import Simulations
 from dualtd_jax.exact import sums
 from dualtd_jax.problems.problem import Problem, require_problem
-from dualtd_jax.reporting import curves, maps, replay
+from dualtd_jax.reporting import curves, maps, replay, tables
 from dualtd_jax.reporting.comparison import Comparison, compare, results_path
-from dualtd_jax.reporting.page import Page, best_as_text, differences_as_text
+from dualtd_jax.reporting.page import Page
 from dualtd_jax.reporting.style import line_style
-from dualtd_jax.reporting.text import for_matplotlib
+from dualtd_jax.reporting.text import TITLE_WIDTH, for_matplotlib
 from dualtd_jax.results import stored_problem
 from dualtd_jax.results.share import PROVENANCE
 
@@ -38,7 +38,7 @@ def report(
     results: Any,
     out: str | PathLike[str] | None = None,
     *,
-    metric: str = "mean",
+    metric: str | None = None,
     gamma: Any = None,
     problem: Problem | None = None,
     say: Callable[[str], None] = lambda _: None,
@@ -66,7 +66,7 @@ def report(
     page = Page(folder)
     try:
         _tables(page, comparison)
-        say(best_as_text(comparison.best).to_string(index=False))
+        say(tables.best(comparison).to_string(index=False))
         problem, work = _problem_and_work(page, comparison, path, problem)
         with matplotlib.rc_context(_STYLE):
             for one in drawn:
@@ -94,25 +94,13 @@ def _tables(page: Page, comparison: Comparison) -> None:
         f"A run's score is its error's {when}, and lower is better. A diverged run scores ∞.",
     )
     page.add("h2", "Best settings")
-    if not best["held_out"].all():
-        page.add("p", "Too few seeds: those that chose a setting also score it, which flatters it.")
-    elif (best["grid_settings"] > 1).any():
-        page.add("p", "Every other seed chose each learner's setting, and the rest score it.")
-    if "log" in json.loads(comparison.results.attrs.get("experiment", "{}")):
-        page.add("p", "Seeds are folds of one log. They share data, so intervals are too narrow.")
-    page.table("best", best, best_as_text(best))
-    if len(names := best["learner"][best["at_edge"]].unique()):
-        page.add("p", f"The best step size is at an end of the grid for {', '.join(names)}.")
+    page.table("best", best, tables.best(comparison), tables.best_notes(comparison))
     if len(differences):
         page.add("h2", "Differences between the best settings")
-        page.add(
-            "p",
-            "Runs are paired by seed. Each interval stands alone; p is adjusted for the whole "
-            "table by Benjamini and Yekutieli's method, and a winner is named below 0.05.",
-        )
-        page.table("differences", differences, differences_as_text(differences))
+        shown, notes = tables.differences(comparison), tables.differences_notes(comparison)
+        page.table("differences", differences, shown, notes)
     page.add("h2", "Every setting, over all seeds")
-    page.table("settings", comparison.settings, None)
+    page.table("settings", comparison.settings)
 
 
 def _problem_and_work(
@@ -121,6 +109,8 @@ def _problem_and_work(
     attrs = comparison.results.attrs
     if problem is not None:
         require_problem(problem)
+        if attrs.get("problem_hash") not in (None, identity.of_problem(problem)):
+            raise ValueError("problem is not the one that was swept; pass that, or leave it out")
     if problem is not None or path is None or "problem_hash" not in attrs:
         return problem, None
     try:
@@ -139,15 +129,28 @@ def _error_figures(page: Page, comparison: Comparison, gamma: float) -> None:
 
     def single(name: str, draw: Callable[..., Any], height: float, caption: str) -> None:
         figure = Figure((4.6, height), layout="constrained")
-        draw(comparison, figure.subplots(), gamma=gamma)
+        ax = draw(comparison, figure.subplots(), gamma=gamma)
+        boxes = [label.get_window_extent() for label in ax.get_yticklabels()]
+        width, line = np.max([box.size for box in boxes], 0) / figure.dpi
+        figure.set_size_inches(max(4.6, width + 3), max(height, 0.8 + len(boxes) * (line + 0.1)))
         page.figure(f"{name}-{suffix}", _with_legend_below(figure), caption)
 
-    lost = " A cross at the top edge marks diverged runs."
+    lost = " Crosses at the top mark diverged runs"
     caption = "The best settings, on the seeds that score them, with 95% intervals of the mean."
-    single("curves", curves.learning_curves, 3.2, caption + lost)
+    single(
+        "curves",
+        curves.learning_curves,
+        3.2,
+        f"{caption}{lost}, and a thin line is the median from there on.",
+    )
     if (sizes["step_size"] > 1).any():
         caption = "Each learner at its best λ, over all seeds, with 95% intervals."
-        single("sensitivity", curves.sensitivity, 3.2, caption + lost)
+        single(
+            "sensitivity",
+            curves.sensitivity,
+            3.2,
+            f"{caption}{lost}, and triangles scores beyond the axis.",
+        )
     if names := list(sizes.index[sizes["lam"] > 1]):
         figure, panels = _panels(len(names), 3.3, 2.8)
         for name, ax in zip(names, panels, strict=True):
@@ -156,9 +159,9 @@ def _error_figures(page: Page, comparison: Comparison, gamma: float) -> None:
             "Means over all seeds. A star marks the chosen setting; grey cells have diverged runs."
         )
         page.figure(f"heat-maps-{suffix}", figure, caption)
-    if 0 < (pairs := math.comb(len(rows), 2)) <= 66:
+    if 0 < math.comb(len(rows), 2) <= 66:
         caption = "Paired differences with 95% intervals. A filled dot survives the correction."
-        single("differences", curves.differences, 0.8 + 0.25 * pairs, caption)
+        single("differences", curves.differences, 1, caption)
 
 
 def _state_figures(
@@ -186,7 +189,7 @@ def _state_figures(
         scale = {"vmin": exact[problem.reachable].min(), "vmax": exact[problem.reachable].max()}
         named = [("exact", exact), *((name, x.values) for name, x in learned.items())]
         for (name, values), ax in zip(named, panels, strict=True):
-            maps.values(problem, values, ax, **scale).set_title(for_matplotlib(name))
+            maps.values(problem, values, ax, **scale).set_title(for_matplotlib(name, TITLE_WIDTH))
     page.figure(f"values-{suffix}", figure, f"The exact values{of_runs}.")
 
     if gamma < 1:
@@ -199,14 +202,14 @@ def _state_figures(
         )
         scales: dict[int, Any] = {}
         sources = [
-            ("", {"gamma": gamma}),
-            *((f": {name}", {"learned": x}) for name, x in matrices.items()),
+            ("exact", {"gamma": gamma}),
+            *((name, {"learned": x}) for name, x in matrices.items()),
         ]
         for ((name, source), state), ax in zip(product(sources, states), panels, strict=True):
             maps.occupancy(problem, state, ax, **source)
             if ax.images:  # a learned row takes the exact one's colours
                 ax.images[0].set_clim(scales.setdefault(state, ax.images[0].get_clim()))
-            ax.set_title(ax.get_title() + for_matplotlib(name))
+            ax.set_title(f"{ax.get_title()}\n{for_matplotlib(name, TITLE_WIDTH)}")
         of_runs = ", exact and as learned on the first seed" * bool(matrices)
         page.figure(f"occupancy-{suffix}", figure, f"Rows of M{of_runs}.")
 

@@ -4,10 +4,12 @@ import csv
 import html
 import io
 import re
+import textwrap
 import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+TITLE_WIDTH = 32  # in characters, above one panel of several
 _NUMBER = re.compile(r"[+-]?(?:inf|[0-9.]+(?:e[+-]?[0-9]+)?)")
 _LATEX = {
     **{character: f"\\{character}" for character in "#$%&_{}"},
@@ -20,7 +22,20 @@ _LATEX = {
     "|": r"\textbar{}",
     '"': r"\texttt{\char34}",
     "−": "$-$",
-    "∞": r"$\infty$",
+    **{
+        symbol: f"$\\{name}$"
+        for symbol, name in zip(
+            "∞≤≥≈≠∈∇∂→←ϵϕϑ′",
+            "infty leq geq approx neq in nabla partial to gets epsilon phi vartheta prime".split(),  # noqa: SIM905
+            strict=True,
+        )
+    },
+    **{
+        small: rf"${mark}{{{plain}}}$"
+        for mark, smalls in [("_", "₀₁₂₃₄₅₆₇₈₉₊₋"), ("^", "⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻")]
+        for small, plain in zip(smalls, "0123456789+-", strict=True)
+    },
+    "±": r"$\pm$",
     # pdfLaTeX has no Greek text. Unicode spells λ without its b.
     **{
         letter: f"$\\{name.title() if letter.isupper() else name.lower()}$"
@@ -44,15 +59,16 @@ def as_csv(header: Sequence[str], rows: Rows) -> str:
     return buffer.getvalue()
 
 
-def as_latex(header: Sequence[str], rows: Rows, alignment: str) -> str:
-    """A `tabular` that needs no package."""
+def as_latex(header: Sequence[str], rows: Rows, alignment: str, notes: Sequence[str]) -> str:
+    """A `tabular` that needs no package, below comments for its caption."""
 
     def line(cells: Sequence[str]) -> str:
         escaped = (" ".join(cell.split()).translate(str.maketrans(_LATEX)) for cell in cells)
         return " & ".join(escaped) + r" \\"
 
     body = [r"\hline", line(header), r"\hline", *map(line, rows), r"\hline"]
-    return "\n".join([rf"\begin{{tabular}}{{{alignment}}}", *body, r"\end{tabular}", ""])
+    comments = [f"% {' '.join(note.split())}" for note in notes]
+    return "\n".join([*comments, rf"\begin{{tabular}}{{{alignment}}}", *body, r"\end{tabular}", ""])
 
 
 def as_html(header: Sequence[str], rows: Rows, alignment: str) -> str:
@@ -63,7 +79,7 @@ def as_html(header: Sequence[str], rows: Rows, alignment: str) -> str:
     return "\n".join(["<table>", line("th", header), *(line("td", x) for x in rows), "</table>"])
 
 
-def for_matplotlib(label: Any) -> str:
+def for_matplotlib(label: Any, width: int = 60) -> str:
     """Dollar signs would start mathematics, and a leading underscore hides a legend's entry."""
-    text = " ".join(str(label).split()).replace("$", r"\$")
+    text = textwrap.fill(str(label), width, max_lines=5, placeholder="…").replace("$", r"\$")
     return f" {text}" if text.startswith("_") else text

@@ -8,6 +8,7 @@ import json
 import math
 import os
 import shutil
+from collections import ChainMap
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
@@ -42,10 +43,10 @@ class Folder:
         self._work.mkdir(exist_ok=True)
         return FileLock(self._work / "folder.lock")
 
-    def stored_seeds(self) -> list[int]:
-        """Some seeds whose hashes are here."""
+    def stored_hashes(self) -> dict[str, str]:
         with self._lock:
-            return [int(request["seed"][0]) for request in self._requests(newest=1)]
+            stored = [json.loads(x.attrs["hashes"]) for x in self._requests(newest=1)]
+        return dict(ChainMap(*stored))
 
     @contextmanager
     def share(
@@ -119,8 +120,11 @@ class Folder:
             attrs = attrs | {"hashes": json.dumps(self._joined_hashes(attrs))}
             holdings = self._holdings()
             if holdings.pieces:
-                problem = stored_problem.load(self._problem_path(attrs), None)
-                problem = stored_problem.load(self.results) if problem is None else problem
+                # With fresh draws, the folder keeps the problem that it first had.
+                attrs |= {key: x for key, x in holdings.attrs.items() if key == "problem_hash"}
+                problem = stored_problem.load(self.results)
+                if problem is None:
+                    problem = stored_problem.load(self._problem_path(attrs), None)
                 whole, attrs = holdings.extend(frame), attrs | holdings.provenance()
                 results_file.write(self.results, whole, holdings.read(), attrs, problem)
             for path in holdings.pieces:

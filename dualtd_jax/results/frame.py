@@ -82,10 +82,12 @@ class Frame:
         """Each run's share, (places, seeds), or −1. Each learner's runs are dealt out equally."""
         shares = np.full(self.size, -1, np.min_scalar_type(-count))
         wanted = np.broadcast_to(self.wanted, len(shares)).reshape(self.shape[0], -1)
+        # A seed's runs stay together, to share its samples, and added seeds spread over all shares.
+        in_turn = np.argsort(np.arange(len(self.seeds)) % count, kind="stable")
         for rows, chosen in zip(np.split(shares, len(wanted)), wanted, strict=True):
             sizes = np.diff(np.arange(count + 1) * (chosen.sum() * len(self.seeds)) // count)
             runs = np.arange(count).astype(shares.dtype).repeat(sizes)
-            rows[chosen] = runs.reshape(len(self.seeds), -1).T  # a seed's runs share its samples
+            rows[np.ix_(chosen, in_turn)] = runs.reshape(len(self.seeds), -1).T
         return shares
 
     def extended(self, others: Sequence[Labels]) -> "Frame":

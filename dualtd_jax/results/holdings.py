@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -18,10 +19,11 @@ class Holdings:
             (x, True) for x in self.pieces.values()
         ]
         self._results = results if results.exists() else None
+        self.attrs: dict[str, Any] = {}  # of `results.nc`
         if self._results:
             with storage.opened(results) as stored:
                 frame = Frame.of(stored)
-                self._provenances.insert(0, stored.attrs)
+                self.attrs = stored.attrs
                 ran = stored["ran"].values.reshape(frame.size)
                 self._masks.insert(0, (frame.labels(*map(np.arange, frame.size)), ran))
 
@@ -39,7 +41,10 @@ class Holdings:
         """Each device and version that some run was computed with."""
         found = {
             key: [
-                part for one in self._provenances for part in one.get(key, "").split(", ") if part
+                part
+                for one in (self.attrs, *self._provenances)
+                for part in one.get(key, "").split(", ")
+                if part
             ]
             for key in share.PROVENANCE
         }

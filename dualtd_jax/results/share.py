@@ -1,9 +1,11 @@
 """The subfolder in which one process keeps its finished tiles and its checkpoints."""
 
 import json
+import shutil
 import uuid
 import zipfile
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -43,14 +45,19 @@ class Share:
         return Checkpoint(self._path / name, places, seeds)
 
     def begun(self, pending: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
-        """The places and seeds of each checkpoint that can be used. The others are removed."""
+        """The places and seeds of each usable checkpoint, which may be another share's."""
         tiles, free = [], pending.copy()
-        for path in self._path.glob(CHECKPOINTS):
+        every = self._path.parent.glob(f"*/{CHECKPOINTS}")
+        for path in sorted(every, key=lambda path: path.parent != self._path):
             tile = _load(path, ["places", "seeds"])
-            if tile and path == self.checkpoint(*tile).path and free[np.ix_(*tile)].all():
+            own = tile and self.checkpoint(*tile).path
+            if tile and own and path.name == own.name and free[np.ix_(*tile)].all():
                 free[np.ix_(*tile)] = False
                 tiles.append((tile[0], tile[1]))
-            else:
+                if path != own:
+                    with suppress(FileNotFoundError), storage.replacing(own) as draft:
+                        shutil.copyfile(path, draft)
+            elif path.parent == self._path:
                 path.unlink()
         return tiles
 

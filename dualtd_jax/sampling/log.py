@@ -43,14 +43,22 @@ class Log:
         needed = np.r_[self.steps.state, self.steps.next_state[~self.steps.terminated]]
         return np.bincount(needed, minlength=len(self.state_labels)) == 0
 
+    def require_numbered_like(self, labels: Any, other: str, cure: str) -> None:
+        """Refuse labels that give the log's states other numbers. None has nothing to compare."""
+        if labels is not None and self.states is not None:
+            common = min(len(labels), len(self.state_labels))
+            ours, theirs = (np.asarray(x[:common]).astype(str) for x in (self.state_labels, labels))
+            if (ours != theirs).any():
+                raise ValueError(f"the log numbers its states in another way than {other}; {cure}")
+
     @classmethod
     def from_arrays(
         cls,
         state: Any,
         reward: Any,
         next_state: Any = None,
-        terminated: Any = False,
-        truncated: Any = False,
+        terminated: Any = None,
+        truncated: Any = None,
         *,
         episode: Any = None,
         step: Any = None,
@@ -64,10 +72,10 @@ class Log:
         from, a change of `episode`, or a `step` that does not count up by one.
 
         Args:
-          state: indices from 0, or observations for function features.
+          state: indices from 0, labels, or observations for function features.
           reward: what the step from `state` paid.
           next_state: default: the state of the following row.
-          terminated, truncated, action, ratio: as in `Transition`.
+          terminated, truncated, action, ratio: as in `Transition`. The flags default to False.
           episode: a name for each row's episode. Episodes may be interleaved.
           step: each row's number within its episode.
           states: how many states there are, or their labels. Default: up to the largest index.
@@ -76,12 +84,23 @@ class Log:
         >>> log.steps.truncated.tolist()
         [False, True, True]
         """
+        if episode is not None and all(x is None for x in (next_state, terminated, truncated)):
+            raise ValueError(
+                "each episode's last reward would be lost, as nothing says how it ends; "
+                "add terminated, truncated or next_state"
+            )
+        state, next_state, states = _by_label(state, next_state, states)
         state = _observations("state", state)
         count = len(state)
         reward, ratio = _column("reward", reward, count), _column("ratio", ratio, count)
         checks.require(~(ratio < 0), "ratio", ratio, "π/μ must not be negative")
         terminated, truncated = (
-            checks.mask(name, _column(name, flags, count), (count,), "")
+            checks.mask(
+                name,
+                np.nan_to_num(_column(name, 0 if flags is None else flags, count)),
+                (count,),
+                "",
+            )
             for name, flags in [("terminated", terminated), ("truncated", truncated)]
         )
         rows, follows = _order(episode, step, count, can_tell=next_state is not None)
@@ -89,16 +108,28 @@ class Log:
             next_state = np.full(state.shape, np.nan)
             going_on = np.flatnonzero(follows & ~(terminated | truncated)[rows])
             next_state[rows[going_on]] = state[rows[going_on + 1]]
+            # A last row may only name the terminal state, which the step before it led to.
+            only_named = (
+                terminated
+                & np.isnan(reward)
+                & ~np.isin(state, state[~np.isnan(reward)]).reshape(count, -1).all(1)
+            )
+            terminated[rows[going_on]] |= only_named[rows[going_on + 1]]
         else:
             next_state = _observations("next_state", next_state)
             checks.require_shape("next_state", next_state, state.shape, "like state")
+        if state.ndim == 1 and np.nanmin(state, initial=0) >= 0:  # some write −1 for the end
+            next_state[terminated & (next_state < 0)] = np.nan
         total, labels = _state_count(states, state, next_state)
         unused = terminated & _is_missing(next_state)
         next_state[unused] = state[unused]
 
         complete = ~(_is_missing(state) | _is_missing(next_state) | np.isnan(reward + ratio))[rows]
         if not complete.any():
-            raise ValueError("the log has no step with a state, a reward and a next state")
+            raise ValueError(
+                "every row is next to a gap: check that state and reward are filled in, and "
+                "that step counts up by one within each episode"
+            )
         joined = (next_state[rows] == state[np.roll(rows, -1)]).reshape(count, -1).all(1)
         cut = ~(follows & joined & np.roll(complete, -1))[complete]
         rows, kind = rows[complete], float if total is None else np.int32
@@ -114,8 +145,40 @@ class Log:
         return cls(steps, rows, total, labels)
 
 
-def _observations(name: str, given: Any) -> np.ndarray:
+def _by_label(state: Any, next_state: Any, states: Any) -> tuple[Any, Any, Any]:
+    """The two columns as indices, if they hold text or `states` lists numbers, and the labels."""
+    if np.ndim(state) != 1 or not (_is_text(state) or (np.ndim(states) and not _is_text(states))):
+        return state, next_state, states
+    import pandas  # slow to import
+
+    columns = [
+        pandas.Series(np.asarray(x), dtype=object) for x in (state, next_state) if x is not None
+    ]
+    if not np.ndim(states):
+        states = sorted(pandas.concat(columns).dropna().unique(), key=str)
+    distinct_texts("states", states)
+    indices = []
+    for name, column in zip(["state", "next_state"], columns, strict=False):
+        places = pandas.Index(states, object).get_indexer(column)
+        checks.require(
+            (places >= 0) | column.isna().to_numpy(), name, column, "it is not in states"
+        )
+        indices.append(np.where(places < 0, np.nan, places))
+    return indices[0], None if next_state is None else indices[1], states
+
+
+def _is_text(column: Any) -> bool:
+    array = np.asarray(column)
+    return array.dtype.kind in "UO" and any(isinstance(x, str) for x in array)
+
+
+def _real(name: str, given: Any) -> np.ndarray:
     array = checks.real_array(name, given)
+    return np.where(given.mask, np.nan, array) if np.ma.is_masked(given) else array
+
+
+def _observations(name: str, given: Any) -> np.ndarray:
+    array = _real(name, given)
     if not array.ndim or not array.size:
         raise ValueError(f"{name} has shape {array.shape}; pass a row for each of some steps")
     checks.require(~np.isinf(array), name, array, "pass a finite number, or NaN for a gap")
@@ -123,7 +186,7 @@ def _observations(name: str, given: Any) -> np.ndarray:
 
 
 def _column(name: str, given: Any, count: int) -> np.ndarray:
-    array = checks.real_array(name, given)
+    array = _real(name, given)
     if array.ndim:
         checks.require_shape(name, array, (count,), "an entry per step")
     checks.require(~np.isinf(array), name, array, "pass a finite number")
@@ -142,22 +205,26 @@ def _is_missing(observations: np.ndarray) -> np.ndarray:
 
 def _order(episode: Any, step: Any, count: int, can_tell: bool) -> tuple[np.ndarray, np.ndarray]:
     """The rows episode by episode, and whether the next of them may carry on from each."""
-    rows, follows = np.arange(count), np.arange(count) < count - 1
+    numbers = np.zeros(count, int)
     if episode is not None:
         import pandas  # slow to import
 
         checks.require_shape("episode", episode, (count,), "an entry per step")
         numbers = pandas.factorize(np.asarray(episode), use_na_sentinel=False)[0]
-        rows = np.argsort(numbers, kind="stable")
-        follows[:-1] = np.diff(numbers[rows]) == 0
-        if not can_tell and step is None and (follows[:-1] & (np.diff(rows) != 1)).any():
-            raise ValueError(
-                "an episode's rows are not together, and it may be interleaved or a name used "
-                "twice; add next_state or step, or give each episode its own block of rows"
-            )
+    rows = np.argsort(numbers, kind="stable")
+    follows = np.diff(numbers[rows]) == 0
     if step is not None:
-        follows[:-1] &= np.diff(_column("step", step, count)[rows]) == 1
-    return rows, follows
+        step = _column("step", step, count)
+        by_step = np.lexsort((step, numbers))
+        if (np.diff(step[by_step]) > 0)[follows].all():  # or else the numbers start again
+            rows = by_step
+        follows &= np.diff(step[rows]) == 1
+    elif not can_tell and (follows & (np.diff(rows) != 1)).any():
+        raise ValueError(
+            "an episode's rows are not together, and it may be interleaved or a name used "
+            "twice; add next_state or step, or give each episode its own block of rows"
+        )
+    return rows, np.append(follows, False)
 
 
 def _state_count(states: Any, state: np.ndarray, next_state: np.ndarray) -> tuple[int | None, Any]:

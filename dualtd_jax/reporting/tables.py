@@ -1,0 +1,84 @@
+"""A comparison's tables as text that is narrow enough for a paper."""
+
+import math
+
+import numpy as np
+import pandas
+
+from dualtd_jax.reporting.comparison import Comparison
+
+
+def best(comparison: Comparison) -> pandas.DataFrame:
+    rows = [
+        {
+            "γ": f"{row.gamma:.12g}",
+            "Learner": row.learner,
+            "λ": f"{row.lam:.3g}",
+            "α": "default" if np.isnan(row.step_size) else f"{row.step_size:.3g}",
+            f"{comparison.metric.title()} error": _estimate(row.score, row.high)
+            + f" ({row.diverged:,}/{row.seeds:,})" * (row.diverged > 0),
+            "Diverged": f"{row.grid_diverged:,}/{row.grid_runs:,}",
+        }
+        for row in comparison.best.itertuples()
+    ]
+    return pandas.DataFrame(rows)
+
+
+def best_notes(comparison: Comparison) -> list[str]:
+    table, notes = comparison.best, ["± is half of the 95% interval."]
+    notes.append("Diverged counts the runs of the whole grid, and brackets those that score.")
+    if (table["held_out"] & (table["grid_settings"] > 1)).any():
+        notes.append("Every other seed chose each learner's setting, and the rest score it.")
+    for flags, note in [
+        (~table["held_out"], "With too few seeds to hold some out, the score flatters"),
+        (table["at_edge"], "The best step size is at an end of the grid for"),
+    ]:
+        if flags.any():
+            notes.append(f"{note} {', '.join(table['learner'][flags].unique())}.")
+    if unfinished := comparison.unfinished:
+        notes.append(
+            f"{unfinished:,} settings have fewer seeds than the rest of their learner's grid, so "
+            "they are neither chosen nor drawn. settings.csv has them."
+        )
+    if '"log":' in comparison.results.attrs.get("experiment", "")[:8]:
+        notes.append("Seeds are folds of one log. They share data, so intervals are too narrow.")
+    return notes
+
+
+def differences(comparison: Comparison) -> pandas.DataFrame:
+    rows = [
+        {
+            "γ": f"{row.gamma:.12g}",
+            "First": row.first,
+            "Second": row.second,
+            "Difference": _estimate(row.difference, row.high)
+            + f" ({row.first_diverged:,}, {row.second_diverged:,})" * (row.test == "sign"),
+            "p": _number(row.adjusted_p, ".1g" if row.adjusted_p < 0.001 else ".2g"),
+            "Better": {row.first: "first", row.second: "second"}.get(row.better, ""),
+        }
+        for row in comparison.differences.itertuples()
+    ]
+    return pandas.DataFrame(rows)
+
+
+def differences_notes(comparison: Comparison) -> list[str]:
+    return [
+        f"First minus second in {comparison.metric} error, paired by seed; ± is half of its 95% "
+        "interval. Brackets count each side's diverged runs, with which the test is a sign test.",
+        "p is adjusted for the whole table by Benjamini and Yekutieli's method. Below 0.05 there "
+        "is a winner, unless it diverged more often or its lead is within rounding.",
+    ]
+
+
+def _estimate(mean: float, high: float) -> str:
+    """With the digits that its interval supports."""
+    if not np.isfinite(high) or not high > mean:
+        return _number(mean, ".4g")
+    decimals = 1 - math.floor(math.log10(high - mean))
+    if not -2 <= decimals <= 6:
+        return f"{_number(mean, '.4g')} ± {_number(high - mean, '.1g')}"
+    return " ± ".join(_number(x, f".{max(decimals, 0)}f") for x in (mean, high - mean))
+
+
+def _number(number: float, form: str) -> str:
+    return "n/a" if np.isnan(number) else format(number, form).replace("inf", "∞").replace("-", "−")
