@@ -1,5 +1,6 @@
 """Experiment files, through the command."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -152,3 +153,13 @@ def test_mistakes_are_refused_before_any_work(old, new, message, sweep, capsys):
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
     assert not Path("out").exists()
+
+
+def test_the_first_format_still_opens_and_grows(tmp_path, capsys):
+    folder = shutil.copytree(Path(__file__).parent / "stored" / "format_1", tmp_path / "old")
+    old, path = xarray.load_dataset(folder / "results.nc"), folder / "experiment.toml"
+    assert dtd.compare(folder).best["grid_diverged"].tolist() == [2, 0]
+    path.write_text(path.read_text().replace("seeds = 2", "seeds = 3"))
+    assert cli.main(["sweep", str(path), "--out", str(folder)]) == 0
+    assert capsys.readouterr().out.startswith("9 runs, of which 6 are stored")
+    xarray.testing.assert_equal(xarray.load_dataset(folder / "results.nc").sel(seed=[0, 1]), old)
