@@ -51,7 +51,7 @@ class Experiment:
         if ("problem" in given) == ("log" in given):
             raise ValueError("it needs exactly one of the tables [problem] and [log]")
         if "log" in given:
-            for key in given.keys() & _FOR_A_PROBLEM:
+            for key in sorted(given.keys() & _FOR_A_PROBLEM):
                 raise ValueError(f"{key} does not apply to a log; remove it")
             with checks.naming("[log]"):
                 self._log = _checked(given["log"], _LOG_KEYS)
@@ -123,7 +123,7 @@ class Experiment:
 def _checked(given: Any, known: Any) -> dict[str, Any]:
     """A table, without the keys that TOML makes it easy to put in the wrong one."""
     given = keys.table(given)
-    for key in given.keys() - set(known or ()):
+    for key in (key for key in given if key not in (known or ())):
         if meant := meant_setting(key):
             cure = f"did you mean {meant!r}?" if known == AXES else f"write grid.{meant} = ..."
             raise ValueError(f"there is no key {key!r} here; {cure}")
@@ -151,10 +151,13 @@ def _axes(given: Any) -> dict[str, Any]:
 
 
 def _range(given: dict[str, Any]) -> np.ndarray:
-    given = keys.table(given, ["from", "to", "count", "scale"] if "step" not in given else None)
-    for key in {"from", "to", "count"} - given.keys() | {"step"} & given.keys():
-        problem = "is not a key" if key == "step" else "is missing"
-        raise ValueError(f"{key} {problem}; write a range as {{ from = 0, to = 1, count = 11 }}")
+    cure = "write a range as { from = 0, to = 1, count = 11 }"
+    if "step" in given:
+        raise ValueError(f"step is not a key; {cure}")
+    keys.table(given, ["from", "to", "count", "scale"])
+    for key in "from", "to", "count":
+        if key not in given:
+            raise ValueError(f"{key} is missing; {cure}")
     ends = [checks.finite_number(key, given[key]) for key in ("from", "to")]
     count = checks.whole_number("count", given["count"], 2, MOST_IN_A_RANGE)
     space = keys.choice(
