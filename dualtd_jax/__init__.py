@@ -18,11 +18,12 @@ from dualtd_jax.learners.incremental import LearnerState
 from dualtd_jax.learners.linear import dual_td, td
 from dualtd_jax.learners.projections import project_hyperplane, project_simplex
 from dualtd_jax.learners.rules import TD, Increment, Rule, Sample
-from dualtd_jax.learners.tables import dual_tabular_td, tabular_td
+from dualtd_jax.learners.tables import dual_tabular_td, successor_td, tabular_td
 from dualtd_jax.learners.vectors import dot
 from dualtd_jax.problems import Problem
 from dualtd_jax.results.statistics import mean_interval
 from dualtd_jax.sampling.log import Log
+from dualtd_jax.sampling.model import estimate_model
 from dualtd_jax.sampling.stream import sample
 from dualtd_jax.sampling.transition import Transition
 
@@ -51,6 +52,7 @@ __all__ = [
     "dual_features",
     "dual_tabular_td",
     "dual_td",
+    "estimate_model",
     "exact",
     "features",
     "learn",
@@ -69,6 +71,7 @@ __all__ = [
     "sample",
     "save_state",
     "simulate",
+    "successor_td",
     "sweep",
     "sweep_log",
     "tabular_td",

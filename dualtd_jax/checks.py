@@ -71,6 +71,13 @@ def finite_array(name: str, value: Any) -> Any:
     return array
 
 
+def per_state(name: str, value: Any, states: int) -> jax.Array:
+    """A finite number for each state, or a row of them, in JAX's precision."""
+    array = finite_array(name, value)
+    require_shape(name, array, (states, *array.shape[1:2]), "a number or a row for each state")
+    return jax.numpy.asarray(array, float)
+
+
 def finite_number(name: str, value: Any) -> float:
     number = finite_array(name, value)
     require_shape(name, number, (), "one number")

@@ -10,9 +10,13 @@ from dualtd_jax.problems.problem import Problem, require_problem
 MOST_ENTRIES = 2**31 - 1
 
 
-def random(problem: Problem, k: int = 5, seed: int = 0) -> Any:
-    """The paper's φ, (S, k): N(0, 1) entries, and zeros for terminal states."""
+def random(problem: Problem, k: int = 5, seed: int = 0, constant: bool = False) -> Any:
+    """The paper's φ, (S, k): N(0, 1) entries, and zeros for terminal states.
+
+    With `constant`, the first of the k features is 1 instead.
+    """
     features = _generator(seed).standard_normal(_shape(problem, k))
+    features[:, : bool(constant)] = 1
     return features * ~problem.terminal[:, None]
 
 
@@ -22,6 +26,67 @@ def binary(problem: Problem, k: int = 6, active: int = 3, seed: int = 0) -> Any:
     ones = np.arange(shape[1]) < checks.whole_number("active", active, most=shape[1])
     features = _generator(seed).permuted(np.broadcast_to(ones, shape), axis=1)
     return 1.0 * features * ~problem.terminal[:, None]
+
+
+def aggregation(problem: Problem, groups: Any) -> Any:
+    """A feature for each group of states.
+
+    Args:
+      groups: each state's group, (S,), or a number of equal runs of consecutive states.
+
+    >>> from dualtd_jax.problems import baird_star
+    >>> aggregation(baird_star(), 2).sum(0).tolist()
+    [4.0, 3.0]
+    """
+    require_problem(problem)
+    return _indicators(problem, group_numbers(groups, problem.states)[:, None])
+
+
+def tile_coding(problem: Problem, tilings: int = 4, tiles: Any = 4, points: Any = None) -> Any:
+    """A feature for each tile of several offset grids. Tiles that hold no state are left out.
+
+    Args:
+      tiles: how many span each dimension: one number, or one for each.
+      points: each state's coordinates, (S, d). Default: the problem's positions on its map, or
+        else the states' numbers.
+    """
+    require_problem(problem)
+    if points is None:
+        points = np.arange(problem.states) if problem.positions is None else problem.positions
+    points = checks.finite_array("points", points)
+    points = points.reshape(len(np.atleast_1d(points)), -1)
+    if problem.hidden and len(points) == problem.states - 1:
+        points = np.vstack([points, points[:1]])
+    checks.require_shape("points", points, (problem.states, points.shape[1]), "a row per state")
+    tilings, dimensions = checks.whole_number("tilings", tilings, most=1024), points.shape[1]
+    if np.ndim(tiles):
+        checks.require_shape("tiles", tiles, (dimensions,), "a number for each dimension")
+    tiles = [checks.whole_number("tiles", x) for x in np.broadcast_to(tiles, dimensions).tolist()]
+
+    span = np.ptp(points, axis=0)
+    scaled = (points - points.min(0)) / np.where(span > 0, span, 1) * tiles * (1 - 1e-12)
+    # Offsets by odd multiples, as Sutton and Barto advise, so that no diagonal stands out.
+    offsets = np.outer(np.arange(tilings), 2 * np.arange(dimensions) + 1) % tilings / tilings
+    cells = [np.unique(np.floor(scaled + x), axis=0, return_inverse=True)[1] for x in offsets]
+    return _indicators(problem, np.column_stack(cells))
+
+
+def group_numbers(groups: Any, states: int) -> np.ndarray:
+    """Each state's group, numbered from 0."""
+    if not np.ndim(groups):
+        return np.arange(states) * checks.whole_number("groups", groups, most=states) // states
+    checks.require_shape("groups", groups, (states,), "a group for each state")
+    return np.unique(groups, return_inverse=True)[1]
+
+
+def _indicators(problem: Problem, partitions: np.ndarray) -> np.ndarray:
+    """A column for each group of each column of `partitions` that has a non-terminal state."""
+    live = np.flatnonzero(~problem.terminal)
+    groups = partitions[live] + (partitions.max() + 1) * np.arange(partitions.shape[1])
+    used, columns = np.unique(groups, return_inverse=True)
+    features = np.zeros(_shape(problem, len(used)))
+    features[live[:, None], columns.reshape(groups.shape)] = 1
+    return features
 
 
 def boyan(problem: Problem, k: int = 4) -> Any:

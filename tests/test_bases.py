@@ -78,3 +78,111 @@ def test_random_features_do_not_repeat_the_problems_draws():
 def test_bad_bases(problem, mistake, message):
     with pytest.raises(ValueError, match=message):
         mistake(problem)
+
+
+@pytest.fixture(scope="module")
+def log(problem):
+    return dtd.Log.from_steps(dtd.sample(problem, jax.random.key(0), 30_000, 20), problem)
+
+
+def of_the_chain(kind, arrays):
+    """Arguments for a kind of bases, and the matrices that they should give."""
+    chain = oracle.model(arrays)[0]
+
+    def occupancy(moves, gamma):
+        return (1 - gamma) * np.linalg.inv(np.eye(len(moves)) - gamma * moves)
+
+    if kind == "discounts":
+        return [[0, 0.8]], [occupancy(chain, gamma) for gamma in (0, 0.8)]
+    if kind == "powers":
+        return [[3, 0, 1]], [np.linalg.matrix_power(chain, n) for n in (3, 0, 1)]
+    if kind == "policies":
+        others = [np.tile(row, (6, 1)) for row in ([1, 0], [0.2, 0.8])]
+        return [others, 0.7], [
+            occupancy(oracle.model(arrays | {"policy": x})[0], 0.7) for x in others
+        ]
+    members = np.eye(3)[[0, 0, 0, 1, 1, 2]]  # the terminal state leaves its group
+    shares = members.T * (oracle.distribution(arrays, 1000) + arrays["terminal"])
+    shares /= shares.sum(1, keepdims=True)
+    between = members @ occupancy(shares @ chain @ members, 0.7) @ shares
+    return [[2, np.arange(6)], 0.7], [between, occupancy(chain, 0.7)]
+
+
+@pytest.mark.parametrize("kind", ["discounts", "powers", "policies", "aggregation"])
+def test_bases_of_the_chain_from_the_model_and_from_samples(kind, arrays, problem, log, x64):
+    arguments, expected = of_the_chain(kind, arrays)
+    for source, tolerance in (problem, 1e-12), (log, 0.015):
+        found = getattr(dtd.bases, kind)(source, *arguments).matrices()
+        np.testing.assert_allclose(found, expected, atol=tolerance)
+
+
+def test_a_logs_model_has_the_values_of_the_policy_to_evaluate(arrays, log, x64):
+    without_actions = dtd.Log.from_steps(log.steps._replace(action=None), 6)
+    for each in log, without_actions:
+        values = dtd.exact.values(dtd.estimate_model(each), 0.9)
+        np.testing.assert_allclose(values, oracle.values(arrays, 0.9), atol=0.05)
+
+
+def test_a_log_that_ends_in_an_ordinary_state():
+    log = dtd.Log.from_arrays([0, 1, 0], [1, 2, 1], [1, 0, 1], terminated=[0, 1, 0])
+    features = dtd.dual_features(dtd.bases.discounts(log, [0.5]), log)
+    np.testing.assert_allclose(features[:, 0] / 0.5, [2, 2])
+
+
+def test_sampled_features_are_unbiased_with_the_variance_of_their_draws(arrays, problem, log, x64):
+    bases = dtd.bases.random(problem, k=2)
+    rewards = (arrays["transitions"] * arrays["rewards"]).sum(2) * ~arrays["terminal"][:, None]
+    mean, square = (bases.apply((arrays["policy"] * rewards**n).sum(1)) for n in (1, 2))
+    keys = jax.random.split(jax.random.key(0), 3000)
+    found = jax.vmap(lambda key: dtd.dual_features(bases, problem, samples=10, key=key))(keys)
+    np.testing.assert_allclose(found.mean(0), mean, atol=0.012)
+    np.testing.assert_allclose(found.var(0), (square - mean**2) / 10, rtol=0.12)
+    learned = dtd.dual_features(bases, log, samples=10**5, key=keys[0])
+    np.testing.assert_allclose(learned, mean, atol=0.015)
+
+
+def test_new_rewards_need_no_new_learning(arrays, problem, log, x64):
+    rewards, hyper = np.random.default_rng(0).normal(size=(6, 4)), dtd.Hyper(0.8)
+    rewards[5] = 0
+    expected = np.linalg.solve(np.eye(6) - 0.8 * oracle.model(arrays)[0], rewards)
+    for learner in dtd.dual_tabular_td(log), dtd.successor_td(problem):
+        found = learner.revalue(dtd.learn(learner, log, hyper), rewards, hyper)
+        np.testing.assert_allclose(found, expected, atol=0.06)
+    bases = dtd.bases.discounts(problem, [0.3, 0.8, 0.95])
+    weights = dtd.exact.fixed_point(problem, dtd.dual_td(dtd.dual_features(bases, problem)), hyper)
+    np.testing.assert_allclose(
+        bases.revalue(weights, rewards[:, 0], 0.8), expected[:, 0], atol=1e-8
+    )
+
+
+def test_the_successor_representation_counts_visits_without_a_discount(x64):
+    walk = dtd.problems.random_walk()
+    np.testing.assert_allclose(
+        dtd.exact.successor_representation(walk, 1)[3], [0.5, 1, 2, 3, 2, 1, 0.5]
+    )
+    results = dtd.sweep(walk, dtd.successor_td(walk), gamma=1, seeds=4, episodes=5000)
+    assert results["error"][..., -1].mean() < 0.04
+
+
+def test_five_sampled_bases_beat_the_papers_fivefold_on_mountain_car():
+    car = dtd.problems.mountain_car()
+    log = dtd.Log.from_steps(dtd.sample(car, jax.random.key(99), 100), car)
+    learners = {
+        "random": dtd.dual_td(dtd.dual_features(dtd.bases.random(car), car)),
+        "sampled": dtd.dual_td(dtd.dual_features(dtd.bases.powers(log), log)),
+    }
+    results = dtd.sweep(car, learners, gamma=0.9, lam=0.5, seeds=8, episodes=1000)
+    random, sampled = results["error"][..., -1].mean("seed").values.ravel()
+    assert sampled < random / 5
+
+
+def test_primal_features():
+    problem = dtd.problems.gridworld(["....", "...G"])
+    assert dtd.features.random(problem, 3, constant=True)[:, 0].tolist() == [1] * 7 + [0]
+    assert dtd.features.aggregation(problem, list("aabbaabc")).sum(0).tolist() == [4, 3]
+    halves = dtd.features.tile_coding(problem, tilings=1, tiles=[1, 2])
+    np.testing.assert_array_equal(halves, dtd.features.aggregation(problem, list("aabbaabb")))
+    # Along a line, the second grid's edges lie halfway between the first's.
+    line = dtd.features.tile_coding(dtd.problems.random_mdp(states=9), tilings=2, tiles=2)
+    assert line.sum(0).tolist() == [5, 4, 3, 4, 2]
+    assert (line.sum(1) == 2).all()

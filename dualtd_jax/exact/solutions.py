@@ -51,17 +51,39 @@ def occupancy(problem: Problem, gamma: Any) -> jax.Array:
     return jnp.linalg.solve(identity - gamma * moves, (1 - gamma) * identity)
 
 
-def state_distribution(problem: Problem, max_steps: int = 1000) -> jax.Array:
+def successor_representation(problem: Problem, gamma: Any) -> jax.Array:
+    """Ψ, (S, S): the expected discounted visits to each state. A terminal state is visited once.
+
+    Apart from the terminal states' columns, it is M/(1−γ).
+
+    >>> loop = Problem.from_arrays([[[0, 1]], [[1, 0]]], rewards=[3, 0])
+    >>> print(3 * successor_representation(loop, gamma=0.5)[0])
+    [4. 2.]
+    """
+    _check(problem, gamma)
+    problem.check_discount(gamma)
+    identity, gamma = jnp.eye(problem.states), jnp.asarray(gamma, float)
+    undefined = problem.endless[:, None] & (gamma == 1)
+    moves = jnp.where(problem.terminal[:, None] | undefined, 0, chain(problem))
+    return jnp.where(undefined, jnp.nan, jnp.linalg.solve(identity - gamma * moves, identity))
+
+
+def state_distribution(problem: Problem, max_steps: int | None = 1000) -> jax.Array:
     """The paper's D, (S,): each non-terminal state's expected share of an episode's steps.
 
     It follows the policy that is sampled, from `problem.initial`, for at most `max_steps` steps.
+    None is the limit of ever longer episodes: the stationary distribution, if nothing terminates.
 
     >>> loop = Problem.from_arrays([[[0, 1]], [[1, 0]]], rewards=[3, 0], initial=[1, 0])
     >>> print(3 * state_distribution(loop, max_steps=3))
     [2. 1.]
     """
     require_problem(problem)
-    steps = checks.whole_number("max_steps", max_steps)
+    if max_steps is None and is_dense(problem):
+        return _long_run(problem)
+    steps = checks.whole_number(
+        "max_steps", checks.LARGEST_COUNT if max_steps is None else max_steps
+    )
     if is_dense(problem):
         return _plain_distribution(problem, steps)
     if checks.is_traced(problem):
@@ -78,7 +100,7 @@ def chain(problem: Problem, sampled: bool = False) -> jax.Array:
             f"{MOST_MATRIX_STATES:,}, use values, discounted_sum or problem.outcomes"
         )
     state, _, next_state, *_ = problem.outcomes
-    chance = _chances(problem, sampled)
+    chance = outcome_chances(problem, sampled)
     empty = jnp.zeros((problem.states, problem.states), chance.dtype)
     return empty.at[state, next_state].add(chance)
 
@@ -94,18 +116,21 @@ def discounted_sum(problem: Problem, gamma: Any, reward: Any) -> jax.Array:
     return jnp.asarray(np.where(undefined, np.nan, found[..., 0].T), float)
 
 
-def _chances(problem: Problem, sampled: bool = False) -> jax.Array:
+def outcome_chances(problem: Problem, sampled: bool = False) -> jax.Array:
     policy = problem.behavior if sampled and problem.behavior is not None else problem.policy
     state, action, _, probability, *_ = problem.outcomes
     return policy[state, action] * probability
 
 
+def mean_rewards(problem: Problem) -> jax.Array:
+    """Πr from the outcomes, not as stored, so that gradients reach the policy and the rewards."""
+    paid = outcome_chances(problem) * problem.outcomes.reward
+    return jax.ops.segment_sum(paid, problem.outcomes.state, problem.states)
+
+
 @jax.jit
 def _values(problem: Problem, gamma: jax.Array) -> jax.Array:
-    # Πr from the outcomes, not as stored, so that a gradient reaches the policy and the rewards.
-    paid = _chances(problem) * problem.outcomes.reward
-    reward = jax.ops.segment_sum(paid, problem.outcomes.state, problem.states)
-    return _discounted_sum(problem, gamma, reward[:, None])[:, 0]
+    return _discounted_sum(problem, gamma, mean_rewards(problem)[:, None])[:, 0]
 
 
 @jax.jit
@@ -118,7 +143,7 @@ def _discounted_sum(problem: Problem, gamma: jax.Array, reward: jax.Array) -> ja
         return jnp.where(undefined, jnp.nan, jnp.linalg.solve(system, reward))
 
     state, _, next_state, *_, terminated = problem.outcomes
-    chance = jnp.where(solved[state] & ~terminated[:, None], _chances(problem)[:, None], 0)
+    chance = jnp.where(solved[state] & ~terminated[:, None], outcome_chances(problem)[:, None], 0)
 
     def product(x: jax.Array) -> jax.Array:  # only derivatives run this
         return x - gamma * jax.ops.segment_sum(chance * x[next_state], state, problem.states)
@@ -157,7 +182,7 @@ def _plain_distribution(problem: Problem, steps: int) -> jax.Array:
             f"every step, so lower it to at most {MOST_KEPT_FOR_GRADIENT // states:,}"
         )
     state, _, next_state, *_ = problem.outcomes
-    moves = chain(problem, sampled=True) if dense else _chances(problem, sampled=True)
+    moves = chain(problem, sampled=True) if dense else outcome_chances(problem, sampled=True)
     walk = visits.Walk(jnp.zeros_like(problem.initial), problem.initial, moves, steps)
 
     @partial(jax.checkpoint, prevent_cse=False)  # a gradient keeps S numbers a step
@@ -176,6 +201,20 @@ def _plain_distribution(problem: Problem, steps: int) -> jax.Array:
         (total, _), _ = lax.scan(step, (walk.visits, walk.current), length=walk.steps)
     total = jnp.where(problem.terminal, 0, total)
     return total / total.sum()
+
+
+@jax.jit
+def _long_run(problem: Problem) -> jax.Array:
+    """The chain that restarts itself, 2⁶⁰ steps on. Resting half the time ends any period."""
+    moves = jnp.where(problem.terminal[:, None], problem.initial, chain(problem, sampled=True))
+
+    def squared(power: jax.Array, _: None) -> tuple[jax.Array, None]:
+        square = jnp.matmul(power, power, precision="highest")
+        return square / square.sum(1, keepdims=True), None
+
+    limit, _ = lax.scan(squared, (moves + jnp.eye(problem.states)) / 2, length=60)
+    shares = jnp.where(problem.terminal, 0, (problem.initial[:, None] * limit).sum(0))
+    return shares / shares.sum()
 
 
 def _check(problem: Problem, gamma: Any) -> None:

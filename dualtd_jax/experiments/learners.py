@@ -12,14 +12,18 @@ from dualtd_jax import bases, checks, features
 from dualtd_jax.experiments import keys
 from dualtd_jax.files.problems import load_features, one_array
 from dualtd_jax.learners.linear import dual_td, td
-from dualtd_jax.learners.tables import dual_tabular_td, tabular_td
+from dualtd_jax.learners.tables import dual_tabular_td, successor_td, tabular_td
 from dualtd_jax.problems import Problem
 
-KINDS = {x.__name__: x for x in (tabular_td, dual_tabular_td, td, dual_td)}
+KINDS = {x.__name__: x for x in (tabular_td, dual_tabular_td, successor_td, td, dual_td)}
 FEATURES = {
-    x.__name__: x for x in (features.random, features.binary, features.boyan, features.baird)
+    name: getattr(features, name)
+    for name in ("random", "binary", "aggregation", "tile_coding", "boyan", "baird")
 }
-BASES = {"random": bases.random}
+BASES = {
+    name: getattr(bases, name)
+    for name in ("random", "discounts", "powers", "policies", "aggregation")
+}
 _TIMINGS = {"step": "step", "episode": "episode", "end": "end", "never": None, "none": None}
 _KEYS = "kind", "grid", "features", "bases", "project", "schedule", "weights"
 
@@ -86,11 +90,12 @@ def _features(key: str, given: Any, folder: Path) -> Recipe:
         draw = keys.choice(
             "name", given.get("name", "random"), BASES if key == "bases" else FEATURES
         )
-        arguments = keys.arguments(draw, given, ["problem"], ["name", "file", "fresh"])
+        arguments = keys.arguments(draw, given, ["problem", "source"], ["name", "file", "fresh"])
         fresh = keys.is_fresh(given, draw)
 
     def build(problem: Any, seed: int) -> Any:
-        if not isinstance(problem, Problem) and (key == "bases" or "file" not in given):
+        from_a_model = "file" not in given and (key == "features" or draw is bases.random)
+        if from_a_model and not isinstance(problem, Problem):
             raise ValueError('a log has no model to draw from; write features = "FILE.csv"')
         # In float64, every device gives the same features to well within their hash.
         with checks.naming(key), jax.enable_x64(True):

@@ -66,18 +66,41 @@ def dual_tabular_td(
     >>> state.weights.tolist()
     [[0.75, 0.25], [0.5, 0.5]]
     """
-    options = shared_options(weights, rule, schedule)
-    states = _state_count(problem)
-    if states > MOST_DUAL_STATES:
+    return _matrix_table(OccupancyTable, problem, shared_options(weights, rule, schedule))
+
+
+def successor_td(
+    problem: Problem | Log | int,
+    *,
+    schedule: Schedule | None = None,
+    rule: Rule | None = None,
+    weights: Any = None,
+) -> "OccupancyTable":
+    """Learn the successor representation Ψ (Dayan 1993), which is M on the scale of visits.
+
+    It starts from the identity, its values are ΨΠr, and γ may be 1 where episodes terminate. The
+    arguments are those of `dual_tabular_td`.
+
+    >>> learner, hyper = successor_td(2), Hyper(gamma=0.5, step_size=1.0)
+    >>> state = learner.update(learner.init(), Transition(0, reward=1, next_state=1), hyper)
+    >>> state.weights.tolist()
+    [[1.0, 0.5], [0.0, 1.0]]
+    """
+    return _matrix_table(SuccessorTable, problem, shared_options(weights, rule, schedule))
+
+
+def _matrix_table(kind: Any, problem: Problem | Log | int, options: Any) -> "OccupancyTable":
+    if (states := _state_count(problem)) > MOST_DUAL_STATES:
         raise ValueError(
             f"problem has {states:,} states, and M would have the square of that; "
             f"use dual_td or tabular_td above {MOST_DUAL_STATES:,}"
         )
-    if isinstance(problem, Problem):
-        return OccupancyTable(
-            *options, states, problem.expected_reward, problem.terminal, labels=_labels(problem)
-        )
-    return OccupancyTable(*options, states, None, None, labels=_labels(problem))
+    known = (
+        (problem.expected_reward, problem.terminal)
+        if isinstance(problem, Problem)
+        else (None, None)
+    )
+    return kind(*options, states, *known, labels=_labels(problem))
 
 
 def _labels(problem: Problem | Log | int) -> Any:
@@ -143,16 +166,31 @@ class OccupancyTable(ValueTable):
     def check(self, hyper: Hyper) -> None:
         check_dual_discount(hyper.gamma)
 
+    def visit(self, hyper: Hyper) -> Any:
+        """What one visit adds to its state's entry."""
+        return 1 - hyper.gamma
+
+    def revalue(self, state: LearnerState, reward: Any, hyper: Hyper) -> jax.Array:
+        """The values of another reward per state, (S,), or of each column of one, (S, n)."""
+        self.check(hyper)
+        reward = checks.per_state("reward", reward, self.states)
+        if self.terminal is not None:
+            reward = jnp.where(self.terminal, 0, reward.T).T
+        return jnp.matmul(state.weights, reward, precision="highest") / self.visit(hyper)
+
     def magnitude(self, state: LearnerState, hyper: Hyper) -> jax.Array:
-        # M has the scale 1, and can blow up in directions that the rewards do not show.
-        bounded = super().magnitude(state, hyper) <= DIVERGENCE_FACTOR
+        # The matrix can blow up in directions that the rewards do not show.
+        bounded = super().magnitude(state, hyper) <= DIVERGENCE_FACTOR * self._scale(hyper)
         return jnp.where(bounded, largest_size(self.values(state, hyper)), jnp.inf)
 
     def _read_out(self, rows: jax.Array, state: LearnerState, hyper: Hyper) -> jax.Array:
         self.check(hyper)
         reward = state.extra[0] if self.expected_reward is None else self.expected_reward
         total = jnp.matmul(rows, jnp.asarray(reward, rows.dtype), precision="highest")
-        return total / (1 - hyper.gamma)
+        return total / self.visit(hyper)
+
+    def _scale(self, hyper: Hyper) -> Any:
+        return 1
 
     def _weights_shape(self) -> tuple[int, ...]:
         return self.states, self.states
@@ -163,7 +201,7 @@ class OccupancyTable(ValueTable):
 
     def _signal(self, state: LearnerState, step: Transition, hyper: Hyper) -> jax.Array:
         # The terminal state's row is e_T, so a step that does not bootstrap still adds γe_T.
-        visit = (1 - hyper.gamma) * self._features(step.state).dense()
+        visit = self.visit(hyper) * self._features(step.state).dense()
         end = self._features(step.next_state)
         return when(self._absorbed(state, step), lambda x: x + hyper.gamma * end.dense(), visit)
 
@@ -199,3 +237,19 @@ class OccupancyTable(ValueTable):
             return state
         end_row = materialize(when(absorbed, absorb, row(state.weights, step.next_state)))
         return state._replace(weights=with_row(state.weights, step.next_state, end_row))
+
+
+@pytrees.register
+@dataclass(frozen=True, eq=False, repr=False)
+class SuccessorTable(OccupancyTable):
+    def check(self, hyper: Hyper) -> None:
+        pass
+
+    def visit(self, hyper: Hyper) -> Any:
+        return 1.0
+
+    def _scale(self, hyper: Hyper) -> Any:
+        return 1 / jnp.maximum(1 - hyper.gamma, 1 / DIVERGENCE_FACTOR)
+
+    def _default_weights(self, observation: Any) -> jax.Array:
+        return jnp.eye(self.states)

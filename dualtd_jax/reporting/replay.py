@@ -11,6 +11,7 @@ from dualtd_jax.engine.simulate import simulate
 from dualtd_jax.engine.sweep import Simulations
 from dualtd_jax.experiments import Experiment
 from dualtd_jax.hyper import Hyper
+from dualtd_jax.learners.tables import OccupancyTable
 from dualtd_jax.reporting.comparison import Comparison
 
 MOST_WORK = 2e9  # updates × weights that each one changes
@@ -18,7 +19,7 @@ MOST_WORK = 2e9  # updates × weights that each one changes
 
 class Learned(NamedTuple):
     values: np.ndarray
-    weights: np.ndarray
+    occupancy: np.ndarray | None
 
 
 def recorded_work(attrs: Any, folder: Path) -> Simulations:
@@ -54,4 +55,5 @@ def replay(work: Simulations, comparison: Comparison, row: Any) -> Learned:
         )
         if run.diverged:
             raise ValueError(f"it diverged on seed {seed}")
-        return Learned(np.asarray(learner.values(run.state, hyper)), np.asarray(run.state.weights))
+        occupancy = np.asarray(run.state.weights) if type(learner) is OccupancyTable else None
+        return Learned(np.asarray(learner.values(run.state, hyper)), occupancy)

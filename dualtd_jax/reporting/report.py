@@ -194,7 +194,7 @@ def _state_figures(
 
     if gamma < 1:
         start = int(np.argmax(problem.initial))
-        matrices = {name: x.weights for name, x in learned.items() if x.weights.ndim == 2}
+        matrices = {name: x for name, (_, x) in learned.items() if x is not None}
         live = np.flatnonzero(problem.reachable & ~problem.terminal)
         states = dict.fromkeys([start, *live[[len(live) // 2, -1]]])
         figure, panels = _panels(

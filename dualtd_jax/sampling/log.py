@@ -1,12 +1,14 @@
 """Logged trajectories, with every gap marked so that no trace or return crosses one."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import jax
 import numpy as np
 
 from dualtd_jax import checks
 from dualtd_jax.problems.labels import distinct_texts
+from dualtd_jax.problems.problem import Problem
 from dualtd_jax.sampling.transition import Transition
 
 MOST_STATES = 10**8
@@ -50,6 +52,20 @@ class Log:
             ours, theirs = (np.asarray(x[:common]).astype(str) for x in (self.state_labels, labels))
             if (ours != theirs).any():
                 raise ValueError(f"the log numbers its states in another way than {other}; {cure}")
+
+    @classmethod
+    def from_steps(cls, steps: Transition, states: Any = None) -> "Log":
+        """A log of the valid steps, such as those of `sample`. `states` may be a problem."""
+        steps = jax.tree.map(np.asarray, steps)
+        reward = np.where(steps.valid, steps.reward, np.nan)
+        ended = steps.terminated & steps.valid, steps.truncated
+        given = {
+            "action": steps.action,
+            "ratio": steps.ratio,
+            "states": getattr(states, "states", states),
+        }
+        log = cls.from_arrays(steps.state, reward, steps.next_state, *ended, **given)
+        return replace(log, labels=states.labels.states) if isinstance(states, Problem) else log
 
     @classmethod
     def from_arrays(

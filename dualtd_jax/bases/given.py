@@ -1,6 +1,5 @@
-"""Bases for the dual form: k matrices Υ⁽ⁱ⁾, each row of which is a distribution over states."""
+"""Bases that know nothing of the chain: the paper's random ones, and the user's own."""
 
-from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,27 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from dualtd_jax import checks, pytrees
+from dualtd_jax.bases.contract import Bases
 from dualtd_jax.problems.problem import Problem, require_problem
 from dualtd_jax.sampling.bits import threefry
 
 MOST_DRAWS = 10**11
 MOST_ROWS = 2**31 - 1
 _ENTRIES_AT_ONCE = 2**20
-
-
-class Bases(ABC):
-    @property
-    @abstractmethod
-    def states(self) -> int: ...
-
-    def apply(self, reward: Any) -> jax.Array:
-        """Υ⁽ⁱ⁾·reward for each basis: (S,) → (S, k)."""
-        reward = checks.finite_array("reward", reward)
-        checks.require_shape("reward", reward, (self.states,), "a reward per state of the bases")
-        return _apply(self, reward)
-
-    @abstractmethod
-    def _apply(self, reward: jax.Array) -> jax.Array: ...
 
 
 def random(problem: Problem, k: int = 5, seed: Any = 0, support: int | None = None) -> Bases:
@@ -65,27 +50,6 @@ def from_matrices(matrices: Any) -> Bases:
     if not checks.is_traced(matrices):
         matrices = checks.distributions("matrices", matrices)
     return _Matrices(matrices)
-
-
-def dual_features(bases: Bases, problem: Problem) -> jax.Array:
-    """The paper's Γ, (S, k), whose column i is Υ⁽ⁱ⁾Πr: what `dual_td` learns with."""
-    require_problem(problem)
-    if not isinstance(bases, Bases):
-        raise ValueError(
-            f"bases is a {type(bases).__name__}; pass dtd.bases.random(problem), "
-            "or dtd.bases.from_matrices(array)"
-        )
-    if bases.states != problem.states:
-        raise ValueError(
-            f"bases has {bases.states} states and the problem has {problem.states}; "
-            "build the bases for this problem"
-        )
-    return bases.apply(problem.expected_reward)
-
-
-@jax.jit
-def _apply(bases: Bases, reward: jax.Array) -> jax.Array:
-    return bases._apply(reward)
 
 
 @pytrees.register

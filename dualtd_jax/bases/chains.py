@@ -1,0 +1,184 @@
+"""Bases that know the chain. Each takes a problem, or a log, whose own transitions then serve."""
+
+from abc import abstractmethod
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from dualtd_jax import checks, pytrees
+from dualtd_jax.bases.contract import Bases
+from dualtd_jax.exact.solutions import discounted_sum, outcome_chances, state_distribution
+from dualtd_jax.features import group_numbers
+from dualtd_jax.hyper import check_dual_discount, check_unit_interval
+from dualtd_jax.problems.problem import Problem
+from dualtd_jax.sampling.log import Log
+from dualtd_jax.sampling.model import model_of
+
+MOST_POWER = 10**6
+MOST_GROUPS = 10_000
+
+
+def discounts(source: Problem | Log, gammas: Any) -> Bases:
+    """The policy's M at each of these discounts.
+
+    >>> loop = Problem.from_arrays([[[0, 1]], [[1, 0]]], rewards=[3, 0])
+    >>> discounts(loop, [0, 0.5]).apply([3, 0]).tolist()
+    [[3.0, 2.0], [0.0, 1.0]]
+    """
+    return _Occupancies(*model_of(source), _discounts("gammas", _listed("gammas", gammas)), None)
+
+
+def policies(source: Problem | Log, policies: Any, gamma: Any) -> Bases:
+    """The M of each of some other policies, (k, S, A).
+
+    From a log, which needs its actions, a policy keeps to those that were seen in each state.
+    """
+    model, states = model_of(source)
+    if isinstance(source, Log):
+        if source.steps.action is None:
+            raise ValueError("the log has no actions, so it says nothing of other policies")
+        policies = [_among_seen(model, states, policy) for policy in policies]
+    # Each is its own behaviour, as nothing here is sampled.
+    checked = [model.with_policy(policy, policy).policy for policy in policies]
+    if not checked:
+        raise ValueError("policies is empty; pass at least one")
+    checks.require_shape("gamma", gamma, (), "one number")
+    gammas = (
+        jnp.full(len(checked), gamma) if checks.is_traced(gamma) else np.full(len(checked), gamma)
+    )
+    return _Occupancies(model, states, _discounts("gamma", gammas), np.stack(checked))
+
+
+def powers(source: Problem | Log, exponents: Any = (0, 2, 5, 12, 30)) -> Bases:
+    """(ΠP)ⁿ for each n: where the chain is after n steps."""
+    numbers = _listed("exponents", exponents)
+    steps = tuple(checks.whole_number("exponents", n, 0, MOST_POWER) for n in numbers)
+    return _Powers(*model_of(source), steps)
+
+
+def aggregation(source: Problem | Log, partitions: Any, gamma: Any = 0.0) -> Bases:
+    """For each partition of the states, the M of the chain between its groups.
+
+    A group's share goes to its states by how often they are visited. With `gamma` 0, a state's row
+    is just that distribution over its own group. Each terminal state is a group by itself.
+
+    Args:
+      partitions: a list, each of whose entries is as in `features.aggregation`.
+    """
+    model, states = model_of(source)
+    if not isinstance(partitions, list | tuple | np.ndarray) or not len(partitions):
+        raise ValueError(f"partitions is {partitions!r}; pass a list with an entry for each basis")
+    groups = np.stack([group_numbers(partition, states) for partition in partitions])
+    groups = np.pad(groups, ((0, 0), (0, model.states - states)))
+    groups = np.where(model.terminal, -1 - np.arange(model.states), groups)
+    groups = np.stack([np.unique(row, return_inverse=True)[1] for row in groups])
+    if (count := int(groups.max()) + 1) > MOST_GROUPS:
+        raise ValueError(f"a partition has {count:,} groups; use at most {MOST_GROUPS:,}")
+    checks.require_shape("gamma", gamma, (), "one number")
+    # An estimated model starts where its log has been. Unvisited states share out what is left.
+    visits = model.initial if isinstance(source, Log) else state_distribution(model)
+    return _Aggregated(model, states, groups, visits + 1e-20, _discounts("gamma", gamma), count)
+
+
+def _listed(name: str, values: Any) -> Any:
+    values = checks.finite_array(name, values)
+    if values.ndim != 1 or not values.size:
+        raise ValueError(f"{name} has shape {values.shape}; pass a list with an entry per basis")
+    return values
+
+
+def _discounts(name: str, gammas: Any) -> Any:
+    check_unit_interval(name, gammas)
+    check_dual_discount(gammas)
+    return checks.finite_array(name, gammas)
+
+
+def _among_seen(model: Problem, states: int, policy: Any) -> np.ndarray:
+    policy = checks.real_array("policies", policy)
+    if policy.ndim != 2 or len(policy) != states or policy.shape[1] < model.actions:
+        checks.require_shape("a policy", policy, (states, model.actions), "a row per state")
+    seen = np.zeros(model.policy.shape)
+    seen[model.outcomes.state, model.outcomes.action] = 1
+    kept = seen[:states] * checks.distributions("a policy", policy)[:, : model.actions]
+    kept = np.where(kept.any(1, keepdims=True), kept, seen[:states])
+    return kept / kept.sum(1, keepdims=True)
+
+
+def _one_step(problem: Problem, reward: jax.Array) -> jax.Array:
+    """ΠP·reward, where terminal states absorb."""
+    state, _, next_state, *_ = problem.outcomes
+    return jax.ops.segment_sum(outcome_chances(problem) * reward[next_state], state, problem.states)
+
+
+@dataclass(frozen=True, eq=False)
+class _OfAChain(Bases):
+    problem: Problem
+    size: int = field(metadata=pytrees.STATIC)  # without a hidden state that only the model has
+
+    @property
+    def states(self) -> int:
+        return self.size
+
+    def _apply(self, reward: jax.Array) -> jax.Array:
+        with jax.default_matmul_precision("highest"):
+            rows = self._products(jnp.pad(reward, (0, self.problem.states - self.size)))
+        return rows[:, : self.size].T
+
+    @abstractmethod
+    def _products(self, reward: jax.Array) -> jax.Array:
+        """(k, S), over the model's states."""
+
+
+@pytrees.register
+@dataclass(frozen=True, eq=False)
+class _Occupancies(_OfAChain):
+    gammas: Any
+    policies: Any  # or None for the problem's own
+
+    def _products(self, reward: jax.Array) -> jax.Array:
+        def product(basis: Any) -> jax.Array:
+            gamma, policy = basis
+            problem = self.problem if policy is None else replace(self.problem, policy=policy)
+            ending = _one_step(problem, jnp.where(problem.terminal, reward, 0))
+            live = discounted_sum(problem, gamma, ((1 - gamma) * reward + gamma * ending)[:, None])
+            return jnp.where(problem.terminal, reward, live[:, 0])
+
+        return lax.map(product, (self.gammas, self.policies))
+
+
+@pytrees.register
+@dataclass(frozen=True, eq=False)
+class _Powers(_OfAChain):
+    exponents: tuple[int, ...] = field(metadata=pytrees.STATIC)
+
+    def _products(self, reward: jax.Array) -> jax.Array:
+        found, taken = {}, 0
+        for exponent in sorted(self.exponents):
+            reward = lax.fori_loop(taken, exponent, lambda _, x: _one_step(self.problem, x), reward)
+            found[exponent], taken = reward, exponent
+        return jnp.stack([found[exponent] for exponent in self.exponents])
+
+
+@pytrees.register
+@dataclass(frozen=True, eq=False)
+class _Aggregated(_OfAChain):
+    groups: Any
+    visits: Any
+    gamma: Any
+    count: int = field(metadata=pytrees.STATIC)
+
+    def _products(self, reward: jax.Array) -> jax.Array:
+        state, _, next_state, *_ = self.problem.outcomes
+
+        def product(group: jax.Array) -> jax.Array:
+            share = self.visits / jax.ops.segment_sum(self.visits, group, self.count)[group]
+            chance = share[state] * outcome_chances(self.problem)
+            moves = jnp.zeros((self.count,) * 2).at[group[state], group[next_state]].add(chance)
+            paid = (1 - self.gamma) * jax.ops.segment_sum(share * reward, group, self.count)
+            return jnp.linalg.solve(jnp.eye(self.count) - self.gamma * moves, paid)[group]
+
+        return lax.map(product, self.groups)

@@ -1,0 +1,114 @@
+"""The objects of the paper's sections 3 and 4."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from dualtd_jax import checks
+from dualtd_jax.exact import limits
+from dualtd_jax.exact.simplex import rest_point
+from dualtd_jax.exact.solutions import chain, mean_rewards, state_distribution, values
+from dualtd_jax.hyper import Hyper, check_dual_discount, one_setting
+from dualtd_jax.learners.linear import DualLinear
+from dualtd_jax.problems.problem import Problem, require_problem
+
+_exactly = partial(jax.default_matmul_precision, "highest")
+
+
+def td_operator(problem: Problem, matrix: Any, gamma: Any, lam: Any) -> jax.Array:
+    """T⁽λ⁾M of equations 7 and 8, summed: (I − γλΠP)⁻¹[(1−γ)I + γ(1−λ)ΠPM]."""
+    matrix, hyper = _square(problem, matrix), one_setting(Hyper(gamma, lam))
+    check_dual_discount(gamma)
+    gamma, lam, moves, identity = hyper.gamma, hyper.lam, chain(problem), jnp.eye(problem.states)
+    with _exactly():
+        one_step = (1 - gamma) * identity + gamma * (1 - lam) * moves @ matrix
+        return jnp.linalg.solve(identity - gamma * lam * moves, one_step)
+
+
+def contraction(gamma: Any, lam: Any) -> jax.Array:
+    """Lemma 4's γ(1−λ)/(1−γλ), by which T⁽λ⁾ shrinks distances in the pseudo-norm.
+
+    >>> float(contraction(gamma=0.5, lam=0))
+    0.5
+    """
+    Hyper(gamma, lam)
+    gamma, lam = jnp.asarray(gamma, float), jnp.asarray(lam, float)
+    return gamma * (1 - lam) / jnp.where(gamma * lam == 1, 1, 1 - gamma * lam)
+
+
+def pseudo_norm(problem: Problem, matrix: Any, max_steps: int | None = None) -> jax.Array:
+    """‖M‖ = ‖MΠr‖_D, for an (S, S) matrix. It is on the scale of (1−γ)v."""
+    matrix = _square(problem, matrix)
+    with _exactly():
+        return _norm(matrix @ mean_rewards(problem), state_distribution(problem, max_steps))
+
+
+def projection(problem: Problem, features: Any, max_steps: int | None = None) -> jax.Array:
+    """𝒫 = Γ(ΓᵀDΓ)⁻¹ΓᵀD of equation 14, (S, S), with a pseudo-inverse if Γ lacks full rank."""
+    require_problem(problem)
+    features = jnp.asarray(checks.finite_array("features", features), float)
+    shape = problem.states, features.shape[-1] if features.ndim > 1 else 1
+    checks.require_shape("features", features, shape, "a row per state")
+    with _exactly():
+        basis, coordinates = _projection(features, state_distribution(problem, max_steps))
+        return basis @ coordinates
+
+
+def error_bound(problem: Problem, learner: Any, hyper: Hyper) -> jax.Array:
+    """Theorem 1's bound on the error of a linear learner's limit, on the scale of v.
+
+    It is (1−γλ)/(1−γ) times the least error that the features allow. It holds on-policy, for
+    episodes that are never truncated, and only without a projection onto the simplex.
+    """
+    learner, truth, distribution, factor = _for_a_bound(problem, learner, hyper)
+    with _exactly():
+        basis, coordinates = _projection(jnp.asarray(learner.features, float), distribution)
+        return factor * _norm(basis @ (coordinates @ truth) - truth, distribution)
+
+
+def simplex_error_bound(problem: Problem, learner: Any, hyper: Hyper) -> jax.Array:
+    """The same bound from the least error on the simplex, which holds for a dual learner that
+    projects along the way. It does not for one that projects only at the end."""
+    learner, truth, distribution, factor = _for_a_bound(problem, learner, hyper)
+    if not isinstance(learner, DualLinear):
+        raise ValueError("learner has no simplex; pass one from dual_td")
+    gaps = jnp.asarray(learner.features, float) / (1 - hyper.gamma) - truth[:, None]
+    with _exactly():
+        centred = (gaps - gaps.mean(1, keepdims=True)).T * distribution
+        start = jnp.full(gaps.shape[1], 1 / gaps.shape[1])
+        best = rest_point(
+            -centred @ (gaps - gaps.mean(1, keepdims=True)), -centred @ gaps.mean(1), start
+        )
+        return factor * _norm(gaps @ best, distribution)
+
+
+def _for_a_bound(problem: Problem, learner: Any, hyper: Hyper) -> tuple[Any, ...]:
+    problem, learner, hyper, _ = limits.checked(problem, learner, hyper, None, linear=True)
+    if problem.behavior is not None:
+        raise ValueError("problem is off-policy, where the bound does not hold")
+    if not checks.is_traced(hyper.gamma):
+        checks.require(hyper.gamma < 1, "gamma", hyper.gamma, "the bound needs gamma below 1")
+    truth, factor = values(problem, hyper.gamma), 1 / (1 - contraction(hyper.gamma, hyper.lam))
+    return learner, truth, state_distribution(problem, None), factor
+
+
+def _projection(features: jax.Array, distribution: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """𝒫 as a product of two thin matrices."""
+    directions, sizes = limits.whitening(features, distribution)
+    basis = features @ directions
+    weighted = basis.T * distribution
+    return basis, jnp.linalg.solve(weighted @ basis + jnp.diag(sizes == 0), weighted)
+
+
+def _norm(vector: jax.Array, distribution: jax.Array) -> jax.Array:
+    square = distribution @ vector**2
+    return jnp.where(square == 0, 0, jnp.sqrt(jnp.where(square == 0, 1, square)))  # for grad
+
+
+def _square(problem: Problem, matrix: Any) -> jax.Array:
+    require_problem(problem)
+    matrix = checks.finite_array("matrix", matrix)
+    checks.require_shape("matrix", matrix, (problem.states,) * 2, "a row and a column per state")
+    return jnp.asarray(matrix, float)

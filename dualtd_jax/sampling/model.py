@@ -1,0 +1,62 @@
+"""The model that a log's own frequencies make."""
+
+import numpy as np
+
+from dualtd_jax import checks
+from dualtd_jax.problems.problem import Problem, require_problem
+from dualtd_jax.sampling.log import Log
+
+
+def model_of(source: Problem | Log) -> tuple[Problem, int]:
+    """A problem or a log's model, and the source's states, to which a model may add one."""
+    if isinstance(source, Log):
+        return estimate_model(source), len(source.state_labels)
+    require_problem(source)
+    return source, source.states
+
+
+def estimate_model(log: Log) -> Problem:
+    """The problem whose outcomes, rewards and policy are a log's frequencies and means.
+
+    Steps count by their ratio, so the policy is the one to evaluate. Episodes start wherever the
+    log has been, as often as it was there. A state that it never left is terminal.
+
+    >>> estimate_model(Log.from_arrays([0, 0, 1], reward=[1, 3, 0])).expected_reward.tolist()
+    [2.0, 0.0]
+    """
+    if not isinstance(log, Log):
+        raise ValueError(
+            f"log is a {type(log).__name__}; pass one from load_log or Log.from_arrays"
+        )
+    steps, states = log.steps, len(log.state_labels)
+    ratio = np.broadcast_to(steps.ratio, len(log))
+    if steps.action is None:  # the one action then stands for the policy's mixture
+        action, weight = np.zeros(len(log), int), ratio
+    else:
+        action, weight = steps.action, np.ones(len(log))
+        known = (action >= 0) & (action == np.floor(action)) if action.ndim == 1 else False
+        checks.require(known, "action", action, "a model needs whole numbers from 0")
+    if not (used := weight > 0).any():
+        raise ValueError("every ratio is 0, so the log says nothing of the policy")
+    actions = int(action.max()) + 1
+    sizes = states, actions, states, 2
+    columns = steps.state, action.astype(int), steps.next_state, steps.terminated
+    found, outcome = np.unique(np.ravel_multi_index(columns, sizes)[used], return_inverse=True)
+    counts, paid, by_policy = (
+        np.bincount(outcome, x[used]) for x in (weight, weight * steps.reward, ratio)
+    )
+
+    state, action, next_state, terminated = np.unravel_index(found, sizes)
+    visits, pair = np.bincount(state, counts, states), found // (2 * states)
+    pairs = np.unique(pair, return_inverse=True)[1]
+    model = Problem.from_outcomes(
+        *(state, action, next_state, counts / np.bincount(pairs, counts)[pairs], paid / counts),
+        terminated,
+        initial=visits / visits.sum(),
+        terminal=visits == 0,
+        state_labels=log.labels,
+    )
+    policy = np.zeros(model.policy.shape)
+    np.add.at(policy, (state, action), by_policy)
+    policy = np.where(policy.any(1, keepdims=True), policy, model.policy)
+    return model.with_policy(policy / policy.sum(1, keepdims=True))
