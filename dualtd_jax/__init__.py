@@ -7,6 +7,7 @@ from dualtd_jax import bases, exact, features, problems
 from dualtd_jax.bases import dual_features
 from dualtd_jax.engine.execution import merge
 from dualtd_jax.engine.learn import learn
+from dualtd_jax.engine.measures import occupancy_error
 from dualtd_jax.engine.simulate import Run, simulate
 from dualtd_jax.engine.sweep import sweep
 from dualtd_jax.engine.sweep_log import sweep_log
@@ -63,6 +64,7 @@ __all__ = [
     "load_state",
     "mean_interval",
     "merge",
+    "occupancy_error",
     "plots",
     "problems",
     "project_hyperplane",

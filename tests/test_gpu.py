@@ -96,6 +96,13 @@ def test_weights_too_many_for_registers_in_several_parts(tabular, sources, monke
     assert_kernel_matches_scan(problem, dtd.tabular_td(problem) if tabular else learner, sources)
 
 
+def test_other_errors_at_every_third_episode(problem, features, sources):
+    learner = dtd.dual_td(features)
+    assert_kernel_matches_scan(
+        problem, learner, sources, error="limit", record_every=3, dtype="float64"
+    )
+
+
 def test_a_users_rule_and_learner(problem, features, sources):
     learners = {"rule": dtd.td(features, rule=ResidualGradient()), "learner": PlainTable()}
     assert_kernel_matches_scan(problem, learners, sources)

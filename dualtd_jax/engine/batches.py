@@ -7,13 +7,17 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from dualtd_jax import checks
 from dualtd_jax.engine.grid import Grid
+from dualtd_jax.engine.measures import Measure
 from dualtd_jax.engine.task import Task
 from dualtd_jax.engine.truth import Truth, Yardstick
 from dualtd_jax.hyper import Hyper, TracelessHyper
 from dualtd_jax.learners.contract import Learner
 from dualtd_jax.pytrees import in_current_precision
 from dualtd_jax.sampling.budget import Budget
+
+_NUMBERS_AT_ONCE = 2**24
 
 
 class Batch(NamedTuple):
@@ -45,7 +49,9 @@ class Batch(NamedTuple):
         return self._replace(task=task, places=self.places[chosen])
 
 
-def batches(truth: Truth, grid: Grid, budget: Budget, dtype: Any) -> Iterator[Batch]:
+def batches(
+    truth: Truth, grid: Grid, budget: Budget, dtype: Any, measure: Measure
+) -> Iterator[Batch]:
     """A sweep's batches, in this precision or, for None, in the one that each setting needs."""
     for name, entry in grid.entries.items():
         learner, (settings, places) = entry.learner, grid.settings(name)
@@ -53,12 +59,41 @@ def batches(truth: Truth, grid: Grid, budget: Budget, dtype: Any) -> Iterator[Ba
         double = np.full(len(places), dtype == np.float64)
         if dtype is None:
             least = learner.least_step_size(settings, budget.most_steps, truth.distribution)
-            double = yardstick.stalls_in_float32(settings.gamma, least, budget.most_steps)
+            double = yardstick.stalls_in_float32(
+                settings.gamma, least, budget.most_steps, floored=measure.kind == "rms"
+            )
         for precision, among in ("float32", ~double), ("float64", double):
             for hyper, chosen in by_kind_of_step(learner, settings, among):
                 gamma = hyper.gamma if np.ptp(hyper.gamma) else hyper.gamma[:1]
                 task = Task(learner, hyper, yardstick.reference(gamma))
-                yield batch_of(task, places[chosen], np.dtype(precision))
+                batch = Batch(task, None, places[chosen], np.dtype(precision))
+                with checks.naming(f"learner {name!r}"):
+                    parts = [batch] if measure.kind == "rms" else _measured(batch, truth, measure)
+                yield from (batch_of(x.task, x.places, x.dtype) for x in parts)
+
+
+def _measured(batch: Batch, truth: Truth, measure: Measure) -> list[Batch]:
+    """The batch with another error's numbers, in parts if each setting's copy would be too much."""
+    learner, hyper, _ = batch.task
+    lam = hyper.lam if measure.kind == "limit" else 0  # no other error depends on it
+    pairs = np.column_stack(np.broadcast_arrays(hyper.gamma, lam, batch.places)[:2])
+    distinct, which = np.unique(pairs, axis=0, return_inverse=True)
+    prepared = [truth.prepared(measure, learner, *pair) for pair in distinct]
+
+    def with_numbers(batch: Batch, other: Any) -> Batch:
+        reference = batch.task.reference._replace(other=other)
+        return batch._replace(task=batch.task._replace(reference=reference))
+
+    def by_setting(*copies: np.ndarray) -> np.ndarray:
+        shared = all(np.array_equal(copy, copies[0]) for copy in copies)
+        return copies[0][..., None] if shared else np.stack(copies, -1)[..., which]
+
+    if sum(map(np.size, jax.tree.leaves(prepared[0]))) * len(which) <= _NUMBERS_AT_ONCE:
+        return [with_numbers(batch, jax.tree.map(by_setting, *prepared))]
+    return [
+        with_numbers(batch.part(np.flatnonzero(which == number)), jax.tree.map(by_setting, one))
+        for number, one in enumerate(prepared)
+    ]
 
 
 def by_kind_of_step(

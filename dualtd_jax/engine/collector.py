@@ -10,11 +10,15 @@ from dualtd_jax.sampling.budget import Budget
 class Collector:
     """A row for each setting and each seed."""
 
-    def __init__(self, settings: int, keys: np.ndarray, budget: Budget, dtype: Any) -> None:
+    def __init__(
+        self, settings: int, keys: np.ndarray, budget: Budget, dtype: Any, width: int = 0
+    ) -> None:
+        """With a `width`, each run's final weights are kept too, flat and padded with NaN."""
         self.keys, self.budget = keys, budget
         self.errors = np.zeros((settings * len(keys), budget.records), dtype)
         self.initial_error = np.zeros(settings * len(keys), dtype)
         self.updates = np.zeros(len(keys), np.int64)
+        self.weights = np.full((settings * len(keys), width), np.nan, dtype)
 
     @property
     def arrays(self) -> tuple[np.ndarray, ...]:
@@ -23,3 +27,7 @@ class Collector:
     def rows(self, settings: np.ndarray) -> np.ndarray:
         """The row of each setting's first seed."""
         return settings.astype(np.int64) * len(self.keys)
+
+    def keep_weights(self, rows: np.ndarray, weights: Any) -> None:
+        flat = np.reshape(weights, (*rows.shape, -1))
+        self.weights[rows, : flat.shape[-1]] = flat

@@ -10,6 +10,7 @@ import numpy as np
 
 from dualtd_jax import checks
 from dualtd_jax.engine import scan
+from dualtd_jax.engine.measures import own_number
 from dualtd_jax.engine.task import Task
 from dualtd_jax.learners.contract import DIVERGENCE_FACTOR
 from dualtd_jax.sampling.log import Log
@@ -105,16 +106,7 @@ class Judge:
 
 def checked_score(score: Callable[..., Any]) -> Callable[..., jax.Array]:
     """A new function for each sweep, so that JAX reads the score's globals afresh."""
-
-    def scored(learner: Any, state: Any, hyper: Any) -> jax.Array:
-        try:
-            found = score(getattr(learner, "original", learner), state, hyper)
-        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
-            raise ValueError("score cannot be traced; write it with jax.numpy") from error
-        checks.require_shape("the score", found, (), "one number")
-        return jnp.asarray(found, float)
-
-    return scored
+    return partial(own_number, "score", score)
 
 
 @partial(jax.jit, static_argnums=0)

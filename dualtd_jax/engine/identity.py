@@ -9,6 +9,7 @@ import dataclasses
 import hashlib
 import re
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import jax
@@ -17,6 +18,7 @@ from jax.extend import core
 
 from dualtd_jax import pytrees
 from dualtd_jax.engine.grid import Entry
+from dualtd_jax.engine.measures import own_number
 from dualtd_jax.engine.task import Task
 from dualtd_jax.hyper import Hyper, TracelessHyper
 from dualtd_jax.learners.contract import Learner
@@ -48,6 +50,7 @@ class Hasher:
         """`step` is any that the learners take. With `has_states`, they can list their values."""
         self._step, self._has_states = step, has_states
         self._programs: dict[Any, str] = {}
+        self._judges: dict[Any, Callable[..., Any]] = {}
         self._functions: list[Callable[..., Any]] = []
 
     def __enter__(self) -> "Hasher":
@@ -83,6 +86,11 @@ class Hasher:
         if np.isnan(entry.axes["step_size"][0]):
             return {key: traced(0.5), f"the default step size of {key}": traced(None)}
         return {key: traced(0.5)}
+
+    def error(self, function: Callable[..., Any], learner: Learner, problem: Problem) -> str:
+        judge = self._judges.setdefault(function, partial(own_number, "error", function))
+        given = jax.eval_shape(learner.init), Hyper(0.5, 0.5, 0.5), np.zeros(problem.states)
+        return self.program(judge, learner, *given)
 
     def program(self, function: Callable[..., Any], *args: Any) -> str:
         leaves, structure = jax.tree.flatten(args)

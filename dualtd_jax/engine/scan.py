@@ -78,14 +78,16 @@ def run(
             monitor.report(len(batch.places) * (total - recorded))
             monitor.keep((position, carry, updates))
             recorded = total
-        errors = _stay_diverged(carry[1])
-    rows = collector.rows(batch.places)[:, None] + seeds
+        errors, rows = _stay_diverged(carry[1]), collector.rows(batch.places)[:, None] + seeds
+        if collector.weights.shape[1]:
+            collector.keep_weights(rows, _final_weights(task, carry[0]))
     collector.errors[rows] = errors
     collector.initial_error[rows] = np.reshape(initial_error, (-1, 1))
     collector.updates[seeds] = updates
 
 
 _stay_diverged = jax.jit(jax.vmap(jax.vmap(stay_diverged)))
+_final_weights = jax.jit(jax.vmap(jax.vmap(Task.final_weights, (None, 0)), (None, 0)))
 
 
 def over_settings(function: Any, task: Task, *args: Any) -> Any:

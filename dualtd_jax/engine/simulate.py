@@ -16,6 +16,7 @@ from dualtd_jax.engine.dispatch import (
     with_derivative_of,
 )
 from dualtd_jax.engine.kernels import traced
+from dualtd_jax.engine.measures import Case, Measure
 from dualtd_jax.engine.task import Reference, Task
 from dualtd_jax.hyper import Hyper, one_setting
 from dualtd_jax.learners.adapter import for_problem
@@ -46,8 +47,10 @@ def simulate(
     *,
     total_steps: int | None = None,
     state: Any = None,
+    error: Any = "rms",
+    record_every: int | None = None,
 ) -> Run:
-    """Sample and learn, and record the D-weighted RMS error of the values after each episode.
+    """Sample and learn, and record the error after each episode.
 
     Args:
       problem, learner, hyper: what to learn, how, and with which settings.
@@ -56,6 +59,10 @@ def simulate(
       max_steps: where an episode is truncated.
       total_steps: in place of `episodes`, a budget of steps, with up to 1000 errors evenly spaced.
       state: the learner's state to start from. Default: `learner.init()`.
+      error: "rms", the D-weighted RMS error of the values; "unweighted", "max", "bellman", "limit"
+        or "occupancy"; or a JAX function of `(learner, state, hyper, true_values)`.
+      record_every: how many episodes, or steps of `total_steps`, lie between records. The end is
+        always recorded.
 
     >>> import dualtd_jax as dtd
     >>> problem = dtd.problems.random_mdp(states=10)
@@ -64,22 +71,31 @@ def simulate(
     ((20,), True)
     """
     require_problem(problem)
-    budget, hyper = Budget.of(episodes, total_steps, max_steps), one_setting(hyper)
+    budget, hyper = Budget.of(episodes, total_steps, max_steps, record_every), one_setting(hyper)
     learner = for_problem(learner, problem)
     learner.check(hyper)
     problem.check_discount(hyper.gamma)
-    return _simulate(problem, learner, hyper, stream.one_key(key), state, budget)
+    measure = Measure.of(error)
+    measure.check(problem, learner)
+    return _simulate(problem, learner, hyper, stream.one_key(key), state, measure, budget)
 
 
 @partial(jax.jit, static_argnames="budget")
 def _simulate(
-    problem: Problem, learner: Learner, hyper: Hyper, key: jax.Array, state: Any, budget: Budget
+    problem: Problem,
+    learner: Learner,
+    hyper: Hyper,
+    key: jax.Array,
+    state: Any,
+    measure: Measure,
+    budget: Budget,
 ) -> Run:
     untrained = jax.tree.map(jnp.asarray, learner.init())
     values = jnp.where(problem.reachable, exact.values(problem, hyper.gamma), 0)
     scale = jnp.maximum(jnp.abs(values).max(), jnp.abs(problem.outcomes.reward).max())
     weights = exact.state_distribution(problem, budget.max_steps)
-    task = Task(learner, hyper, Reference(values, weights, scale, jnp.zeros(())))
+    other = measure.prepared(Case(problem, learner, hyper, values, weights), budget.max_steps)
+    task = Task(learner, hyper, Reference(values, weights, scale, jnp.zeros(()), other=other))
     scale, initial_error = task.begin(untrained)
     task = task.with_scale(scale)
     if state is None:

@@ -1,5 +1,6 @@
 """Many learners, settings and seeds at once."""
 
+import math
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
@@ -11,13 +12,15 @@ import numpy as np
 
 from dualtd_jax.engine import execution, identity
 from dualtd_jax.engine.grid import Entry, Grid, seed_list
-from dualtd_jax.engine.paths import Paths
+from dualtd_jax.engine.measures import Measure
+from dualtd_jax.engine.paths import Paths, Recording
 from dualtd_jax.engine.tiling import Tile, covering
 from dualtd_jax.engine.truth import Truth
 from dualtd_jax.engine.work import Job, Work, read_dtype, size_in_bytes
 from dualtd_jax.learners.adapter import for_problem
 from dualtd_jax.learners.contract import Learner
 from dualtd_jax.problems.problem import Problem, require_problem
+from dualtd_jax.results.frame import require_within_limits
 from dualtd_jax.sampling.budget import Budget
 from dualtd_jax.sampling.transition import Transition
 
@@ -39,6 +42,9 @@ def sweep(
     episodes: int | None = None,
     max_steps: int = 1000,
     total_steps: int | None = None,
+    error: Any = "rms",
+    record_every: int | None = None,
+    keep_weights: bool = False,
     dtype: Any = None,
     progress: bool | str = False,
     out: str | PathLike[str] | None = None,
@@ -54,7 +60,8 @@ def sweep(
       gamma, lam, step_size: the grid's axes, each a number or a list. Without a step size, each
         learner uses its default.
       seeds: a count, or a list. Seed i is `simulate` with `jax.random.key(i)`.
-      episodes, max_steps, total_steps: as in `simulate`.
+      episodes, max_steps, total_steps, error, record_every: as in `simulate`.
+      keep_weights: whether to return each run's final `weights`, flat and padded with NaN.
       dtype: float32 or float64. Default: JAX's precision, but float64 where float32 could stall.
       progress: whether to show a progress bar, or its label.
       out: a folder for `results.nc`. Only the runs that it lacks are computed.
@@ -73,8 +80,20 @@ def sweep(
     >>> dict(results["error"].sizes)
     {'learner': 1, 'gamma': 2, 'lam': 1, 'seed': 3, 'episode': 20}
     """
-    budget, axes = Budget.of(episodes, total_steps, max_steps), {"gamma": gamma, "lam": lam}
-    work = Simulations(problem, learners, axes | {"step_size": step_size}, seeds, budget, dtype)
+    budget, axes = (
+        Budget.of(episodes, total_steps, max_steps, record_every),
+        {"gamma": gamma, "lam": lam},
+    )
+    work = Simulations(
+        problem,
+        learners,
+        axes | {"step_size": step_size},
+        seeds,
+        budget,
+        dtype,
+        error,
+        keep_weights,
+    )
     return execution.results_of(work, progress, out, shard)
 
 
@@ -87,14 +106,24 @@ class Simulations(Work):
         seeds: Any,
         budget: Budget,
         dtype: Any,
+        error: Any = "rms",
+        keep_weights: bool = False,
     ) -> None:
         if not callable(problem):
             require_problem(problem)
-        grid, attrs = Grid.of(learners, axes), {"max_steps": budget.max_steps}
+        grid, attrs = Grid.of(learners, axes), dict[str, Any](max_steps=budget.max_steps)
+        self.measure = Measure.of(error)
+        if self.measure.kind != "rms":
+            attrs["error_name"] = self.measure.name
         super().__init__(grid, seed_list(seeds), budget.records, attrs, read_dtype(dtype))
         self.budget, self._problem = budget, problem
         self._fresh = {name for name, entry in grid.entries.items() if _builds(entry.learner)}
         self._first = self._draw(int(self.seeds[0]))
+        if keep_weights:
+            self.width = _most_weights(self._first[1])
+            require_within_limits(
+                math.prod(grid.shape) * len(self.seeds), budget.records + self.width
+            )
 
     def drawn(self, seed: int) -> tuple[Problem, Grid]:
         """The seed's problem, and the grid with the seed's learners."""
@@ -116,6 +145,10 @@ class Simulations(Work):
     def hashes(self, seeds: Sequence[int], stored: Collection[str] = ()) -> dict[str, str]:
         hashes = {"the budget": ", ".join(f"{k}={v}" for k, v in self._length().items())}
         hashes["dtype"] = "chosen for each setting" if self.dtype is None else self.dtype.name
+        own, hashes["the number of weights kept"] = callable(self.measure.kind), str(self.width)
+        hashes["the error"] = "a function" if own else self.measure.kind
+        if self.measure.bases is not None:
+            hashes["the error"] = identity.digest(jax.tree.leaves(self.measure.bases))
         # Whatever is drawn for each seed is also compared on one seed that is already stored.
         witnesses = {x[1]: int(x[2]) for x in map(_OF_A_SEED.fullmatch, stored) if x}
         with identity.Hasher(_ANY_STEP, has_states=True) as hasher:
@@ -125,7 +158,11 @@ class Simulations(Work):
                 if callable(self._problem) == fresh:
                     found["the problem"] = identity.of_problem(problem)
                 for name, entry in grid.entries.items():
-                    found |= hasher.learner(name, entry) if (name in self._fresh) == fresh else {}
+                    if (name in self._fresh) == fresh:
+                        found |= hasher.learner(name, entry)
+                        if own:
+                            key = f"the error of learner {name!r}"
+                            found[key] = hasher.error(self.measure.kind, entry.learner, problem)
                 return found
 
             hashes |= of(*self._first, fresh=False)
@@ -142,13 +179,14 @@ class Simulations(Work):
     def jobs(self, pending: np.ndarray, begun: Sequence[Tile] | None) -> Iterator[Job]:
         truth, every = None, np.arange(len(self.seeds))
         workers = 1 if self._fresh and len(self.seeds) >= self.workers else self.workers
+        recording = Recording(self.budget, self.dtype, self.measure, self.width)
         for group in every[:, None] if self._fresh else [every]:
             if not (left := pending[:, group]).any():
                 continue
             problem, grid = self.drawn(int(self.seeds[group[0]]))
             if truth is None or truth.problem is not problem:
                 truth = Truth(problem, grid.coordinates["gamma"], self.budget.max_steps)
-            paths = Paths(truth, grid, self.budget, self.dtype, len(group), workers)
+            paths = Paths(truth, grid, recording, len(group), workers)
             tiles = [x for x in begun or () if np.isin(x.seeds, group).all() and paths.can_run(x)]
             for tile in tiles:
                 left[np.ix_(tile.places, tile.seeds - group[0])] = False
@@ -158,7 +196,8 @@ class Simulations(Work):
 
     def _length(self) -> dict[str, Any]:
         names = "episodes" if self.budget.episodes else "total_steps", "max_steps"
-        return {name: getattr(self.budget, name) for name in names}
+        every = {"record_every": self.budget.every} if self.budget.every else {}
+        return {name: getattr(self.budget, name) for name in names} | every
 
     def _draw(self, seed: int) -> tuple[Problem, Grid]:
         problem = self._problem(seed) if callable(self._problem) else self._problem
@@ -171,11 +210,19 @@ class Simulations(Work):
                     "pass a function such as lambda problem, seed: dtd.tabular_td(problem)"
                 )
             learner = entry.learner(problem, seed) if _builds(entry.learner) else entry.learner
-            return for_problem(learner, problem)
+            learner = for_problem(learner, problem)
+            self.measure.check(problem, learner)
+            return learner
 
         grid = self.grid.prepared(prepare)
         problem.check_discount(grid.coordinates["gamma"])
+        if self.width and _most_weights(grid) > self.width:
+            raise ValueError(f"seed {seed} has more weights than the first; they cannot be kept")
         return problem, grid
+
+
+def _most_weights(grid: Grid) -> int:
+    return max(jax.eval_shape(x.learner.init).weights.size for x in grid.entries.values())
 
 
 def _builds(learner: Any) -> bool:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from dualtd_jax.engine.measures import Prepared, root_of_squares
 from dualtd_jax.hyper import Hyper
 from dualtd_jax.learners.contract import DIVERGENCE_FACTOR
 from dualtd_jax.sampling.transition import Transition
@@ -20,6 +21,7 @@ class Reference(NamedTuple):
     scale: Any  # the largest true value or reward; `Task.begin` adds the first estimate
     floor: Any = 0.0  # the part of the error that `values` leaves out
     features: Any = None  # in place of the learner's own, for reading its estimate
+    other: Prepared | None = None  # an error to record in place of the weighted RMS
 
 
 class Task(NamedTuple):
@@ -47,24 +49,28 @@ class Task(NamedTuple):
         scale = jax.lax.stop_gradient(jnp.where(scale > 0, scale, 1))
         return scale, self.with_scale(scale).error(state)
 
+    def final_weights(self, state: Any) -> jax.Array:
+        return self.learner.finalize(state).weights
+
     def with_scale(self, scale: jax.Array) -> "Task":
         return self._replace(reference=self.reference._replace(scale=scale))
 
     def error(self, state: Any) -> jax.Array:
-        """The D-weighted RMS error if the experiment ended now, or +inf if the run has diverged."""
-        learner, (values, weights, scale, floor, features) = self.learner, self.reference
+        """The error if the experiment ended now, or +inf if the run has diverged."""
+        learner, (values, weights, scale, floor, features, other) = self.learner, self.reference
         reader = learner if features is None else learner.with_feature_table(features)
         with full_precision():
-            estimate = reader.values(learner.finalize(state), self.hyper)
+            final = learner.finalize(state)
+            estimate = reader.values(final, self.hyper)
             magnitude = learner.magnitude(state, self.hyper)
         if estimate.shape != values.shape:
             raise ValueError(
                 f"learner.values returned shape {estimate.shape}; "
                 f"return {values.shape}, a value for each of the problem's states"
             )
-        # In units of the scale, the squares cannot overflow before the run counts as diverged.
-        gaps = (estimate - values) * (1 / scale)
-        square = (weights * gaps * gaps).sum() + (floor / scale) ** 2
-        root = jnp.where(square == 0, 0, jnp.sqrt(jnp.where(square == 0, 1, square)))  # for grad
+        error = root_of_squares(estimate - values, weights, scale, floor)
+        if other is not None:
+            with full_precision():
+                error = other.judge(other.numbers, learner, final, self.hyper, scale)
         bounded = magnitude / scale <= DIVERGENCE_FACTOR
-        return jnp.where(bounded & jnp.isfinite(root), scale * root, jnp.inf)
+        return jnp.where(bounded & jnp.isfinite(error), error, jnp.inf)

@@ -4,10 +4,13 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import Any
 
+import jax
 import numpy as np
 
+from dualtd_jax.engine.measures import Case, Measure, Prepared
 from dualtd_jax.engine.task import Reference
 from dualtd_jax.exact import moves, sums, visits
+from dualtd_jax.hyper import Hyper
 from dualtd_jax.problems import Problem
 
 _ROUNDING = 2.0**-24
@@ -15,12 +18,14 @@ _SHARE_OF_VALUES = 1e-4
 _SHARE_OF_ERROR = 1e-2
 _ENTRIES_AT_ONCE = 2**22
 
+_prepared = jax.jit(Measure.prepared, static_argnums=2)
+
 
 class Truth:
     """A problem's exact solution at each of some discounts, along the last axis."""
 
     def __init__(self, problem: Problem, gammas: np.ndarray, max_steps: int) -> None:
-        self.problem, self.gammas = problem, np.sort(gammas)
+        self.problem, self.gammas, self.max_steps = problem, np.sort(gammas), max_steps
         payments = np.stack([problem.expected_reward, np.ones(problem.states)]) * ~problem.terminal
         with ThreadPoolExecutor(1) as pool:  # SciPy's products release the interpreter
             shares = pool.submit(visits.shares, problem, max_steps)
@@ -30,6 +35,25 @@ class Truth:
         self.values, horizons = np.where(problem.reachable[:, None], found, 0)
         self.horizon = horizons.max(0)  # 1/(1−γ), or less where episodes terminate
         self.scale = np.maximum(np.abs(self.values).max(0), np.abs(problem.outcomes.reward).max())
+
+    def prepared(self, measure: Measure, learner: Any, gamma: float, lam: float) -> Prepared:
+        """Another error's exact numbers for one setting, in float64."""
+        values = self.values[:, np.searchsorted(self.gammas, gamma)]
+        with jax.enable_x64(True):
+            case = Case(
+                self.problem,
+                learner,
+                Hyper.unchecked(gamma=gamma, lam=lam, step_size=None),
+                values,
+                self.distribution,
+            )
+            prepared = jax.device_get(_prepared(measure, case, self.max_steps))
+        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(prepared)):
+            raise ValueError(
+                f"at gamma={gamma:g} and lam={lam:g} its weights never settle, so it has no limit; "
+                "choose another error, or leave that setting out"
+            )
+        return prepared
 
     def steps_to_terminate(self) -> float:
         """The mean number of steps from one termination to the next."""
@@ -63,16 +87,19 @@ class Yardstick:
 
     def reference(self, gamma: np.ndarray) -> Reference:
         """The reference for runs at these discounts, whose axes it gets as lanes."""
-        values, weights, scale, floor, features = self._reference
+        values, weights, scale, floor, features, _ = self._reference
         at, lanes = np.searchsorted(self._truth.gammas, gamma), (..., *[None] * np.ndim(gamma))
         features = None if features is None else features[lanes]
         return Reference(values[:, at], weights[lanes], scale[at], floor[at], features)
 
-    def stalls_in_float32(self, gamma: np.ndarray, step_size: Any, steps: int) -> np.ndarray:
+    def stalls_in_float32(
+        self, gamma: np.ndarray, step_size: Any, steps: int, floored: bool
+    ) -> np.ndarray:
         """Whether float32 rounding could show in the errors of these settings.
 
         Each update may lose a rounding's worth of the values, and a run remembers the losses for
-        slowness/α updates. They must stay a small share of the values or of the error's floor.
+        slowness/α updates. They must stay a small share of the values or, if the error is
+        `floored`, of its floor.
         """
         truth, at = self._truth, np.searchsorted(self._truth.gammas, gamma)
         size = np.sqrt(truth.distribution @ truth.values**2)[at]
@@ -80,7 +107,8 @@ class Yardstick:
             remembered = np.fmin(steps, self._slowness[at] / step_size)
             # γ is rounded too, which moves 1/(1−γ) by that many roundings.
             remembered = np.fmax(remembered, np.where(gamma < 1, 1 / (1 - gamma), 0))
-        allowed = np.maximum(_SHARE_OF_VALUES * size, _SHARE_OF_ERROR * self._reference.floor[at])
+        floor = self._reference.floor[at] * floored
+        allowed = np.maximum(_SHARE_OF_VALUES * size, _SHARE_OF_ERROR * floor)
         return _ROUNDING * remembered * size > allowed
 
     @cached_property

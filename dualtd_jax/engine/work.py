@@ -25,6 +25,7 @@ class Work(ABC):
     ) -> None:
         require_within_limits(math.prod(grid.shape) * len(seeds), records)
         self.grid, self.seeds, self.attrs, self.dtype = grid, seeds, attrs, dtype
+        self.width = 0  # of the final weights that are kept
         self.workers = threads.cores() if on_cpu() else len(local_devices())
 
     def frame(self) -> Frame:
@@ -32,7 +33,14 @@ class Work(ABC):
         for name in self.grid.entries:
             wanted[self.grid.settings(name)[1]] = True
         settings = {"learner": np.array(list(self.grid.entries)), **self.grid.coordinates}
-        return Frame(settings, self.seeds, *self.time(), np.dtype(self.dtype or np.float32), wanted)
+        return Frame(
+            settings,
+            self.seeds,
+            *self.time(),
+            np.dtype(self.dtype or np.float32),
+            wanted,
+            self.width,
+        )
 
     def description(self) -> dict[str, Any]:
         """The request, for people to read."""

@@ -60,15 +60,19 @@ def checked(
 ) -> tuple[Problem, Any, Hyper, int | None]:
     require_problem(problem)
     learner, hyper = for_problem(learner, problem), one_setting(hyper)
+    require_known_limit(learner, linear)
+    learner.check(hyper)
+    problem.check_discount(hyper.gamma)
+    steps = None if max_steps is None else checks.whole_number("max_steps", max_steps)
+    return problem, learner, hyper, steps
+
+
+def require_known_limit(learner: Any, linear: bool = False) -> None:
     if not isinstance(learner, Linear if linear else Linear | ValueTable):
         kinds = "td or dual_td" + ", or a table" * (not linear)
         raise ValueError(f"learner is a {type(learner).__name__}; pass one from {kinds}")
     if type(learner.rule) is not TD:
         raise ValueError(f"the learner's rule is {learner.rule}; these are the limits of TD(λ)")
-    learner.check(hyper)
-    problem.check_discount(hyper.gamma)
-    steps = None if max_steps is None else checks.whole_number("max_steps", max_steps)
-    return problem, learner, hyper, steps
 
 
 @partial(jax.jit, static_argnames="steps")

@@ -52,8 +52,9 @@ def projection(problem: Problem, features: Any, max_steps: int | None = None) ->
     shape = problem.states, features.shape[-1] if features.ndim > 1 else 1
     checks.require_shape("features", features, shape, "a row per state")
     with _exactly():
-        basis, coordinates = _projection(features, state_distribution(problem, max_steps))
-        return basis @ coordinates
+        distribution = state_distribution(problem, max_steps)
+        basis = orthonormal(features, distribution)
+        return basis @ (basis.T * distribution)
 
 
 def error_bound(problem: Problem, learner: Any, hyper: Hyper) -> jax.Array:
@@ -64,8 +65,8 @@ def error_bound(problem: Problem, learner: Any, hyper: Hyper) -> jax.Array:
     """
     learner, truth, distribution, factor = _for_a_bound(problem, learner, hyper)
     with _exactly():
-        basis, coordinates = _projection(jnp.asarray(learner.features, float), distribution)
-        return factor * _norm(basis @ (coordinates @ truth) - truth, distribution)
+        basis = orthonormal(jnp.asarray(learner.features, float), distribution)
+        return factor * _norm(basis @ (basis.T @ (distribution * truth)) - truth, distribution)
 
 
 def simplex_error_bound(problem: Problem, learner: Any, hyper: Hyper) -> jax.Array:
@@ -94,17 +95,22 @@ def _for_a_bound(problem: Problem, learner: Any, hyper: Hyper) -> tuple[Any, ...
     return learner, truth, state_distribution(problem, None), factor
 
 
-def _projection(features: jax.Array, distribution: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """𝒫 as a product of two thin matrices."""
+def orthonormal(features: jax.Array, distribution: jax.Array) -> jax.Array:
+    """Columns with the features' span that are orthonormal in D, or zero."""
     directions, sizes = limits.whitening(features, distribution)
     basis = features @ directions
-    weighted = basis.T * distribution
-    return basis, jnp.linalg.solve(weighted @ basis + jnp.diag(sizes == 0), weighted)
+    # This changes only rounding, but keeps them orthonormal in a derivative.
+    factor = jnp.linalg.cholesky((basis.T * distribution) @ basis + jnp.diag(sizes == 0))
+    return jax.scipy.linalg.solve_triangular(factor, basis.T, lower=True).T
+
+
+def safe_root(square: jax.Array) -> jax.Array:
+    """A square root whose derivative at 0 is 0."""
+    return jnp.where(square == 0, 0, jnp.sqrt(jnp.where(square == 0, 1, square)))
 
 
 def _norm(vector: jax.Array, distribution: jax.Array) -> jax.Array:
-    square = distribution @ vector**2
-    return jnp.where(square == 0, 0, jnp.sqrt(jnp.where(square == 0, 1, square)))  # for grad
+    return safe_root(distribution @ vector**2)
 
 
 def _square(problem: Problem, matrix: Any) -> jax.Array:

@@ -20,7 +20,17 @@ from dualtd_jax.problems import Problem
 from dualtd_jax.sampling.budget import Budget
 
 MOST_IN_A_RANGE = 10**6
-_FOR_A_PROBLEM = "problem", "seeds", "episodes", "total_steps", "max_steps", "dtype"
+_FOR_A_PROBLEM = (
+    "problem",
+    "seeds",
+    "episodes",
+    "total_steps",
+    "max_steps",
+    "dtype",
+    "error",
+    "record_every",
+    "keep_weights",
+)
 _KEYS = *_FOR_A_PROBLEM, "log", "grid", "learners"
 _LOG_KEYS = "file", "held_out", "states", "folds", "records"
 _DEFAULT_AXES = {"gamma": None, "lam": 0.0, "step_size": None}
@@ -90,12 +100,26 @@ class Experiment:
     def _simulations(self) -> Simulations:
         given = self._given
         budget = Budget.of(
-            given.get("episodes"), given.get("total_steps"), given.get("max_steps", 1000)
+            given.get("episodes"),
+            given.get("total_steps"),
+            given.get("max_steps", 1000),
+            given.get("record_every"),
         )
         with checks.naming("[problem]"):
             problem = self._problem if self._fresh else self._problem(0)
+        if not isinstance(keep_weights := given.get("keep_weights", False), bool):
+            raise ValueError(f"keep_weights is {keep_weights!r}; write true or false")
         seeds, dtype = given.get("seeds", 30), given.get("dtype")
-        return Simulations(problem, self._built(problem), self._axes, seeds, budget, dtype)
+        return Simulations(
+            problem,
+            self._built(problem),
+            self._axes,
+            seeds,
+            budget,
+            dtype,
+            given.get("error", "rms"),
+            keep_weights,
+        )
 
     def _replays(self) -> Replays:
         options, folder = dict(self._log), self._path.parent

@@ -34,6 +34,7 @@ class Assembly:
             "precision": np.zeros(runs, np.int8),
             "kernel": np.zeros(runs, bool),
         }
+        self._weights = np.full((runs, frame.width), np.nan, frame.dtype)
 
     def add(self, piece: Piece) -> None:
         """Take those of the piece's runs that belong in the frame and are not there yet."""
@@ -43,6 +44,8 @@ class Assembly:
         new[new] = ~self.per_run["ran"][rows[new]]
         chosen = ... if new.all() else new  # without a copy, if possible
         self._write_errors(rows[chosen], runs.error[chosen])
+        if runs.weights is not None:
+            self._weights[rows[chosen]] = runs.weights[chosen]
         values = runs._asdict() | {"diverged": np.isinf(runs.error[..., -1]), "ran": True}
         for name, array in self.per_run.items():
             array[rows[chosen]] = np.broadcast_to(values[name], rows.shape)[chosen]
@@ -54,4 +57,6 @@ class Assembly:
         if self._errors is not None:
             self._errors[~self.per_run["ran"]] = np.nan
             variables = {"error": (dims, self._errors.reshape(shape))} | variables
+        if self._frame.width:
+            variables["weights"] = [*dims[:-1], "weight"], self._weights.reshape(*shape[:-1], -1)
         return results.assign(variables)

@@ -30,6 +30,7 @@ from dualtd_jax.results.holdings import Holdings
 from dualtd_jax.results.share import CHECKPOINTS, PIECES, REQUEST, Share
 
 _SMALL_FILES_BYTES = 10**5
+_UNLESS_STATED = {"the error": "rms", "the number of weights kept": "0"}
 
 
 class Folder:
@@ -167,9 +168,9 @@ class Folder:
         self, attrs: dict[str, Any], newest: int | None = None, own: Path | None = None
     ) -> dict[str, str]:
         """The hashes of this experiment and the folder's. Raises ValueError if they disagree."""
-        hashes = json.loads(attrs["hashes"])
+        hashes = _UNLESS_STATED | json.loads(attrs["hashes"])
         for request in self._requests(newest, own):
-            for key, stored in json.loads(request.attrs["hashes"]).items():
+            for key, stored in (_UNLESS_STATED | json.loads(request.attrs["hashes"])).items():
                 if hashes.setdefault(key, stored) != stored:
                     was = f" (it was {stored})" * (" " in stored or len(stored) < 64)
                     raise ValueError(
@@ -199,7 +200,9 @@ class Folder:
 
 
 def _as_request(frame: Frame, attrs: dict[str, Any]) -> xarray.Dataset:
-    request = frame.empty_dataset().assign(wanted=("place", frame.wanted))
+    request = frame.empty_dataset().assign(
+        wanted=("place", frame.wanted), order=("weight", np.arange(frame.width))
+    )
     return request.assign_attrs(attrs, dtype=frame.dtype.name)
 
 

@@ -27,6 +27,7 @@ class Runs(NamedTuple):
     updates: Any
     precision: Any  # 0 for a run that is not there
     kernel: Any
+    weights: Any = None  # if they are kept, with a third axis
 
 
 class Piece(NamedTuple):
@@ -44,6 +45,7 @@ class Frame:
     times: np.ndarray
     dtype: np.dtype  # of the errors
     wanted: Any = True  # a mask of places, where learners have grids of their own
+    width: int = 0  # of the final weights, if they are kept
 
     @classmethod
     def of(cls, results: "xarray.Dataset") -> "Frame":
@@ -52,7 +54,15 @@ class Frame:
         time = "episode" if "episode" in results else "step"
         wanted = results["wanted"].values.ravel() if "wanted" in results else True
         dtype = results["error"].dtype if "error" in results else np.dtype(results.attrs["dtype"])
-        return cls(settings, results["seed"].values, time, results[time].values, dtype, wanted)
+        return cls(
+            settings,
+            results["seed"].values,
+            time,
+            results[time].values,
+            dtype,
+            wanted,
+            results.sizes.get("weight", 0),
+        )
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -65,7 +75,7 @@ class Frame:
 
     @property
     def run_bytes(self) -> int:
-        return len(self.times) * self.dtype.itemsize + BYTES_PER_RUN
+        return (len(self.times) + self.width) * self.dtype.itemsize + BYTES_PER_RUN
 
     def labels(self, places: np.ndarray, seeds: np.ndarray) -> Labels:
         pairs = zip(self.settings.items(), np.unravel_index(places, self.shape), strict=True)
@@ -99,7 +109,7 @@ class Frame:
             as_they_come = axis == "learner" or len(first) == len(own)
             axes[axis] = found[np.sort(first) if as_they_come else first]
         seeds = axes.pop("seed")
-        return Frame(axes, seeds, self.time, self.times, self.dtype)
+        return Frame(axes, seeds, self.time, self.times, self.dtype, width=self.width)
 
     def empty_dataset(self) -> "xarray.Dataset":
         """The coordinates, with no step size if every learner has its default."""

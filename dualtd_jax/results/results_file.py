@@ -69,8 +69,9 @@ def pieces(results: xarray.Dataset) -> Iterator[Piece]:
     for block in blocks((*frame.shape, len(frame.seeds)), frame.run_bytes):
         part = results.isel(dict(zip(axes, block, strict=True)))
         own = Frame.of(part)
-        fields = [part[name].values.reshape(*own.size, -1) for name in Runs._fields]
-        runs = Runs(fields[0], *(field[..., 0] for field in fields[1:]))
+        fields = {x: part[x].values for x in Runs._fields if x in part}
+        shapes = {x: (*own.size, -1) if x in ("error", "weights") else own.size for x in fields}
+        runs = Runs(**{name: field.reshape(shapes[name]) for name, field in fields.items()})
         yield Piece(own.labels(*map(np.arange, own.size)), runs)
 
 

@@ -21,7 +21,7 @@ from dualtd_jax.xla import default_device
 REQUEST, PIECES, CHECKPOINTS = "request.nc", "piece-*.npz", "checkpoint-*.npz"
 LIBRARIES = "dualtd_jax", "jax", "jaxlib", "llvmlite", "numpy", "optax", "scipy", "xarray"
 PROVENANCE = "device", *LIBRARIES
-_UNREADABLE = FileNotFoundError, zipfile.BadZipFile, EOFError, KeyError, ValueError
+_UNREADABLE = FileNotFoundError, zipfile.BadZipFile, EOFError, ValueError
 
 
 class Share:
@@ -38,7 +38,8 @@ class Share:
 
     def add(self, piece: Piece) -> None:
         path = self._path / PIECES.replace("*", uuid.uuid4().hex)
-        _save(path, **piece.labels, **piece.runs._asdict(), provenance=self._provenance)
+        fields = {name: x for name, x in piece.runs._asdict().items() if x is not None}
+        _save(path, **piece.labels, **fields, provenance=self._provenance)
 
     def checkpoint(self, places: np.ndarray, seeds: np.ndarray) -> "Checkpoint":
         name = CHECKPOINTS.replace("*", digest(self._frame_key, places, seeds))
@@ -92,7 +93,7 @@ def heads(paths: Sequence[Path]) -> Iterator[tuple[Path, Labels, dict[str, str]]
 
 
 def read_runs(path: Path) -> Runs:
-    if fields := _load(path, Runs._fields):
+    if fields := _load(path, Runs._fields) or _load(path, Runs._fields[:-1]):  # without weights
         return Runs(*fields)
     path.unlink()
     raise ValueError(f"{path} was damaged and has been removed; run the sweep again to replace it")
@@ -106,6 +107,6 @@ def _save(path: Path, *arrays: Any, **named: Any) -> None:
 def _load(path: Path, names: Sequence[str]) -> list[np.ndarray] | None:
     try:
         with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
-            return [archive[name] for name in names]
+            return [archive[name] for name in names] if {*names} <= archive.keys() else None
     except _UNREADABLE:
         return None

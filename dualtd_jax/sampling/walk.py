@@ -32,6 +32,7 @@ class Position(NamedTuple):
     deadline: jax.Array  # the low word of the step that truncates this episode
     next_record: Any  # likewise, or None to record after each episode
     records: jax.Array  # errors that have come due
+    episodes: Any  # that have ended, or None unless only some are followed by a record
 
 
 class Move(NamedTuple):
@@ -46,7 +47,9 @@ def start(problem: Problem, limits: Limits, words: jax.Array) -> Position:
     key = words[0], words[1]
     state = _draw_start(problem, threefry(key, (_FIRST_START, np.uint32(0))))
     next_record = None if limits.spacing is None else limits.spacing - 1
-    return Position(key, state, limits.max_steps - 1, next_record, jnp.zeros((), jnp.int32))
+    episodes = None if limits.every is None else jnp.zeros((), jnp.uint32)
+    records = jnp.zeros((), jnp.int32)
+    return Position(key, state, limits.max_steps - 1, next_record, records, episodes)
 
 
 def words(position: Position, clock: Clock) -> Words:
@@ -73,8 +76,13 @@ def settle(
     problem: Problem, limits: Limits, position: Position, move: Move, clock: Clock
 ) -> tuple[Position, jax.Array, jax.Array]:
     """The position after any move, the step's code, and whether it is the run's last."""
-    (key, _, deadline, next_record, records), (high, low) = position, clock
+    (key, _, deadline, next_record, records, episodes), (high, low) = position, clock
     due = _is_due(position, move.ended, low) & (records < limits.records)
+    if episodes is not None:
+        episodes += move.ended.astype(jnp.uint32)
+        due &= episodes == jnp.minimum(
+            (records + 1).astype(jnp.uint32) * limits.every, limits.episodes
+        )
     fresh = _draw_start(problem, threefry(key, (high | _RESTART, low)))
     if next_record is not None:
         following = jnp.minimum(low + limits.spacing, limits.final_step)
@@ -85,6 +93,7 @@ def settle(
         jnp.where(move.ended, low + limits.max_steps, deadline),
         next_record,
         records + due.astype(jnp.int32),
+        episodes,
     )
     code = move.outcome | move.ended.astype(jnp.int32) * _ENDED | due.astype(jnp.int32) * _DUE
     return after, code, due & (after.records == limits.records)

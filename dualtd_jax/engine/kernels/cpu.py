@@ -23,7 +23,7 @@ from dualtd_jax.translator import native
 
 LIMIT = Limit(2**26, 2e10)
 _GROUP_BYTES = 2**23  # of one bundle, for seeds that advance together and so must share the cache
-_BY_ROWS = "rows", "errors", "initial_error", "states"
+_BY_ROWS = "rows", "errors", "initial_error", "states", "weights"
 _JOBS_PER_WORKER = 4  # where there are seeds enough, so that a slow core delays little
 
 
@@ -51,12 +51,14 @@ class Fold(NamedTuple):
 class Plan:
     """Kernels for batches that share their trajectories, and the tiles that they run in."""
 
-    def __init__(self, problem: Problem, budget: Budget, dtype: Any, stored_as: Any) -> None:
+    def __init__(
+        self, problem: Problem, budget: Budget, dtype: Any, stored_as: Any, width: int = 0
+    ) -> None:
         """`dtype` is the highest precision of the batches to come, and `stored_as` the errors'."""
         self._dtype, self._budget = np.dtype(dtype), budget
         reward = np.asarray(problem.outcomes.reward, dtype)  # the less to read, the more is cached
         self._problem = replace(problem, outcomes=problem.outcomes._replace(reward=reward))
-        self._empty = Collector(0, np.zeros((0, 2), np.uint32), budget, stored_as)
+        self._empty = Collector(0, np.zeros((0, 2), np.uint32), budget, stored_as, width)
         self._folds: list[Fold] = []
         self._sampler = self._compiled_sampler()
 
@@ -83,7 +85,9 @@ class Plan:
         if not arranged:
             return
         seeds, widest = len(whole.seeds), _widest([fold for fold, _ in arranged])
-        error_bytes = self._budget.records * self._empty.errors.itemsize
+        error_bytes = (
+            self._budget.records + self._empty.weights.shape[1]
+        ) * self._empty.errors.itemsize
         load = sum(at.size / LIMIT.runs(x.batch, error_bytes, steps) for x, at in arranged)
         turns = int(np.clip(seeds // (widest * workers), 1, _JOBS_PER_WORKER))
         count = max(min(seeds, workers * turns), math.ceil(seeds / max(widest, 1 // load)))
@@ -113,13 +117,15 @@ class Plan:
         widest = _widest([fold for fold, *_ in share])
         width = math.ceil(len(seeds) / math.ceil(len(seeds) / widest))
         stream, sampler = self._walk(collector, seeds, width), self._sampler
-        calls = [sampler.bound_to(stream, slots=1)]
+        calls, kept = [sampler.bound_to(stream, slots=1)], []
         for fold, settings, indices in share:
             arguments = _arguments(stream, fold.batch, settings, rows[indices], collector, states)
+            if arguments.weights is not None:
+                kept.append((np.unique(rows[indices])[:, None] + seeds, arguments.weights))
             slots = len(settings) * math.ceil(width / fold.layout.seeds)
             calls.append(fold.function.bound_to(arguments, slots))
 
-        memory = stream.cursor, collector.arrays, [call.lasting for call in calls]
+        memory = stream.cursor, collector.arrays, [call.lasting for call in calls], kept
         codes = [sampler.code, *(fold.function.code for fold, *_ in share)]
         monitor.resume_in_place(lambda: "".join(code.source() for code in codes), memory)
         reported, total = 0, len(seeds) * self._budget.records
@@ -127,8 +133,10 @@ class Plan:
             native.run(calls, rounds)
             monitor.report(len(places) * (int(stream.cursor.recorded) - reported))
             if (reported := int(stream.cursor.recorded)) == total:
-                return
+                break
             monitor.keep(memory)
+        for own, weights in kept:
+            collector.keep_weights(own, weights[own])
 
     def _compiled_sampler(self) -> native.Function:
         stream = self._walk(self._empty, range(0), 0)
@@ -155,7 +163,9 @@ def _arguments(
 ) -> cpu_fold.Arguments:
     bundles = Bundles.of(batch.task, settings), np.int32(len(settings))
     initial_error = collector.initial_error if states is None else None
-    by_rows = rows, collector.errors.reshape(-1), initial_error, states
+    shape = len(collector.errors), *np.shape(batch.start.weights)
+    weights = np.zeros(shape, batch.dtype) if collector.weights.shape[1] else None
+    by_rows = rows, collector.errors.reshape(-1), initial_error, states, weights
     return cpu_fold.Arguments._make([*stream[:4], batch.start, *bundles, *by_rows])
 
 

@@ -28,6 +28,7 @@ class Arguments(NamedTuple):
     errors: Any  # flat
     initial_error: Any  # or None, to take the task's scale as it is
     states: Any  # the last state of each run, or None
+    weights: Any  # likewise its final weights
 
 
 @once_per_structure
@@ -73,7 +74,7 @@ class _Lanes:
             arguments.start,
             (arguments.problem, block),
             cpu_walk.step_at,
-            whole=arguments.states is not None,
+            whole=arguments.states is not None or arguments.weights is not None,
             many_steps=layout.turns == 1,
         )
         among_all = code.load(cursor.first) + code.convert(seed, INT64)
@@ -116,6 +117,9 @@ class _Lanes:
             with self.code.when(condition):
                 own = jax.tree.map(lambda x: x.at(self.row), self.arguments.states)
                 assign(self.code, own, self.run.state)
+        if self.arguments.weights is not None:
+            with self.code.when(condition, rare=True):
+                assign(self.code, self.arguments.weights.at(self.row), self.run.final_weights())
 
 
 def _task(arguments: Arguments, layout: Layout, bundle: Value) -> Task:

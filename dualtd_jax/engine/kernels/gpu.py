@@ -159,9 +159,9 @@ def _try_out(cupy: Any, kernel: Kernel, problem: Problem, batch: Batch, real: Bu
     settings = min(len(batch.places), _TRIAL_SETTINGS)
     batch = batch.part(np.linspace(0, len(batch.places) - 1, settings).astype(int))
     batch = batch._replace(task=_revealing(batch), places=np.arange(settings))
-    budget = Budget(_TRIAL_EPISODES, None, _TRIAL_STEPS)
+    budget = Budget(_TRIAL_EPISODES, None, _TRIAL_STEPS, None if real.limits.every is None else 2)
     if real.episodes is None:
-        budget = Budget(None, budget.most_steps, _TRIAL_STEPS, _TRIAL_EPISODES)
+        budget = Budget(None, budget.most_steps, _TRIAL_STEPS, _TRIAL_STEPS)
     ours, theirs = (Collector(settings, _TRIAL_KEYS, budget, batch.dtype) for _ in "ab")
     _launch(cupy, kernel, problem, batch, batch.places, ours, Monitor())
     scan.fill(problem, batch, theirs)

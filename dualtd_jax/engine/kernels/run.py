@@ -111,6 +111,9 @@ class Run:
             assign(code, self._tally, [scale, code.constant(0), code.constant(False, bool)])
         return error and error[()]
 
+    def final_weights(self) -> Any:
+        return call(self._code, Task.final_weights, self._task, self.state)
+
     def resume(self) -> None:
         assign(self._code, self._places, self._homes)
 

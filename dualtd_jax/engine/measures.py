@@ -1,0 +1,190 @@
+"""The errors on offer besides the weighted RMS. Each is prepared exactly, then judged by."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from dualtd_jax import checks, exact, pytrees
+from dualtd_jax.bases import Bases
+from dualtd_jax.exact import limits, theory
+from dualtd_jax.exact.moves import is_dense
+from dualtd_jax.exact.solutions import mean_rewards, outcome_chances
+from dualtd_jax.exact.traces import following
+from dualtd_jax.hyper import Hyper
+from dualtd_jax.learners.linear import DualLinear
+from dualtd_jax.learners.tables import OccupancyTable, SuccessorTable
+from dualtd_jax.problems import Problem
+
+NAMES = {
+    "rms": "RMS error",
+    "unweighted": "Unweighted RMS error",
+    "max": "Largest error",
+    "bellman": "Projected Bellman error",
+    "limit": "Distance to the limit",
+    "occupancy": "Error of M",
+}
+
+
+class Case(NamedTuple):
+    problem: Problem
+    learner: Any
+    hyper: Hyper
+    values: Any  # v, with 0 where sampling cannot reach
+    distribution: Any
+
+
+@pytrees.register
+@dataclass(frozen=True, eq=False)
+class Prepared:
+    """`judge(numbers, learner, state, hyper, scale)` is the error of a finalized state."""
+
+    numbers: Any
+    judge: Callable[..., jax.Array] = field(metadata=pytrees.STATIC)
+
+
+@pytrees.register
+@dataclass(frozen=True, eq=False)
+class Measure:
+    kind: Any = field(metadata=pytrees.STATIC)  # a name, or the user's function
+    bases: Bases | None = None
+
+    @classmethod
+    def of(cls, error: Any) -> "Measure":
+        if not isinstance(error, Measure) and not callable(error):
+            checks.require_known("error", [error], NAMES)
+        return error if isinstance(error, Measure) else cls(error)
+
+    @property
+    def name(self) -> str:
+        return "Error" if callable(self.kind) else NAMES[self.kind]
+
+    def check(self, problem: Problem, learner: Any) -> None:
+        if self.kind == "limit":
+            limits.require_known_limit(learner)
+        elif self.kind == "occupancy" and not isinstance(learner, OccupancyTable):
+            if not isinstance(learner, DualLinear) or self.bases is None:
+                raise ValueError(
+                    "the error of M needs a dual table, or dual_td and error=occupancy_error(bases)"
+                )
+            shape = jax.eval_shape(self.bases.apply, problem.expected_reward).shape
+            checks.require_shape("features", learner.features, shape, "those of the bases")
+
+    def prepared(self, case: Case, max_steps: int) -> Prepared | None:
+        """A JAX function. The weighted RMS needs nothing more than the case."""
+        problem, learner, hyper, values, distribution = case
+        seen = problem.reachable & ~problem.terminal
+        with jax.default_matmul_precision("highest"):
+            match self.kind:
+                case "rms":
+                    return None
+                case "unweighted":
+                    return Prepared((values, seen / seen.sum()), _root_mean_square)
+                case "max":
+                    return Prepared((values, 1.0 * seen), _largest)
+                case "limit":
+                    limit = exact.fixed_point(problem, learner, hyper, max_steps)
+                    state = learner.init()._replace(weights=limit)
+                    if getattr(learner, "expected_reward", ()) is None:  # it learns that too
+                        state = state._replace(extra=(mean_rewards(problem), None))
+                    return Prepared((learner.values(state, hyper), distribution), _root_mean_square)
+                case "bellman":
+                    return _bellman(case)
+                case "occupancy":
+                    return _occupancy(case, self.bases)
+        return Prepared(values, _Own(self.kind))
+
+
+def occupancy_error(bases: Bases) -> Measure:
+    """The error of M = Σ wᵢΥ⁽ⁱ⁾, for `error=`. A dual linear learner has only its bases' Γ."""
+    if not isinstance(bases, Bases):
+        raise ValueError(f"bases is a {type(bases).__name__}; pass the learner's bases")
+    return Measure("occupancy", bases)
+
+
+def root_of_squares(gaps: jax.Array, weights: Any, scale: Any, floor: Any = 0.0) -> jax.Array:
+    # In units of the scale, the squares cannot overflow before the run counts as diverged.
+    gaps = gaps * (1 / scale)
+    return scale * theory.safe_root((weights * gaps * gaps).sum() + (floor / scale) ** 2)
+
+
+def _root_mean_square(numbers: Any, learner: Any, state: Any, hyper: Hyper, scale: Any) -> Any:
+    values, weights = numbers
+    return root_of_squares(learner.values(state, hyper) - values, weights, scale)
+
+
+def _largest(numbers: Any, learner: Any, state: Any, hyper: Hyper, scale: Any) -> Any:
+    values, seen = numbers
+    return (seen * jnp.abs(learner.values(state, hyper) - values)).max()
+
+
+def _within_span(numbers: Any, learner: Any, state: Any, hyper: Hyper, scale: Any) -> Any:
+    """An error that is the length of an affine function of the weights."""
+    features, target, floor = numbers
+    gaps = learner.with_feature_table(features).values(state, hyper) - target
+    return root_of_squares(gaps, 1.0, scale, floor)
+
+
+def _bellman(case: Case) -> Prepared:
+    problem, learner, hyper, _, distribution = case
+    reward, features = mean_rewards(problem), learner.feature_table()
+    if features is not None:
+        features = jnp.asarray(features, float)
+        coordinates = theory.orthonormal(features, distribution).T * distribution
+        drop = features - hyper.gamma * following(problem, features)
+        return Prepared((coordinates @ drop, coordinates @ reward, jnp.zeros(())), _within_span)
+    state, _, next_state, *_, terminated = problem.outcomes
+    moves: Any = state, next_state, outcome_chances(problem) * ~terminated
+    if is_dense(problem):
+        moves = exact.chain(problem) * ~problem.terminal
+    return Prepared((moves, reward, distribution), _residual)
+
+
+def _residual(numbers: Any, learner: Any, state: Any, hyper: Hyper, scale: Any) -> Any:
+    (moves, reward, weights), values = numbers, learner.values(state, hyper)
+    if isinstance(moves, tuple):
+        ahead = jax.ops.segment_sum(moves[2] * values[moves[1]], moves[0], len(values))
+    else:
+        ahead = moves @ values
+    return root_of_squares(reward + hyper.gamma * ahead - values, weights, scale)
+
+
+def _occupancy(case: Case, bases: Bases | None) -> Prepared:
+    problem, learner, hyper, _, distribution = case
+    solve = exact.successor_representation if type(learner) is SuccessorTable else exact.occupancy
+    truth = jnp.where(problem.reachable[:, None], solve(problem, hyper.gamma), 0)
+    if isinstance(learner, OccupancyTable) or bases is None:
+        return Prepared((truth, distribution), _between_matrices)
+    # Each entry of M is a state of a larger problem, on which the bases are features.
+    features, weights = bases.matrices().reshape(-1, truth.size).T, distribution.repeat(len(truth))
+    basis = theory.orthonormal(features, weights)
+    inside = (basis.T * weights) @ truth.ravel()
+    floor = root_of_squares(basis @ inside - truth.ravel(), weights, 1.0)
+    return Prepared(
+        ((1 - hyper.gamma) * (basis.T * weights) @ features, inside, floor), _within_span
+    )
+
+
+def _between_matrices(numbers: Any, learner: Any, state: Any, hyper: Hyper, scale: Any) -> Any:
+    truth, weights = numbers
+    return root_of_squares(state.weights - truth, weights[:, None], 1.0)
+
+
+@dataclass(frozen=True)
+class _Own:
+    function: Callable[..., Any]
+
+    def __call__(self, values: Any, learner: Any, state: Any, hyper: Hyper, scale: Any) -> Any:
+        return own_number("error", self.function, learner, state, hyper, values)
+
+
+def own_number(name: str, function: Callable[..., Any], learner: Any, *args: Any) -> jax.Array:
+    """The one number that a user's function gives for a learner."""
+    try:
+        found = function(getattr(learner, "original", learner), *args)
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+        raise ValueError(f"{name} cannot be traced; write it with jax.numpy") from error
+    checks.require_shape(f"the {name}", found, (), "one number")
+    return jnp.asarray(found, float)
