@@ -29,26 +29,26 @@ def dualtd() -> None:
     "--out",
     required=True,
     type=_FOLDER,
-    help="The folder for figure1.png and its data, figure1.nc.",
+    help="The folder for figure1.png, its data and report.html.",
 )
 @click.option("--seeds", default=30, help="Runs of each learner.")
 @click.option("--episodes", default=1000, help="Episodes in each run, of up to 1000 steps.")
-def paper(out: Path, seeds: int, episodes: int) -> None:
-    """Run the paper's six learners on its two problems, and draw Figure 1."""
+@click.option(
+    "--full",
+    is_flag=True,
+    help="Add the projection timings, the controls, the restarting goal and a fresh draw per seed.",
+)
+def paper(out: Path, seeds: int, episodes: int, full: bool) -> None:
+    """Run the paper's six learners on its two problems, draw Figure 1, and judge its claims."""
     checks.whole_number("--seeds", seeds)
     checks.whole_number("--episodes", episodes)
     checks.writable_folder("--out", out)
 
     # Imported here so that --help and mistakes are answered quickly.
-    from dualtd_jax import paper as experiment
-    from dualtd_jax.results import figure, storage
+    from dualtd_jax.paper.report import write
 
-    results = experiment.run(seeds, episodes, progress=True)
-    click.echo(experiment.summary(results))
-    storage.save(results, out / "figure1.nc")
-    with storage.replacing(out / "figure1.png") as draft:
-        figure.figure1(results).savefig(draft)
-    click.echo(f"Wrote {out / 'figure1.png'} and {out / 'figure1.nc'}")
+    page = write(out, seeds, episodes, full, click.echo)
+    click.echo(f"Wrote {out / 'figure1.png'} and {page}")
 
 
 @dualtd.command()

@@ -5,12 +5,14 @@ import sys
 import jax
 import matplotlib.image
 import numpy as np
+import pandas
 import pytest
 import xarray
 
 import dualtd_jax as dtd
 from dualtd_jax import bench, cli, paper
-from dualtd_jax.results.figure import figure1
+from dualtd_jax.paper import claims
+from dualtd_jax.paper.figure import figure1
 
 pytestmark = pytest.mark.xdist_group("paper")
 
@@ -31,7 +33,7 @@ def command(tmp_path_factory):
 
 def test_paper_writes_its_figure_data_and_table(command):
     finished, out, results = command
-    assert sorted(path.name for path in out.iterdir()) == ["figure1.nc", "figure1.png"]
+    assert {path.stem for path in out.iterdir()} == {"figure1", "report", "claims", "errors"}
     assert matplotlib.image.imread(out / "figure1.png").std() > 0.05
     assert dict(results["error"].sizes) == {"problem": 2, "learner": 6, "seed": 3, "episode": 20}
     assert np.isfinite(results["error"]).all()
@@ -64,6 +66,49 @@ def test_the_figure_and_table_show_divergence(command):
     assert labels[2].endswith("(1 diverged)")
     row = paper.summary(results).splitlines()[-4].split()
     assert (row[0], row[1], row[-1]) == ("GT(0)v", "inf", "1")
+
+
+def test_verdicts_follow_the_data(command):
+    results = (
+        command[2].isel(problem=[1], episode=[0] * 200).assign_coords(episode=np.arange(1, 201))
+    )
+    time, noise = np.arange(1, 201), np.array([[0.99], [1], [1.01]])
+    curves = {
+        "Ov": 2 + 0.5 * (-1) ** time * noise,  # ends at 2.5, and is choppy
+        "OM": (1 + 9 / time) * noise,
+        "GT(0)v": noise * np.ones(200),
+        "GT(λ)v": 1.2 * noise * np.ones(200),
+        "GT(0)M": noise[::-1] * np.ones(200),
+        "GT(λ)M": np.where([[0], [0], [1]], np.inf, noise * np.ones(200)),
+    }
+    results["error"].values = np.array([list(curves.values())])
+    table = claims.verdicts(results, results).set_index(["claim", "about"])
+    assert table.loc[("Lower error", "OM − Ov"), "figure"] == pytest.approx(1.045 - 2.5)
+    assert table["verdict"].groupby("claim").agg(list).to_dict() == {
+        "Lower error": ["holds", "undecided", "fails"],
+        "Lower error, unscaled": ["holds", "holds", "fails"],
+        "Steadier": ["holds", "undecided", "fails"],
+        "Overlap": ["fails", "fails"],
+        "Within 100 episodes": ["holds", "holds", "fails"],
+    }
+    assert table.loc["Lower error", "draws_held"].tolist() == [3, 1, 2]
+
+
+def test_the_full_report_has_every_control(tmp_path):
+    arguments = ["paper", "--out", str(tmp_path), "--seeds", "2", "--episodes", "101", "--full"]
+    assert cli.main(arguments) == 0
+    table, errors = (pandas.read_csv(tmp_path / f"{name}.csv") for name in ("claims", "errors"))
+    assert (set(table["claim"]), table["problem"].nunique()) == (set(claims.MEANINGS), 3)
+    errors = errors.set_index(["problem", "learner"])["error"]
+    car = dtd.problems.mountain_car()
+    values, share = dtd.exact.values(car, 0.9), dtd.exact.state_distribution(car)
+    assert errors["mountain_car", "Best constant"] == pytest.approx(
+        np.sqrt(share @ (values - share @ values) ** 2), 1e-4
+    )
+    assert errors["mountain_car", "GT(λ)M, sampled"] < errors["mountain_car", "GT(λ)M"] / 5
+    assert errors["random_mdp", "Ov, fed Πr"] < errors["random_mdp", "Ov"]
+    assert xarray.load_dataset(tmp_path / "draws.nc")["initial_error"].std("seed").min() > 0
+    assert "figure1-unscaled.png" in (tmp_path / "report.html").read_text("utf-8")
 
 
 def test_bench_prints_a_row_for_each_sweep(capsys):

@@ -16,6 +16,7 @@ from dualtd_jax.exact.traces import following
 from dualtd_jax.hyper import Hyper
 from dualtd_jax.learners.linear import DualLinear
 from dualtd_jax.learners.tables import OccupancyTable, SuccessorTable
+from dualtd_jax.learners.vectors import safe_root
 from dualtd_jax.problems import Problem
 
 NAMES = {
@@ -107,7 +108,7 @@ def occupancy_error(bases: Bases) -> Measure:
 def root_of_squares(gaps: jax.Array, weights: Any, scale: Any, floor: Any = 0.0) -> jax.Array:
     # In units of the scale, the squares cannot overflow before the run counts as diverged.
     gaps = gaps * (1 / scale)
-    return scale * theory.safe_root((weights * gaps * gaps).sum() + (floor / scale) ** 2)
+    return scale * safe_root((weights * gaps * gaps).sum() + (floor / scale) ** 2)
 
 
 def _root_mean_square(numbers: Any, learner: Any, state: Any, hyper: Hyper, scale: Any) -> Any:

@@ -12,6 +12,7 @@ from dualtd_jax.exact.simplex import rest_point
 from dualtd_jax.exact.solutions import chain, mean_rewards, state_distribution, values
 from dualtd_jax.hyper import Hyper, check_dual_discount, one_setting
 from dualtd_jax.learners.linear import DualLinear
+from dualtd_jax.learners.vectors import safe_root
 from dualtd_jax.problems.problem import Problem, require_problem
 
 _exactly = partial(jax.default_matmul_precision, "highest")
@@ -102,11 +103,6 @@ def orthonormal(features: jax.Array, distribution: jax.Array) -> jax.Array:
     # This changes only rounding, but keeps them orthonormal in a derivative.
     factor = jnp.linalg.cholesky((basis.T * distribution) @ basis + jnp.diag(sizes == 0))
     return jax.scipy.linalg.solve_triangular(factor, basis.T, lower=True).T
-
-
-def safe_root(square: jax.Array) -> jax.Array:
-    """A square root whose derivative at 0 is 0."""
-    return jnp.where(square == 0, 0, jnp.sqrt(jnp.where(square == 0, 1, square)))
 
 
 def _norm(vector: jax.Array, distribution: jax.Array) -> jax.Array:

@@ -14,7 +14,7 @@ from dualtd_jax import checks, pytrees
 from dualtd_jax.hyper import Hyper, one_setting
 from dualtd_jax.learners.contract import Learner
 from dualtd_jax.learners.rules import TD, Rule, Sample
-from dualtd_jax.learners.step_sizes import NormalizedStep, VisitStep, count_up
+from dualtd_jax.learners.step_sizes import DriftStep, VisitStep, count_up
 from dualtd_jax.learners.vectors import Sparse, Vector, row, when, with_row
 from dualtd_jax.pytrees import in_current_precision
 from dualtd_jax.sampling.transition import Transition
@@ -98,9 +98,7 @@ class Incremental(Learner):
 
         statistics = state.statistics
         if hyper.step_size is None:
-            increment, statistics = self._default_step.scale(
-                increment, statistics, features, step.valid
-            )
+            increment, statistics = self._default_step.scale(increment, state, sample, step, hyper)
         factor = 1.0 if hyper.step_size is None else hyper.step_size
         if self.schedule is not None:
             factor = factor * jnp.asarray(self.schedule(state.steps), state.weights.dtype)
@@ -155,7 +153,7 @@ class Incremental(Learner):
 
     @property
     @abstractmethod
-    def _default_step(self) -> NormalizedStep | VisitStep: ...
+    def _default_step(self) -> DriftStep | VisitStep: ...
 
     @abstractmethod
     def _weights_shape(self) -> tuple[int, ...] | None: ...

@@ -14,7 +14,7 @@ from dualtd_jax.learners.incremental import Incremental, LearnerState, Schedule
 from dualtd_jax.learners.options import shared_options
 from dualtd_jax.learners.projections import onto_simplex
 from dualtd_jax.learners.rules import Rule
-from dualtd_jax.learners.step_sizes import NormalizedStep
+from dualtd_jax.learners.step_sizes import DriftStep
 from dualtd_jax.learners.vectors import row, when
 from dualtd_jax.sampling.transition import Transition
 from dualtd_jax.sampling.validation import checked_entry
@@ -93,7 +93,9 @@ class Linear(Incremental):
     features: Any
     extent: Any  # each feature's largest size, or None for a function
 
-    _default_step = NormalizedStep()
+    @property
+    def _default_step(self) -> DriftStep:
+        return DriftStep()
 
     def state_count(self) -> int | None:
         return None if callable(self.features) else self.features.shape[-2]
@@ -174,6 +176,10 @@ class DualLinear(Linear):
 
     def finalize(self, state: LearnerState) -> LearnerState:
         return _projected(state) if self.project == "end" else state
+
+    @property
+    def _default_step(self) -> DriftStep:
+        return DriftStep(on_simplex=self.project not in (None, "end"))
 
     def _largest_weights(self, state: LearnerState) -> jax.Array:
         return jnp.maximum(jnp.abs(state.weights), state.extra.peak)

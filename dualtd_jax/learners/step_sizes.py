@@ -1,14 +1,20 @@
-"""The step sizes that apply when none is given."""
+"""The step sizes that apply when none is given.
 
-from typing import Any
+Both fall like c/t. Too small a c leaves slow directions unlearned, and too large a c adds noise, so
+each sets c from how slowly its learner moves. `benchmarks/defaults.py` chose the constants.
+"""
+
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from dualtd_jax.checks import LARGEST_COUNT
-from dualtd_jax.learners.rules import Increment
-from dualtd_jax.learners.vectors import Sparse, row, when, with_row
+from dualtd_jax.hyper import Hyper
+from dualtd_jax.learners.rules import Increment, Sample
+from dualtd_jax.learners.vectors import Sparse, dot, row, safe_root, when, with_row
+from dualtd_jax.sampling.transition import Transition
 
 
 def count_up(count: jax.Array) -> jax.Array:
@@ -16,57 +22,101 @@ def count_up(count: jax.Array) -> jax.Array:
     return jnp.minimum(count, LARGEST_COUNT - 1) + 1
 
 
-class NormalizedStep:
-    """For features: α = 0.1/E‖f‖² · 1000/(1000 + t), with a running mean for E‖f‖²."""
+class Drift(NamedTuple):
+    """Running means. With d = w − `earlier` and g = f − γf′, `restoring` estimates −dᵀAd."""
 
-    def init(self, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return jnp.zeros((), jnp.int32), jnp.zeros((), weights.dtype)
+    earlier: jax.Array  # of the weights
+    restoring: jax.Array  # of (z·d)(g·d)
+    square: jax.Array  # of d·d
+    reach: jax.Array  # of ‖z‖‖g‖, the most that a step of size 1 can change its own TD error by
+
+
+class DriftStep(NamedTuple):
+    """For features: 1/α = μt/3 + 4E‖z‖‖g‖, where μ is A's curvature along the weights' drift.
+
+    No single step may overshoot either, so 1/α is at least its own ‖z‖‖g‖.
+    """
+
+    on_simplex: bool = False  # then a change to all weights alike is undone, and is left out
+
+    def init(self, weights: jax.Array) -> Drift:
+        return Drift(weights, *[jnp.zeros((), weights.dtype)] * 3)
 
     def scale(
-        self, increment: Increment, statistics: Any, features: Any, valid: Any
+        self, increment: Increment, state: Any, sample: Sample, step: Transition, hyper: Hyper
     ) -> tuple[Increment, Any]:
-        count, mean_square = statistics
-        time = count.astype(mean_square.dtype)
-        mean_square += ((features * features).sum() - mean_square) / (time + 1)
-        # While every feature has been zero, so is the increment.
-        size = self._size(time, jnp.where(mean_square > 0, mean_square, 1))
-        statistics = when(valid, lambda _: (count_up(count), mean_square), statistics)
-        return increment._replace(error=size * increment.error), statistics
+        before, time = state.statistics, state.steps.astype(state.weights.dtype)
+        trace: Any = increment.direction
+        slope: Any = sample.features - hyper.gamma * sample.next_features
+        if self.on_simplex:
+            trace, slope = trace - trace.mean(), slope - slope.mean()
+        reach = safe_root(dot(trace, trace)) * safe_root(dot(slope, slope))
+        drift, rate = state.weights - before.earlier, 2 / (2 + time)
+        after = Drift(
+            before.earlier + rate * drift,
+            before.restoring + rate * (dot(trace, drift) * dot(slope, drift) - before.restoring),
+            before.square + rate * (dot(drift, drift) - before.square),
+            before.reach + (reach - before.reach) / (1 + time),
+        )
+        curvature = jnp.maximum(before.restoring, 0) / _unless_zero(before.square)
+        inverse = jnp.maximum(curvature * time / 3 + 4 * after.reach, reach)
+        statistics = when(step.valid, lambda _: after, before)
+        return Increment(trace, increment.error / _unless_zero(inverse)), statistics
 
     def least(self, steps: int, distribution: np.ndarray, features: Any) -> float:
-        return self._size(steps, distribution @ np.square(features).sum(1) or 1)
+        return 3 / (steps * (distribution @ np.square(features).sum(1) or 1))
 
-    def _size(self, time: Any, mean_square: Any) -> Any:
-        return 100 / (mean_square * (1000 + time))
+
+class Visits(NamedTuple):
+    counts: jax.Array  # of each state
+    terminations: jax.Array
+    endings: jax.Array  # of either kind
 
 
 class VisitStep:
-    """For tables: each state's own α = 10/(10 + its earlier visits)."""
+    """For tables: each state's own α = c/(c + its earlier visits), and αz is at most 1.
 
-    def init(self, weights: jax.Array) -> jax.Array:
-        return jnp.zeros(len(weights), jnp.int32)
+    c is the steps that values look ahead over those that traces look back, and at least 6. From 10
+    to 20 it gains a factor of up to 2, as a long horizon also starts further from its values.
+    """
+
+    def init(self, weights: jax.Array) -> Visits:
+        return Visits(jnp.zeros(len(weights), jnp.int32), *[jnp.zeros((), jnp.int32)] * 2)
 
     def scale(
-        self, increment: Increment, visits: Any, features: Any, valid: Any
+        self, increment: Increment, state: Any, sample: Any, step: Transition, hyper: Hyper
     ) -> tuple[Increment, Any]:
+        (counts, terminations, endings), dtype = state.statistics, increment.error.dtype
         # Counted first and discounted after: to read the old counts, XLA would copy them all.
-        ((current, _),) = features.entries
-        visits = with_row(visits, current, when(valid, count_up, row(visits, current)))
+        ((current, _),) = sample.features.entries
+        counts = with_row(counts, current, when(step.valid, count_up, row(counts, current)))
 
-        def size(count: jax.Array, state: Any) -> jax.Array:
-            earlier = jnp.where(state == current, count - 1, count)
-            return self._size(earlier.astype(increment.error.dtype))
+        def lost(discount: Any, stops: jax.Array) -> jax.Array:
+            """The share that each step loses, with Laplace's estimate of the chance of a stop."""
+            chance = (stops.astype(dtype) + 1) / (state.steps.astype(dtype) + 2)
+            return 1 - discount + discount * chance
+
+        ahead = lost(hyper.gamma * hyper.lam, endings) / lost(hyper.gamma, terminations)
+        patience = jnp.maximum(ahead * jnp.clip(ahead / 10, 1, 2), 6)
+
+        def scaled(trace: Any, count: jax.Array, state: Any) -> jax.Array:
+            earlier = jnp.where(state == current, count - 1, count).astype(dtype)
+            return jnp.clip(trace * patience / (patience + earlier), -1, 1)
 
         direction = increment.direction
         if isinstance(direction, Sparse):
-            entries = ((i, value * size(row(visits, i), i)) for i, value in direction.entries)
+            entries = ((i, scaled(value, row(counts, i), i)) for i, value in direction.entries)
             direction = Sparse(direction.size, tuple(entries))
         else:
-            direction = direction * size(visits, jnp.arange(len(visits), dtype=jnp.int32))
-        return increment._replace(direction=direction), visits
+            direction = scaled(direction, counts, jnp.arange(len(counts), dtype=jnp.int32))
+        terminations = when(step.valid & step.terminated, count_up, terminations)
+        endings = when(step.valid & (step.terminated | step.truncated), count_up, endings)
+        return increment._replace(direction=direction), Visits(counts, terminations, endings)
 
     def least(self, steps: int, distribution: np.ndarray, features: Any) -> float:
-        return self._size(steps * distribution.max())
+        return 6 / (6 + steps * distribution.max())
 
-    def _size(self, visits: Any) -> Any:
-        return 10 / (10 + visits)
+
+def _unless_zero(divisor: jax.Array) -> jax.Array:
+    """Where it is zero, so is what it divides."""
+    return jnp.where(divisor > 0, divisor, 1)

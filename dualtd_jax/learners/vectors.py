@@ -90,6 +90,11 @@ def largest_size(*arrays: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(reduce(jnp.maximum, bits), dtype)
 
 
+def safe_root(square: jax.Array) -> jax.Array:
+    """A square root whose derivative at 0 is 0."""
+    return jnp.where(square == 0, 0, jnp.sqrt(jnp.where(square == 0, 1, square)))
+
+
 def when(condition: Any, change: Callable[[T], T], value: T) -> T:
     """`change(value)` where `condition` holds, else `value`. A Python boolean costs nothing."""
     if isinstance(condition, bool):

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from html import escape
 from pathlib import Path
+from typing import Any
 
 import pandas
 from matplotlib.figure import Figure
@@ -12,6 +13,7 @@ from dualtd_jax.reporting import text
 from dualtd_jax.results.storage import replacing
 
 _MOST_ROWS_SHOWN = 200
+_TEXT_COLUMNS = "Learner", "First", "Second", "Better", "Problem", "Claim", "About", "Verdict"
 _LINK = re.compile(r'<a href="([a-z][a-z0-9.-]*\.(?:csv|pdf|png|tex))">')
 _HEAD = """<!DOCTYPE html>
 <html lang="en">
@@ -34,21 +36,25 @@ pre { overflow-x: auto; background: #f4f4f4; padding: 1em }
 class Page:
     """All text is escaped here. Names of files are never the user's."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._parts = folder, [_HEAD]
+    def __init__(self, folder: Path, name: str = "index.html") -> None:
+        self._folder, self._name, self._parts = folder, name, [_HEAD]
 
     def add(self, tag: str, content: str) -> None:
         self._parts.append(f"<{tag}>{escape(content)}</{tag}>")
 
-    def figure(self, name: str, figure: Figure, caption: str) -> None:
-        figure.draw_without_rendering()
-        figure.set_layout_engine("none")  # or each format would lay it out again
-        for suffix, metadata in ("png", {}), ("pdf", {"CreationDate": None}):
+    def figure(self, name: str, figure: Figure, caption: str, quickly: bool = False) -> None:
+        """As PDF and PNG or, `quickly`, only as a PNG at the figure's own resolution."""
+        formats: dict[str, Any] = {"png": {}}
+        if not quickly:
+            formats = {"pdf": {"metadata": {"CreationDate": None}}, "png": {"dpi": 200}}
+            figure.draw_without_rendering()
+            figure.set_layout_engine("none")  # or each format would lay it out again
+        for suffix, options in formats.items():
             with replacing(self._folder / f"{name}.{suffix}") as draft:
-                figure.savefig(draft, dpi=200, metadata=metadata)
+                figure.savefig(draft, **options)
         width = round(figure.get_figwidth() * 110)
         image = f'<img src="{name}.png" width="{width}" alt="{escape(caption)}">'
-        links = _links(name, "pdf", "png")
+        links = _links(name, *formats)
         self._parts.append(
             f"<figure>{image}<figcaption>{escape(caption)} {links}</figcaption></figure>"
         )
@@ -65,9 +71,7 @@ class Page:
         self._write(f"{name}.csv", text.as_csv(list(data), exact.to_numpy().tolist()))
         if shown is not None:
             header, rows = list(shown), shown.to_numpy().tolist()
-            alignment = "".join(
-                "l" if x in ("Learner", "First", "Second", "Better") else "r" for x in header
-            )
+            alignment = "".join("l" if name in _TEXT_COLUMNS else "r" for name in header)
             self._write(f"{name}.tex", text.as_latex(header, rows, alignment, notes))
             self._parts.append(text.as_html(header, rows[:_MOST_ROWS_SHOWN], alignment))
             if len(rows) > _MOST_ROWS_SHOWN:
@@ -77,7 +81,7 @@ class Page:
 
     def finish(self) -> Path:
         """Write the page, and remove the files that only the page before it had."""
-        path, content = self._folder / "index.html", "\n".join([*self._parts, "</html>\n"])
+        path, content = self._folder / self._name, "\n".join([*self._parts, "</html>\n"])
         before = path.read_text("utf-8", "replace") if path.exists() else ""
         self._write(path.name, content)
         if before.startswith(_HEAD[: _HEAD.index("<style>")]):

@@ -1,11 +1,10 @@
 """A comparison's tables as text that is narrow enough for a paper."""
 
-import math
-
 import numpy as np
 import pandas
 
 from dualtd_jax.reporting.comparison import Comparison
+from dualtd_jax.reporting.text import estimate, number
 
 
 def best(comparison: Comparison) -> pandas.DataFrame:
@@ -15,7 +14,7 @@ def best(comparison: Comparison) -> pandas.DataFrame:
             "Learner": row.learner,
             "λ": f"{row.lam:.3g}",
             "α": "default" if np.isnan(row.step_size) else f"{row.step_size:.3g}",
-            f"{comparison.metric.title()} error": _estimate(row.score, row.high)
+            f"{comparison.metric.title()} error": estimate(row.score, row.high)
             + f" ({row.diverged:,}/{row.seeds:,})" * (row.diverged > 0),
             "Diverged": f"{row.grid_diverged:,}/{row.grid_runs:,}",
         }
@@ -51,9 +50,9 @@ def differences(comparison: Comparison) -> pandas.DataFrame:
             "γ": f"{row.gamma:.12g}",
             "First": row.first,
             "Second": row.second,
-            "Difference": _estimate(row.difference, row.high)
+            "Difference": estimate(row.difference, row.high)
             + f" ({row.first_diverged:,}, {row.second_diverged:,})" * (row.test == "sign"),
-            "p": _number(row.adjusted_p, ".1g" if row.adjusted_p < 0.001 else ".2g"),
+            "p": number(row.adjusted_p, ".1g" if row.adjusted_p < 0.001 else ".2g"),
             "Better": {row.first: "first", row.second: "second"}.get(row.better, ""),
         }
         for row in comparison.differences.itertuples()
@@ -68,17 +67,3 @@ def differences_notes(comparison: Comparison) -> list[str]:
         "p is adjusted for the whole table by Benjamini and Yekutieli's method. Below 0.05 there "
         "is a winner, unless it diverged more often or its lead is within rounding.",
     ]
-
-
-def _estimate(mean: float, high: float) -> str:
-    """With the digits that its interval supports."""
-    if not np.isfinite(high) or not high > mean:
-        return _number(mean, ".4g")
-    decimals = 1 - math.floor(math.log10(high - mean))
-    if not -2 <= decimals <= 6:
-        return f"{_number(mean, '.4g')} ± {_number(high - mean, '.1g')}"
-    return " ± ".join(_number(x, f".{max(decimals, 0)}f") for x in (mean, high - mean))
-
-
-def _number(number: float, form: str) -> str:
-    return "n/a" if np.isnan(number) else format(number, form).replace("inf", "∞").replace("-", "−")

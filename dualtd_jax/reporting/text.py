@@ -3,6 +3,7 @@
 import csv
 import html
 import io
+import math
 import re
 import textwrap
 import unicodedata
@@ -83,3 +84,17 @@ def for_matplotlib(label: Any, width: int = 60) -> str:
     """Dollar signs would start mathematics, and a leading underscore hides a legend's entry."""
     text = textwrap.fill(str(label), width, max_lines=5, placeholder="…").replace("$", r"\$")
     return f" {text}" if text.startswith("_") else text
+
+
+def estimate(mean: float, high: float) -> str:
+    """With the digits that its interval supports."""
+    if not math.isfinite(high) or not high > mean:
+        return number(mean, ".4g")
+    decimals = 1 - math.floor(math.log10(high - mean))
+    if not -2 <= decimals <= 7:
+        return f"{number(mean, '.4g')} ± {number(high - mean, '.1g')}"
+    return " ± ".join(number(x, f".{max(decimals, 0)}f") for x in (mean, high - mean))
+
+
+def number(value: float, form: str) -> str:
+    return "n/a" if math.isnan(value) else format(value, form).replace("inf", "∞").replace("-", "−")

@@ -8,7 +8,11 @@ from matplotlib.figure import Figure
 
 from dualtd_jax.results.statistics import mean_interval
 
-_TITLES = {"random_mdp": "(a) Random MDP", "mountain_car": "(b) Mountain car"}
+TITLES = {
+    "random_mdp": "Random MDP",
+    "mountain_car": "Mountain car",
+    "mountain_car_restart": "Mountain car, restarting",
+}
 # Primal curves are warm and dual ones cool. TD(λ) is dashed over TD(0), which it nearly covers.
 _STYLES = {
     "Ov": ("primal table", "#B8860B", "-", 1.4),
@@ -20,12 +24,14 @@ _STYLES = {
 }
 
 
-def figure1(results: xarray.Dataset) -> Figure:
+def figure1(results: xarray.Dataset, scale: str = "on the scale of v") -> Figure:
     """A panel of learning curves for each problem of `paper.run`."""
     figure = Figure(figsize=(11, 4.8), dpi=130, layout="constrained")
-    for axes, name in zip(figure.subplots(1, 2), results["problem"].values, strict=True):
+    for axes, letter, name in zip(
+        figure.subplots(1, 2), "ab", results["problem"].values, strict=True
+    ):
         _draw_panel(axes, results.sel(problem=name))
-        axes.set_title(_TITLES[name])
+        axes.set(title=f"({letter}) {TITLES[name]}", ylabel=f"RMS error, {scale}")
     figure.suptitle(
         f"Mean of {results.sizes['seed']} seeds with 95% intervals; "
         f"γ = {float(results['gamma']):g}, λ = {float(results['lam'].max()):g}",
@@ -48,7 +54,7 @@ def _draw_panel(axes: Axes, results: xarray.Dataset) -> None:
         axes.fill_between(episodes, curve["low"], curve["high"], color=color, alpha=0.25, lw=0)
 
     means = summary["mean"].where(np.isfinite(summary["mean"]))
-    axes.set(xscale="log", yscale="log", xlabel="Episode", ylabel="RMS error, on the scale of v")
+    axes.set(xscale="log", yscale="log", xlabel="Episode")
     axes.set_ylim(float(means.min()) / 1.5, float(means.max()) * 1.5)
     axes.margins(x=0)
     axes.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))

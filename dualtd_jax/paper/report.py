@@ -1,0 +1,119 @@
+"""The files of `dualtd paper`."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas
+import xarray
+
+from dualtd_jax.paper import claims, experiment
+from dualtd_jax.paper.experiment import CONTROLS, CURVES, EXPECTED_REWARDS, GAMMA
+from dualtd_jax.paper.figure import TITLES, figure1
+from dualtd_jax.reporting.page import Page
+from dualtd_jax.reporting.text import estimate
+from dualtd_jax.results import storage
+from dualtd_jax.results.statistics import mean_interval
+
+_CONTROLS = (
+    "Controls are compared, seed by seed, with GT(λ)M, and Ov fed Πr with OM. “Constant” replaces "
+    "one random feature with 1. “φ = Γ” is primal TD on the dual learner's features. “Sampled” "
+    "has five powers of the chain, estimated with the rewards from {episodes} earlier episodes "
+    "({steps} steps in all, by problem)."
+)
+
+
+def write(out: Path, seeds: int, episodes: int, full: bool, say: Callable[[str], None]) -> Path:
+    """Run the experiment, and return the report's path."""
+    results = experiment.run(seeds, episodes, progress=True, full=full)
+    say(experiment.summary(results))
+    papers = results.isel(problem=[0, 1]).sel(learner=list(CURVES))
+    storage.save(papers.drop_vars("steps_for_bases", errors="ignore"), out / "figure1.nc")
+    fresh = None
+    if full:
+        storage.save(results, out / "controls.nc")
+        storage.save(fresh := experiment.fresh_draws(seeds, episodes, True), out / "draws.nc")
+
+    page = Page(out, "report.html")
+    page.add(
+        "p", f"Dual Temporal Difference Learning, section 5: {seeds} seeds of {episodes} episodes."
+    )
+    if not full:
+        page.add(
+            "p", "Projection timing, the controls, the restarting goal and fresh draws need --full."
+        )
+    page.figure("figure1", figure1(papers), "Every error on the scale of v.", quickly=True)
+    if full:
+        scale = xarray.where(papers["learner"].str.endswith("M"), 1 - GAMMA, 1)
+        unscaled = figure1(papers.assign(error=papers["error"] * scale), "on each form's own scale")
+        page.figure(
+            "figure1-unscaled",
+            unscaled,
+            "The same runs, with dual errors left on their own scale.",
+            quickly=True,
+        )
+    _claims(page, claims.verdicts(results, fresh))
+    _errors(page, results)
+    return page.finish()
+
+
+def _claims(page: Page, table: pandas.DataFrame) -> None:
+    shown = {
+        "Problem": table["problem"].map(TITLES),
+        "Claim": table["claim"],
+        "About": table["about"],
+        "Figure": list(map(estimate, table["figure"], table["high"])),
+        "Verdict": table["verdict"],
+    }
+    if "draws" in table:
+        shown["Fresh draws"] = [f"{row.draws_held}/{row.draws}" for row in table.itertuples()]
+    notes = ["A claim holds or fails if its whole 95% interval over paired seeds does."]
+    notes += [f"{name}: {claims.MEANINGS[name]}." for name in table["claim"].unique()]
+    page.add("h2", "The claims")
+    page.table("claims", table, pandas.DataFrame(shown), notes)
+
+
+def _errors(page: Page, results: xarray.Dataset) -> None:
+    final, rows = results["error"].isel(episode=-1).reset_coords(drop=True), list[Any]()
+    rivals = dict.fromkeys(CONTROLS, "GT(λ)M") | {EXPECTED_REWARDS: "OM"}
+    names = final["learner"].values
+    others = final.sel(learner=[rivals.get(name, name) for name in names]).assign_coords(
+        learner=names
+    )
+    own, gaps = (
+        mean_interval(x).to_dataframe(["problem", "learner"]) for x in (final, final - others)
+    )
+    untrained = results["initial_error"].mean("seed").to_series()
+    for problem in results["problem"].values:
+        for name in names:
+            at, gap = (problem, name), gaps.loc[problem, name] if name in rivals else {}
+            error = own.loc[at]
+            rows.append(
+                (
+                    *at,
+                    error["mean"],
+                    error["high"],
+                    untrained[at],
+                    gap.get("mean", np.nan),
+                    gap.get("high", np.nan),
+                )
+            )
+        rows.append((problem, "Best constant", experiment.best_constant(problem), *[np.nan] * 4))
+    columns = ["problem", "learner", "error", "high", "untrained", "minus_dual", "minus_dual_high"]
+    table = pandas.DataFrame(rows, columns=columns)
+    shown = {
+        "Problem": table["problem"].map(TITLES),
+        "Learner": table["learner"],
+        "Final error": list(map(estimate, table["error"], table["high"])),
+        "Untrained": [estimate(x, np.nan) for x in table["untrained"]],
+    }
+    notes = ["± is half of the 95% interval."]
+    if "steps_for_bases" in results:
+        shown["Minus the dual's"] = list(
+            map(estimate, table["minus_dual"], table["minus_dual_high"])
+        )
+        steps = ", ".join(f"{count:,}" for count in results["steps_for_bases"].values)
+        notes.append(_CONTROLS.format(episodes=experiment.EPISODES_FOR_BASES, steps=steps))
+    page.add("h2", "Final errors, on the scale of v")
+    page.table("errors", table, pandas.DataFrame(shown), notes)
