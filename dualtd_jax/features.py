@@ -39,7 +39,7 @@ def aggregation(problem: Problem, groups: Any) -> Any:
     [4.0, 3.0]
     """
     require_problem(problem)
-    return _indicators(problem, group_numbers(groups, problem.states)[:, None])
+    return _indicators(problem, group_numbers(problem.padded(groups), problem.states)[:, None])
 
 
 def tile_coding(problem: Problem, tilings: int = 4, tiles: Any = 4, points: Any = None) -> Any:
@@ -55,8 +55,7 @@ def tile_coding(problem: Problem, tilings: int = 4, tiles: Any = 4, points: Any 
         points = np.arange(problem.states) if problem.positions is None else problem.positions
     points = checks.finite_array("points", points)
     points = points.reshape(len(np.atleast_1d(points)), -1)
-    if problem.hidden and len(points) == problem.states - 1:
-        points = np.vstack([points, points[:1]])
+    points = problem.padded(points - points.min(0))
     checks.require_shape("points", points, (problem.states, points.shape[1]), "a row per state")
     tilings, dimensions = checks.whole_number("tilings", tilings, most=1024), points.shape[1]
     if np.ndim(tiles):
@@ -64,7 +63,7 @@ def tile_coding(problem: Problem, tilings: int = 4, tiles: Any = 4, points: Any 
     tiles = [checks.whole_number("tiles", x) for x in np.broadcast_to(tiles, dimensions).tolist()]
 
     span = np.ptp(points, axis=0)
-    scaled = (points - points.min(0)) / np.where(span > 0, span, 1) * tiles * (1 - 1e-12)
+    scaled = points / np.where(span > 0, span, 1) * tiles * (1 - 1e-12)
     # Offsets by odd multiples, as Sutton and Barto advise, so that no diagonal stands out.
     offsets = np.outer(np.arange(tilings), 2 * np.arange(dimensions) + 1) % tilings / tilings
     cells = [np.unique(np.floor(scaled + x), axis=0, return_inverse=True)[1] for x in offsets]

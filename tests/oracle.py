@@ -62,9 +62,9 @@ class DriftSizes:
     def __init__(self):
         self.sums, self.total, self.reaches = [0, 0, 0], 0, 0
 
-    def __call__(self, t, w, z, slope):
+    def __call__(self, t, w, z, f, slope):
         earlier, restoring, square = (x / self.total for x in self.sums) if t else (w, 0, 0)
-        reach, drift = np.linalg.norm(z) * np.linalg.norm(slope), w - earlier
+        reach, drift = np.linalg.norm(z) * max(map(np.linalg.norm, (f, slope))), w - earlier
         terms = w, (z @ drift) * (slope @ drift), drift @ drift
         self.sums = [old + (t + 1) * new for old, new in zip(self.sums, terms, strict=True)]
         self.total, self.reaches = self.total + t + 1, self.reaches + reach
@@ -111,7 +111,7 @@ def linear(steps, features, gamma, lam, alpha, dual=False, project=None):
         if alpha is None:
             keep = np.eye(k) - (project not in (None, "end")) / k
             slope = features[s] - (not terminated) * gamma * features[s2]
-            w = w + default(t, w, keep @ z, keep @ slope) * delta * keep @ z
+            w = w + default(t, w, keep @ z, keep @ features[s], keep @ slope) * delta * keep @ z
         else:
             w = w + alpha(t) * delta * z
         z = z * (not ended)

@@ -127,6 +127,19 @@ def test_a_log_that_ends_in_an_ordinary_state():
     log = dtd.Log.from_arrays([0, 1, 0], [1, 2, 1], [1, 0, 1], terminated=[0, 1, 0])
     features = dtd.dual_features(dtd.bases.discounts(log, [0.5]), log)
     np.testing.assert_allclose(features[:, 0] / 0.5, [2, 2])
+    sampled = dtd.dual_features(dtd.bases.powers(log, [1]), log, samples=9, key=jax.random.key(0))
+    assert sampled[:, 0].tolist() == [2, 0]
+
+
+def test_arrays_may_leave_out_a_hidden_state():
+    problem = dtd.Problem.from_outcomes([0, 0], 0, 0, 0.5, reward=1, terminated=[False, True])
+    own, table = dtd.bases.from_matrices([[[1]]]), dtd.successor_td(problem)
+    assert dtd.dual_features(own, problem, samples=2, key=jax.random.key(0)).tolist() == [[1], [0]]
+    assert dtd.features.aggregation(problem, [7]).tolist() == [[1], [0]]
+    assert table.revalue(table.init(), [3], dtd.Hyper(1)).tolist() == [3, 0]
+    np.testing.assert_allclose(
+        dtd.bases.aggregation(problem, [[0]], 0.5).revalue([1], [3], 0.5), [4, 0]
+    )
 
 
 def test_sampled_features_are_unbiased_with_the_variance_of_their_draws(arrays, problem, log, x64):
@@ -143,8 +156,8 @@ def test_sampled_features_are_unbiased_with_the_variance_of_their_draws(arrays, 
 
 def test_new_rewards_need_no_new_learning(arrays, problem, log, x64):
     rewards, hyper = np.random.default_rng(0).normal(size=(6, 4)), dtd.Hyper(0.8)
-    rewards[5] = 0
-    expected = np.linalg.solve(np.eye(6) - 0.8 * oracle.model(arrays)[0], rewards)
+    paid = rewards * ~arrays["terminal"][:, None]
+    expected = np.linalg.solve(np.eye(6) - 0.8 * oracle.model(arrays)[0], paid)
     for learner in dtd.dual_tabular_td(log), dtd.successor_td(problem):
         found = learner.revalue(dtd.learn(learner, log, hyper), rewards, hyper)
         np.testing.assert_allclose(found, expected, atol=0.06)

@@ -148,7 +148,7 @@ def test_float32_does_not_stall_on_the_simplex():
 def test_counters_stop_before_they_wrap():
     learner, hyper = dtd.tabular_td(1, schedule=lambda t: 1 / (1.0 + t)), dtd.Hyper(0.5)
     most = jnp.int32(2**31 - 1)
-    state = learner.init()._replace(steps=most, statistics=Visits(most[None], most, most))
+    state = learner.init()._replace(steps=most, statistics=Visits(most[None], most, most, most))
     state = learner.update(state, dtd.Transition(0, 1.0, 0), hyper)
     assert (state.steps, state.statistics.counts[0]) == (most, most)
     assert state.weights[0] > 0

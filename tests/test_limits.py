@@ -64,9 +64,9 @@ def test_long_runs_of_periodic_and_reducible_chains():
     problem = dtd.Problem.from_arrays(transitions[:, None], np.arange(5), initial=np.eye(5)[0])
     np.testing.assert_allclose(exact.state_distribution(problem, None), [0, 1 / 8, 1 / 8, 3 / 4, 0])
     truth, start = np.array(exact.values(problem, 0.9)), np.full(5, 7.0)
-    for steps, learned in (None, [1, 2, 3]), (50, [0, 1, 2, 3]):
+    for steps in None, 50:
         found = exact.fixed_point(problem, dtd.td(np.eye(5), weights=start), HYPER, steps)
-        np.testing.assert_allclose(found, np.where(np.isin(range(5), learned), truth, 7))
+        np.testing.assert_allclose(found, [*truth[:4], 7])
     # In two steps, state 2 is bootstrapped from and never learned.
     expected = [0.9 * (0.25 * 7.3 + 0.75 * 30), 7.3, 7, 30, 7]
     for learner in dtd.tabular_td(5, weights=start), dtd.td(np.eye(5), weights=start):
@@ -175,8 +175,22 @@ def test_float32_copes_with_the_papers_bases_and_shifted_rewards(project):
     learner = dtd.dual_td(features, project)
     double = exact.fixed_point(problem, learner, HYPER)
     with jax.enable_x64(False):
-        single = np.asarray(exact.fixed_point(problem, learner, HYPER))
+        single = np.asarray(jax.jit(exact.fixed_point)(problem, learner, HYPER))
     np.testing.assert_allclose(features @ single, features @ double, rtol=1e-4)
+
+
+def test_ill_conditioned_features_in_float32():
+    problem, hyper = dtd.problems.garnet(states=100), dtd.Hyper(0.99, 0.5)
+    features = np.asarray(
+        dtd.dual_features(dtd.bases.discounts(problem, [0, 0.9, 0.99, 0.999]), problem)
+    )
+    loop = dtd.Problem.from_arrays([[[0, 1]], [[1, 0]]], rewards=[3, 0])
+    with jax.enable_x64(False):
+        learner = dtd.dual_td(features)
+        within_a_trace = jax.jit(lambda: exact.fixed_point(problem, learner, hyper))()
+        scaled = jax.jit(exact.fixed_point)(loop, dtd.td(np.diag([1e8, 1])), dtd.Hyper(0.5))
+    np.testing.assert_allclose(within_a_trace, [0, 0, 1, 0], atol=1e-6)
+    np.testing.assert_allclose(scaled, [4e-8, 2], rtol=1e-5)
 
 
 def test_what_has_no_known_limit_is_refused(problem, features):

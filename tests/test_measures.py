@@ -59,7 +59,9 @@ def by_definition(error, weights, values, arrays, problem, learner, features, ma
 )
 def test_errors_records_and_final_weights(arrays, problem, features, error, kind, monkeypatch):
     bases = dtd.bases.random(problem, k=3)
-    given = {"own": first_gap, "occupancy": dtd.occupancy_error(bases)}.get(error, error)
+    given = {"own": first_gap, "occupancy": dtd.occupancy_error(bases, sampled=True)}.get(
+        error, error
+    )
     if kind == "dual table":
         monkeypatch.setattr(batches, "_NUMBERS_AT_ONCE", 1)
     learner, loop = cases.pair(kind, arrays, problem, features)
@@ -123,3 +125,11 @@ def test_errors_that_cannot_be_had(error, message):
     star = dtd.problems.baird_star()
     with pytest.raises(ValueError, match=message):
         dtd.sweep(star, dtd.td(dtd.features.baird(star)), gamma=0.99, episodes=1, error=error)
+
+
+def test_the_error_of_m_needs_the_learners_own_bases(problem):
+    own, other = (dtd.bases.random(problem, seed=seed) for seed in (0, 1))
+    given = problem, dtd.dual_td(dtd.dual_features(own, problem)), HYPER, jax.random.key(0), 1
+    assert dtd.simulate(*given, error=dtd.occupancy_error(own)).error < 1
+    with pytest.raises(ValueError, match="not the Γ of these bases"):
+        dtd.simulate(*given, error=dtd.occupancy_error(other))

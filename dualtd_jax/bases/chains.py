@@ -72,6 +72,9 @@ def aggregation(source: Problem | Log, partitions: Any, gamma: Any = 0.0) -> Bas
     model, states = model_of(source)
     if not isinstance(partitions, list | tuple | np.ndarray) or not len(partitions):
         raise ValueError(f"partitions is {partitions!r}; pass a list with an entry for each basis")
+    if checks.is_traced(model) or (np.shape(partitions[0]) == () and len(partitions) == states > 2):
+        raise ValueError("partitions must be a list of them, for a problem that is not traced")
+    partitions = [model.padded(x) if states == model.states else x for x in partitions]
     groups = np.stack([group_numbers(partition, states) for partition in partitions])
     groups = np.pad(groups, ((0, 0), (0, model.states - states)))
     groups = np.where(model.terminal, -1 - np.arange(model.states), groups)
@@ -122,6 +125,13 @@ class _OfAChain(Bases):
     @property
     def states(self) -> int:
         return self.size
+
+    def _checked(self, reward: Any) -> Any:
+        whole = self.size == self.problem.states
+        return super()._checked(self.problem.padded(reward) if whole else reward)
+
+    def _paid(self, reward: Any) -> Any:
+        return jnp.where(self.problem.terminal[: self.size], 0, reward)
 
     def _apply(self, reward: jax.Array) -> jax.Array:
         with jax.default_matmul_precision("highest"):

@@ -19,15 +19,16 @@ class Bases(ABC):
 
     def apply(self, reward: Any) -> jax.Array:
         """Υ⁽ⁱ⁾·reward for each basis: (S,) → (S, k)."""
-        reward = checks.finite_array("reward", reward)
-        checks.require_shape("reward", reward, (self.states,), "a reward per state of the bases")
-        return _apply(self, reward)
+        return _apply(self, self._checked(reward))
 
     def revalue(self, weights: Any, reward: Any, gamma: Any) -> jax.Array:
         """The values, (S,), that a dual learner's weights give another reward per state."""
         check_unit_interval("gamma", gamma)
         check_dual_discount(gamma)
-        features, weights = self.apply(reward), checks.finite_array("weights", weights)
+        features, weights = (
+            _apply(self, self._paid(self._checked(reward))),
+            checks.finite_array("weights", weights),
+        )
         checks.require_shape("weights", weights, features.shape[1:], "a weight per basis")
         return jnp.matmul(features, weights, precision="highest") / (1 - gamma)
 
@@ -38,6 +39,15 @@ class Bases(ABC):
                 f"the bases have {self.states:,} states; above {MOST_MATRIX_STATES:,}, use apply"
             )
         return _matrices(self)
+
+    def _checked(self, reward: Any) -> Any:
+        reward = checks.finite_array("reward", reward)
+        checks.require_shape("reward", reward, (self.states,), "a reward per state of the bases")
+        return reward
+
+    def _paid(self, reward: Any) -> Any:
+        """The reward without what it gives terminal states, where those are known."""
+        return reward
 
     @abstractmethod
     def _apply(self, reward: jax.Array) -> jax.Array: ...

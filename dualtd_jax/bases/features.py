@@ -31,7 +31,7 @@ def dual_features(
             f"bases is a {type(bases).__name__}; pass dtd.bases.random(problem), "
             "or dtd.bases.from_matrices(array)"
         )
-    if bases.states != states:
+    if bases.states not in (states, model.states - model.hidden):
         raise ValueError(
             f"bases has {bases.states} states and the problem has {states}; "
             "build the bases for this problem"
@@ -39,9 +39,11 @@ def dual_features(
     if (samples is None) != (key is None):
         raise ValueError("samples and key go together; pass both, or neither for the exact Γ")
     if samples is None:
-        return bases.apply(model.expected_reward[:states])
-    samples = checks.whole_number("samples", samples, most=MOST_SAMPLES)
-    return _sampled(bases.matrices(), model, key, samples)
+        features = bases.apply(model.expected_reward[: bases.states])
+    else:
+        samples = checks.whole_number("samples", samples, most=MOST_SAMPLES)
+        features = _sampled(bases.matrices(), model, key, samples)
+    return jnp.pad(features, ((0, states - bases.states), (0, 0)))
 
 
 @partial(jax.jit, static_argnames="samples")
@@ -53,7 +55,9 @@ def _sampled(matrices: jax.Array, problem: Problem, key: jax.Array, samples: int
     def estimate(row_and_key: tuple[jax.Array, jax.Array]) -> jax.Array:
         row, key = row_and_key
         chances = jnp.maximum(row, 0)[:, None] * problem.policy[:states]
-        return jax.random.choice(key, rewards.ravel(), (samples,), p=chances.ravel()).mean()
+        # What a row lacks has gone to a hidden terminal state, which pays nothing.
+        chances = jnp.append(chances, jnp.maximum(1 - chances.sum(), 0))
+        return jax.random.choice(key, jnp.append(rewards, 0), (samples,), p=chances).mean()
 
     rows = matrices.reshape(-1, states)
     batch = max(2**20 // max(samples, rewards.size), 1)

@@ -55,14 +55,14 @@ def from_matrices(matrices: Any) -> Bases:
 @pytrees.register
 @dataclass(frozen=True, eq=False)
 class _Matrices(Bases):
-    matrices: Any
+    given: Any
 
     @property
     def states(self) -> int:
-        return self.matrices.shape[-1]
+        return self.given.shape[-1]
 
     def _apply(self, reward: jax.Array) -> jax.Array:
-        return jnp.matmul(self.matrices, reward, precision="highest").T
+        return jnp.matmul(self.given, reward, precision="highest").T
 
 
 @pytrees.register
@@ -76,6 +76,9 @@ class _Random(Bases):
     @property
     def states(self) -> int:
         return self.terminal.shape[-1]
+
+    def _paid(self, reward: Any) -> Any:
+        return jnp.where(self.terminal, 0, reward)
 
     def _apply(self, reward: jax.Array) -> jax.Array:
         columns = jnp.arange(self.support or self.states, dtype=jnp.uint32)

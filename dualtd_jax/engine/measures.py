@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from dualtd_jax import checks, exact, pytrees
 from dualtd_jax.bases import Bases
@@ -51,6 +52,7 @@ class Prepared:
 class Measure:
     kind: Any = field(metadata=pytrees.STATIC)  # a name, or the user's function
     bases: Bases | None = None
+    sampled: bool = field(default=False, metadata=pytrees.STATIC)
 
     @classmethod
     def of(cls, error: Any) -> "Measure":
@@ -68,10 +70,18 @@ class Measure:
         elif self.kind == "occupancy" and not isinstance(learner, OccupancyTable):
             if not isinstance(learner, DualLinear) or self.bases is None:
                 raise ValueError(
-                    "the error of M needs a dual table, or dual_td and error=occupancy_error(bases)"
+                    "the error of M needs a dual table, or in Python, error=occupancy_error(bases)"
                 )
             shape = jax.eval_shape(self.bases.apply, problem.expected_reward).shape
             checks.require_shape("features", learner.features, shape, "those of the bases")
+            if not self.sampled and not checks.is_traced((problem, learner, self)):
+                with jax.ensure_compile_time_eval():
+                    own = np.asarray(self.bases.apply(problem.expected_reward))
+                if not np.allclose(learner.features, own, 0, 1e-4 * np.abs(own).max()):
+                    raise ValueError(
+                        "its features are not the Γ of these bases; pass its own bases, "
+                        "with sampled=True if its Γ is an estimate"
+                    )
 
     def prepared(self, case: Case, max_steps: int) -> Prepared | None:
         """A JAX function. The weighted RMS needs nothing more than the case."""
@@ -98,11 +108,11 @@ class Measure:
         return Prepared(values, _Own(self.kind))
 
 
-def occupancy_error(bases: Bases) -> Measure:
+def occupancy_error(bases: Bases, sampled: bool = False) -> Measure:
     """The error of M = Σ wᵢΥ⁽ⁱ⁾, for `error=`. A dual linear learner has only its bases' Γ."""
     if not isinstance(bases, Bases):
         raise ValueError(f"bases is a {type(bases).__name__}; pass the learner's bases")
-    return Measure("occupancy", bases)
+    return Measure("occupancy", bases, sampled)
 
 
 def root_of_squares(gaps: jax.Array, weights: Any, scale: Any, floor: Any = 0.0) -> jax.Array:

@@ -119,6 +119,8 @@ class Simulations(Work):
         self.budget, self._problem = budget, problem
         self._fresh = {name for name, entry in grid.entries.items() if _builds(entry.learner)}
         self._first = self._draw(int(self.seeds[0]))
+        if keep_weights not in (True, False):
+            raise ValueError(f"keep_weights is {keep_weights!r}; pass true or false")
         if keep_weights:
             self.width = _most_weights(self._first[1])
             require_within_limits(

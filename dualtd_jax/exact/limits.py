@@ -9,13 +9,14 @@ import jax.numpy as jnp
 from jax import lax
 
 from dualtd_jax import checks
+from dualtd_jax.exact.precision import in_float64_if_concrete
 from dualtd_jax.exact.simplex import rest_point
 from dualtd_jax.exact.solutions import (
     chain,
     discounted_sum,
     mean_rewards,
     outcome_chances,
-    state_distribution,
+    update_weights,
 )
 from dualtd_jax.exact.traces import following, trace_times
 from dualtd_jax.hyper import Hyper, one_setting
@@ -39,13 +40,14 @@ def expected_update(
     return _expected_update(*checked(problem, learner, hyper, max_steps, linear=True))
 
 
+@in_float64_if_concrete
 def fixed_point(
     problem: Problem, learner: Any, hyper: Hyper, max_steps: int | None = None
 ) -> jax.Array:
     """The weights that the learner tends to as its step size decays, after `finalize`.
 
     They depend on the episodes' length and on when a dual learner projects. Whatever sampling never
-    moves stays where it started. Weights that grow without bound give +inf.
+    moves stays where it started. An unstable A gives +inf.
 
     >>> import dualtd_jax as dtd
     >>> chain = dtd.problems.boyan_chain()
@@ -112,17 +114,23 @@ def _fixed_point(problem: Problem, learner: Any, hyper: Hyper, steps: int | None
 
 
 def whitening(features: jax.Array, distribution: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Directions of the weights whose values are orthonormal in D, and the features' sizes there.
+    """Directions that updates can take, whose values are orthonormal in D, and which are not zero.
 
-    Directions that no visited state's features have are zero, and so is their size.
+    Features that are dependent but for float32's rounding count as dependent, at any scale.
     """
-    root = jnp.sqrt(lax.stop_gradient(distribution))[:, None]
-    left, sizes, right = jnp.linalg.svd(root * lax.stop_gradient(features), full_matrices=False)
-    used = sizes > sizes[0] * jnp.finfo(sizes.dtype).eps * max(len(sizes), 16)
-    inverse = jnp.where(used, 1 / jnp.where(used, sizes, 1), 0)
-    # The same directions, written so that their span follows the features in a derivative.
-    moving = (features - lax.stop_gradient(features)).T @ (root * left) * inverse
-    return (right.T + moving) * inverse, sizes * used
+    fixed, root = lax.stop_gradient((features, jnp.sqrt(lax.stop_gradient(distribution))[:, None]))
+    norms = jnp.linalg.norm(root * fixed, axis=0)
+    units = jnp.where(norms > 0, 1 / jnp.where(norms > 0, norms, 1), 0)
+    left, sizes, right = jnp.linalg.svd(root * fixed * units, full_matrices=False)
+    used = sizes > sizes[0] * max(5e-7, jnp.finfo(sizes.dtype).eps * max(len(sizes), 16))
+    directions = units[:, None] * right.T * jnp.where(used, 1 / jnp.where(used, sizes, 1), 0)
+
+    span = jnp.linalg.qr(norms[:, None] * right.T)[0] * used
+    outside = (jnp.eye(len(span)) - span @ span.T) * (used.sum() < (norms > 0).sum())
+    directions -= outside @ directions
+    # Zero, but in a derivative it makes the span follow the features.
+    moving = outside @ (features - fixed).T @ (root * left * used) @ (directions.T @ directions)
+    return directions + moving, used
 
 
 def _unconstrained(
@@ -130,17 +138,17 @@ def _unconstrained(
 ) -> tuple[jax.Array, jax.Array]:
     """The solution of Aw + b = 0 that updates can reach from `start`, and whether they go there."""
     features = learner.features
-    directions, sizes = whitening(features, state_distribution(problem, steps))
+    directions, used = whitening(features, update_weights(problem, steps))
     matrix, offset = _moments(
         problem, learner, hyper, steps, features @ directions, features @ start
     )
-    matrix -= jnp.diag(sizes == 0)
+    matrix -= jnp.diag(~used)
     weights = start - directions @ jnp.linalg.solve(matrix, offset)
 
     # Negative definite is enough, and is not lost in rounding as a small eigenvalue of A may be.
-    matrix, scale = lax.stop_gradient(matrix), jnp.where(sizes > 0, sizes / sizes[0], 1)
+    matrix, lengths = lax.stop_gradient((matrix, directions.T @ directions + jnp.diag(~used)))
     definite = jnp.linalg.eigvalsh(matrix + matrix.T)[-1] < 0
-    decays = jnp.linalg.eigvals(scale[:, None] * matrix * scale).real.max() < 0
+    decays = jnp.linalg.eigvals(jnp.linalg.solve(lengths, matrix)).real.max() < 0
     return weights, definite | decays
 
 

@@ -80,7 +80,7 @@ def state_distribution(problem: Problem, max_steps: int | None = 1000) -> jax.Ar
     """
     require_problem(problem)
     if max_steps is None and is_dense(problem):
-        return _long_run(problem)
+        return _long_run(problem)[0]
     steps = checks.whole_number(
         "max_steps", checks.LARGEST_COUNT if max_steps is None else max_steps
     )
@@ -106,7 +106,13 @@ def chain(problem: Problem, sampled: bool = False) -> jax.Array:
 
 
 def discounted_sum(problem: Problem, gamma: Any, reward: Any) -> jax.Array:
-    """The expected discounted sums of each column of `reward`, (S, n), up to termination."""
+    """The expected discounted sums of `reward`, (S,) or (S, n), up to termination."""
+    _check(problem, gamma)
+    checks.require_shape(
+        "reward", reward, (problem.states, *np.shape(reward)[1:2]), "a row per state"
+    )
+    if np.ndim(reward) == 1:
+        return discounted_sum(problem, gamma, checks.finite_array("reward", reward)[:, None])[:, 0]
     if is_dense(problem) or checks.is_traced((problem, gamma, reward)):
         return _discounted_sum(problem, gamma, reward)
     problem, gammas = jax.device_get(problem), np.array([gamma], np.float64)
@@ -203,18 +209,37 @@ def _plain_distribution(problem: Problem, steps: int) -> jax.Array:
     return total / total.sum()
 
 
+def update_weights(problem: Problem, max_steps: int | None) -> jax.Array:
+    """D, but with a vanishing share for states that even the longest episodes only pass through.
+
+    They still settle whatever the other states leave open.
+    """
+    if max_steps is None and is_dense(problem):
+        shares, passing = _long_run(problem)
+        return jnp.where(shares > 0, shares, 1e-11 * passing)
+    return state_distribution(problem, max_steps)
+
+
 @jax.jit
-def _long_run(problem: Problem) -> jax.Array:
-    """The chain that restarts itself, 2⁶⁰ steps on. Resting half the time ends any period."""
+def _long_run(problem: Problem) -> tuple[jax.Array, jax.Array]:
+    """Where the chain that restarts itself is after 2⁶⁰ steps, and its visits until then.
+
+    Resting half the time ends any period.
+    """
     moves = jnp.where(problem.terminal[:, None], problem.initial, chain(problem, sampled=True))
 
-    def squared(power: jax.Array, _: None) -> tuple[jax.Array, None]:
-        square = jnp.matmul(power, power, precision="highest")
-        return square / square.sum(1, keepdims=True), None
+    def doubled(carry: Any, _: None) -> tuple[Any, None]:
+        power, visits = carry
+        square = power @ power
+        return (square / square.sum(1, keepdims=True), visits + visits @ power), None
 
-    limit, _ = lax.scan(squared, (moves + jnp.eye(problem.states)) / 2, length=60)
-    shares = jnp.where(problem.terminal, 0, (problem.initial[:, None] * limit).sum(0))
-    return shares / shares.sum()
+    with jax.default_matmul_precision("highest"):
+        start = (moves + jnp.eye(problem.states)) / 2, problem.initial / 2
+        (limit, visits), _ = lax.scan(doubled, start, length=60)
+        shares, visits = (
+            jnp.where(problem.terminal, 0, x) for x in (problem.initial @ limit, visits)
+        )
+    return shares / shares.sum(), lax.stop_gradient(visits)
 
 
 def _check(problem: Problem, gamma: Any) -> None:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from dualtd_jax import checks
 from dualtd_jax.exact import limits
+from dualtd_jax.exact.precision import in_float64_if_concrete
 from dualtd_jax.exact.simplex import rest_point
 from dualtd_jax.exact.solutions import chain, mean_rewards, state_distribution, values
 from dualtd_jax.hyper import Hyper, check_dual_discount, one_setting
@@ -46,10 +47,11 @@ def pseudo_norm(problem: Problem, matrix: Any, max_steps: int | None = None) -> 
         return _norm(matrix @ mean_rewards(problem), state_distribution(problem, max_steps))
 
 
+@in_float64_if_concrete
 def projection(problem: Problem, features: Any, max_steps: int | None = None) -> jax.Array:
     """𝒫 = Γ(ΓᵀDΓ)⁻¹ΓᵀD of equation 14, (S, S), with a pseudo-inverse if Γ lacks full rank."""
     require_problem(problem)
-    features = jnp.asarray(checks.finite_array("features", features), float)
+    features = jnp.asarray(checks.finite_array("features", problem.padded(features)), float)
     shape = problem.states, features.shape[-1] if features.ndim > 1 else 1
     checks.require_shape("features", features, shape, "a row per state")
     with _exactly():
@@ -58,6 +60,7 @@ def projection(problem: Problem, features: Any, max_steps: int | None = None) ->
         return basis @ (basis.T * distribution)
 
 
+@in_float64_if_concrete
 def error_bound(problem: Problem, learner: Any, hyper: Hyper) -> jax.Array:
     """Theorem 1's bound on the error of a linear learner's limit, on the scale of v.
 
@@ -70,12 +73,13 @@ def error_bound(problem: Problem, learner: Any, hyper: Hyper) -> jax.Array:
         return factor * _norm(basis @ (basis.T @ (distribution * truth)) - truth, distribution)
 
 
+@in_float64_if_concrete
 def simplex_error_bound(problem: Problem, learner: Any, hyper: Hyper) -> jax.Array:
     """The same bound from the least error on the simplex, which holds for a dual learner that
     projects along the way. It does not for one that projects only at the end."""
     learner, truth, distribution, factor = _for_a_bound(problem, learner, hyper)
-    if not isinstance(learner, DualLinear):
-        raise ValueError("learner has no simplex; pass one from dual_td")
+    if not isinstance(learner, DualLinear) or learner.project in (None, "end"):
+        raise ValueError("learner does not project along the way; pass such a one from dual_td")
     gaps = jnp.asarray(learner.features, float) / (1 - hyper.gamma) - truth[:, None]
     with _exactly():
         centred = (gaps - gaps.mean(1, keepdims=True)).T * distribution
@@ -98,10 +102,10 @@ def _for_a_bound(problem: Problem, learner: Any, hyper: Hyper) -> tuple[Any, ...
 
 def orthonormal(features: jax.Array, distribution: jax.Array) -> jax.Array:
     """Columns with the features' span that are orthonormal in D, or zero."""
-    directions, sizes = limits.whitening(features, distribution)
+    directions, used = limits.whitening(features, distribution)
     basis = features @ directions
     # This changes only rounding, but keeps them orthonormal in a derivative.
-    factor = jnp.linalg.cholesky((basis.T * distribution) @ basis + jnp.diag(sizes == 0))
+    factor = jnp.linalg.cholesky((basis.T * distribution) @ basis + jnp.diag(~used))
     return jax.scipy.linalg.solve_triangular(factor, basis.T, lower=True).T
 
 

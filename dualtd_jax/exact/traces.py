@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from dualtd_jax.exact.moves import is_dense
-from dualtd_jax.exact.solutions import chain, discounted_sum, outcome_chances, state_distribution
+from dualtd_jax.exact.solutions import chain, discounted_sum, outcome_chances, update_weights
 from dualtd_jax.problems.problem import Problem
 
 MOST_WORK = 10**12  # steps × outcomes × features, on a problem too large to square
@@ -32,7 +32,7 @@ def trace_times(
     less those that would have come after the episode was cut off.
     """
     features = jnp.where(problem.terminal[:, None], 0, features)
-    credit = features.T * state_distribution(problem, max_steps)
+    credit = features.T * update_weights(problem, max_steps)
     if max_steps is not None:
         credit -= _cut_off(problem, features, decay, max_steps)
     errors = jnp.where(problem.reachable[:, None], errors, 0)

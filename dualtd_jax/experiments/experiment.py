@@ -107,8 +107,6 @@ class Experiment:
         )
         with checks.naming("[problem]"):
             problem = self._problem if self._fresh else self._problem(0)
-        if not isinstance(keep_weights := given.get("keep_weights", False), bool):
-            raise ValueError(f"keep_weights is {keep_weights!r}; write true or false")
         seeds, dtype = given.get("seeds", 30), given.get("dtype")
         return Simulations(
             problem,
@@ -118,7 +116,7 @@ class Experiment:
             budget,
             dtype,
             given.get("error", "rms"),
-            keep_weights,
+            given.get("keep_weights", False),
         )
 
     def _replays(self) -> Replays:

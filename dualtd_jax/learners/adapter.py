@@ -5,10 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from dualtd_jax import checks, pytrees
+from dualtd_jax import pytrees
 from dualtd_jax.learners.contract import Learner
 from dualtd_jax.problems import Problem
 from dualtd_jax.snapshots import fingerprint, snapshot
@@ -36,9 +35,8 @@ def for_problem(learner: Any, problem: Problem) -> Learner:
     """`as_learner`, ready for the problem's states. Features may leave out a hidden one."""
     learner = as_learner(learner)
     features = learner.feature_table()
-    if problem.hidden and features is not None and len(features) == problem.states - 1:
-        pad = jnp.pad if checks.is_traced(features) else np.pad
-        learner = learner.with_feature_table(pad(features, ((0, 1), (0, 0))))
+    if features is not None and (padded := problem.padded(features)) is not features:
+        learner = learner.with_feature_table(padded)
     return learner.on_states(problem.states)
 
 

@@ -14,7 +14,7 @@ from dualtd_jax import checks, pytrees
 from dualtd_jax.hyper import Hyper, one_setting
 from dualtd_jax.learners.contract import Learner
 from dualtd_jax.learners.rules import TD, Rule, Sample
-from dualtd_jax.learners.step_sizes import DriftStep, VisitStep, count_up
+from dualtd_jax.learners.step_sizes import DriftStep, NormalizedStep, VisitStep, count_up
 from dualtd_jax.learners.vectors import Sparse, Vector, row, when, with_row
 from dualtd_jax.pytrees import in_current_precision
 from dualtd_jax.sampling.transition import Transition
@@ -153,7 +153,7 @@ class Incremental(Learner):
 
     @property
     @abstractmethod
-    def _default_step(self) -> DriftStep | VisitStep: ...
+    def _default_step(self) -> DriftStep | NormalizedStep | VisitStep: ...
 
     @abstractmethod
     def _weights_shape(self) -> tuple[int, ...] | None: ...

@@ -13,8 +13,8 @@ from dualtd_jax.learners.contract import Learner
 from dualtd_jax.learners.incremental import Incremental, LearnerState, Schedule
 from dualtd_jax.learners.options import shared_options
 from dualtd_jax.learners.projections import onto_simplex
-from dualtd_jax.learners.rules import Rule
-from dualtd_jax.learners.step_sizes import DriftStep
+from dualtd_jax.learners.rules import TD, Rule
+from dualtd_jax.learners.step_sizes import DriftStep, NormalizedStep
 from dualtd_jax.learners.vectors import row, when
 from dualtd_jax.sampling.transition import Transition
 from dualtd_jax.sampling.validation import checked_entry
@@ -94,8 +94,12 @@ class Linear(Incremental):
     extent: Any  # each feature's largest size, or None for a function
 
     @property
-    def _default_step(self) -> DriftStep:
-        return DriftStep()
+    def _default_step(self) -> DriftStep | NormalizedStep:
+        return DriftStep(self._on_simplex) if type(self.rule) is TD else NormalizedStep()
+
+    @property
+    def _on_simplex(self) -> bool:
+        return False
 
     def state_count(self) -> int | None:
         return None if callable(self.features) else self.features.shape[-2]
@@ -178,8 +182,8 @@ class DualLinear(Linear):
         return _projected(state) if self.project == "end" else state
 
     @property
-    def _default_step(self) -> DriftStep:
-        return DriftStep(on_simplex=self.project not in (None, "end"))
+    def _on_simplex(self) -> bool:
+        return self.project not in (None, "end")
 
     def _largest_weights(self, state: LearnerState) -> jax.Array:
         return jnp.maximum(jnp.abs(state.weights), state.extra.peak)

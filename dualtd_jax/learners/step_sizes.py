@@ -1,7 +1,8 @@
 """The step sizes that apply when none is given.
 
-Both fall like c/t. Too small a c leaves slow directions unlearned, and too large a c adds noise, so
-each sets c from how slowly its learner moves. `benchmarks/defaults.py` chose the constants.
+All fall like c/t. Too small a c leaves slow directions unlearned, and too large a c adds noise, so
+TD(λ) sets c from how slowly it moves; `benchmarks/defaults.py` chose the constants. Another rule's
+direction need not be a trace, so it gets a fixed c.
 """
 
 from typing import Any, NamedTuple
@@ -22,43 +23,70 @@ def count_up(count: jax.Array) -> jax.Array:
     return jnp.minimum(count, LARGEST_COUNT - 1) + 1
 
 
+class NormalizedStep:
+    """For features under any rule: α = 0.1/E‖f‖² · 1000/(1000 + t), with E a running mean."""
+
+    def init(self, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return jnp.zeros((), jnp.int32), jnp.zeros((), weights.dtype)
+
+    def scale(
+        self, increment: Increment, state: Any, sample: Any, step: Transition, hyper: Hyper
+    ) -> tuple[Increment, Any]:
+        count, mean_square = state.statistics
+        time = count.astype(mean_square.dtype)
+        mean_square += (dot(sample.features, sample.features) - mean_square) / (time + 1)
+        size = 100 / (_unless_zero(mean_square) * (1000 + time))
+        statistics = when(step.valid, lambda _: (count_up(count), mean_square), state.statistics)
+        return increment._replace(error=size * increment.error), statistics
+
+    def least(self, steps: int, distribution: np.ndarray, features: Any) -> float:
+        return 100 / ((1000 + steps) * (distribution @ np.square(features).sum(1) or 1))
+
+
 class Drift(NamedTuple):
     """Running means. With d = w − `earlier` and g = f − γf′, `restoring` estimates −dᵀAd."""
 
+    steps: jax.Array
     earlier: jax.Array  # of the weights
     restoring: jax.Array  # of (z·d)(g·d)
     square: jax.Array  # of d·d
-    reach: jax.Array  # of ‖z‖‖g‖, the most that a step of size 1 can change its own TD error by
+    reach: jax.Array  # of ‖z‖·max(‖f‖, ‖g‖): what a step of size 1 can do to a value or to δ
 
 
 class DriftStep(NamedTuple):
-    """For features: 1/α = μt/3 + 4E‖z‖‖g‖, where μ is A's curvature along the weights' drift.
+    """For TD(λ) on features: 1/α = μt/3 + 4E[reach], where μ is A's curvature along the drift.
 
-    No single step may overshoot either, so 1/α is at least its own ‖z‖‖g‖.
+    No single step may overshoot either, so 1/α is at least its own reach.
     """
 
     on_simplex: bool = False  # then a change to all weights alike is undone, and is left out
 
     def init(self, weights: jax.Array) -> Drift:
-        return Drift(weights, *[jnp.zeros((), weights.dtype)] * 3)
+        return Drift(jnp.zeros((), jnp.int32), weights, *[jnp.zeros((), weights.dtype)] * 3)
 
     def scale(
         self, increment: Increment, state: Any, sample: Sample, step: Transition, hyper: Hyper
     ) -> tuple[Increment, Any]:
-        before, time = state.statistics, state.steps.astype(state.weights.dtype)
-        trace: Any = increment.direction
-        slope: Any = sample.features - hyper.gamma * sample.next_features
-        if self.on_simplex:
-            trace, slope = trace - trace.mean(), slope - slope.mean()
-        reach = safe_root(dot(trace, trace)) * safe_root(dot(slope, slope))
-        drift, rate = state.weights - before.earlier, 2 / (2 + time)
+        before, time = state.statistics, state.statistics.steps.astype(state.weights.dtype)
+        vectors: Any = (
+            increment.direction,
+            sample.features,
+            sample.features - hyper.gamma * sample.next_features,
+        )
+        trace, features, slope = (x - x.mean() for x in vectors) if self.on_simplex else vectors
+        longer = jnp.maximum(dot(features, features), dot(slope, slope))
+        reach = safe_root(dot(trace, trace)) * safe_root(longer)
+        earlier = jnp.where(before.steps == 0, state.weights, before.earlier)
+        drift, rate = state.weights - earlier, 2 / (2 + time)
         after = Drift(
-            before.earlier + rate * drift,
+            count_up(before.steps),
+            earlier + rate * drift,
             before.restoring + rate * (dot(trace, drift) * dot(slope, drift) - before.restoring),
             before.square + rate * (dot(drift, drift) - before.square),
             before.reach + (reach - before.reach) / (1 + time),
         )
-        curvature = jnp.maximum(before.restoring, 0) / _unless_zero(before.square)
+        unit = jax.lax.stop_gradient(_unless_zero(before.square))  # or a derivative would square it
+        curvature = jnp.maximum(before.restoring, 0) / unit / _unless_zero(before.square / unit)
         inverse = jnp.maximum(curvature * time / 3 + 4 * after.reach, reach)
         statistics = when(step.valid, lambda _: after, before)
         return Increment(trace, increment.error / _unless_zero(inverse)), statistics
@@ -69,39 +97,43 @@ class DriftStep(NamedTuple):
 
 class Visits(NamedTuple):
     counts: jax.Array  # of each state
+    steps: jax.Array
     terminations: jax.Array
     endings: jax.Array  # of either kind
 
 
-class VisitStep:
+class VisitStep(NamedTuple):
     """For tables: each state's own α = c/(c + its earlier visits), and αz is at most 1.
 
     c is the steps that values look ahead over those that traces look back, and at least 6. From 10
     to 20 it gains a factor of up to 2, as a long horizon also starts further from its values.
     """
 
+    is_td: bool = True  # otherwise c is 10, and nothing is clipped
+
     def init(self, weights: jax.Array) -> Visits:
-        return Visits(jnp.zeros(len(weights), jnp.int32), *[jnp.zeros((), jnp.int32)] * 2)
+        return Visits(jnp.zeros(len(weights), jnp.int32), *[jnp.zeros((), jnp.int32)] * 3)
 
     def scale(
         self, increment: Increment, state: Any, sample: Any, step: Transition, hyper: Hyper
     ) -> tuple[Increment, Any]:
-        (counts, terminations, endings), dtype = state.statistics, increment.error.dtype
+        (counts, steps, terminations, endings), dtype = state.statistics, increment.error.dtype
         # Counted first and discounted after: to read the old counts, XLA would copy them all.
         ((current, _),) = sample.features.entries
         counts = with_row(counts, current, when(step.valid, count_up, row(counts, current)))
 
         def lost(discount: Any, stops: jax.Array) -> jax.Array:
             """The share that each step loses, with Laplace's estimate of the chance of a stop."""
-            chance = (stops.astype(dtype) + 1) / (state.steps.astype(dtype) + 2)
+            chance = (stops.astype(dtype) + 1) / (steps.astype(dtype) + 2)
             return 1 - discount + discount * chance
 
         ahead = lost(hyper.gamma * hyper.lam, endings) / lost(hyper.gamma, terminations)
-        patience = jnp.maximum(ahead * jnp.clip(ahead / 10, 1, 2), 6)
+        patience = jnp.maximum(ahead * jnp.clip(ahead / 10, 1, 2), 6) if self.is_td else 10
 
         def scaled(trace: Any, count: jax.Array, state: Any) -> jax.Array:
             earlier = jnp.where(state == current, count - 1, count).astype(dtype)
-            return jnp.clip(trace * patience / (patience + earlier), -1, 1)
+            sized = trace * (patience / (patience + earlier))
+            return jnp.minimum(sized, 1) if self.is_td else sized
 
         direction = increment.direction
         if isinstance(direction, Sparse):
@@ -111,12 +143,13 @@ class VisitStep:
             direction = scaled(direction, counts, jnp.arange(len(counts), dtype=jnp.int32))
         terminations = when(step.valid & step.terminated, count_up, terminations)
         endings = when(step.valid & (step.terminated | step.truncated), count_up, endings)
-        return increment._replace(direction=direction), Visits(counts, terminations, endings)
+        visits = Visits(counts, when(step.valid, count_up, steps), terminations, endings)
+        return increment._replace(direction=direction), visits
 
     def least(self, steps: int, distribution: np.ndarray, features: Any) -> float:
         return 6 / (6 + steps * distribution.max())
 
 
 def _unless_zero(divisor: jax.Array) -> jax.Array:
-    """Where it is zero, so is what it divides."""
+    """While every feature has been zero, so is the increment, and any size will do."""
     return jnp.where(divisor > 0, divisor, 1)

@@ -5,13 +5,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from dualtd_jax import checks, pytrees
 from dualtd_jax.hyper import Hyper, check_dual_discount
 from dualtd_jax.learners.contract import DIVERGENCE_FACTOR
 from dualtd_jax.learners.incremental import Incremental, LearnerState, Schedule
 from dualtd_jax.learners.options import shared_options
-from dualtd_jax.learners.rules import Rule
+from dualtd_jax.learners.rules import TD, Rule
 from dualtd_jax.learners.step_sizes import VisitStep
 from dualtd_jax.learners.vectors import Sparse, largest_size, row, when, with_row
 from dualtd_jax.problems import Problem
@@ -100,7 +101,9 @@ def _matrix_table(kind: Any, problem: Problem | Log | int, options: Any) -> "Occ
         if isinstance(problem, Problem)
         else (None, None)
     )
-    return kind(*options, states, *known, labels=_labels(problem))
+    return kind(
+        *options, states, *known, labels=_labels(problem), hidden=getattr(problem, "hidden", False)
+    )
 
 
 def _labels(problem: Problem | Log | int) -> Any:
@@ -123,7 +126,9 @@ class ValueTable(Incremental):
     states: int = field(metadata=pytrees.STATIC)
     labels: Any = field(default=None, kw_only=True, metadata=pytrees.UNSEEN)
 
-    _default_step = VisitStep()
+    @property
+    def _default_step(self) -> VisitStep:
+        return VisitStep(is_td=type(self.rule) is TD)
 
     def state_count(self) -> int:
         return self.states
@@ -162,6 +167,7 @@ class OccupancyTable(ValueTable):
 
     expected_reward: Any
     terminal: Any
+    hidden: bool = field(default=False, kw_only=True, metadata=pytrees.UNSEEN)
 
     def check(self, hyper: Hyper) -> None:
         check_dual_discount(hyper.gamma)
@@ -173,9 +179,13 @@ class OccupancyTable(ValueTable):
     def revalue(self, state: LearnerState, reward: Any, hyper: Hyper) -> jax.Array:
         """The values of another reward per state, (S,), or of each column of one, (S, n)."""
         self.check(hyper)
-        reward = checks.per_state("reward", reward, self.states)
-        if self.terminal is not None:
-            reward = jnp.where(self.terminal, 0, reward.T).T
+        if self.hidden and np.shape(reward)[:1] == (self.states - 1,):
+            reward = jnp.insert(jnp.asarray(reward, float), self.states - 1, 0, axis=0)
+        reward, terminal = checks.per_state("reward", reward, self.states), self.terminal
+        if terminal is None:  # those that it has seen absorb
+            left = state.extra[1] > 0
+            terminal = left.any() & ~left & (state.weights.diagonal() == 1)
+        reward = jnp.where(terminal, 0, reward.T).T
         return jnp.matmul(state.weights, reward, precision="highest") / self.visit(hyper)
 
     def magnitude(self, state: LearnerState, hyper: Hyper) -> jax.Array:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from dualtd_jax import checks, pytrees
@@ -209,6 +210,14 @@ class Problem:
             hidden=hidden,
             labels=labels,
         )
+
+    def padded(self, rows: Any) -> Any:
+        """`rows` with one for the hidden state, if that is all that it lacks."""
+        if not self.hidden or np.shape(rows)[:1] != (self.states - 1,):
+            return rows
+        module = jnp if checks.is_traced(rows) else np
+        rows = module.asarray(rows)
+        return module.concatenate([rows, module.zeros_like(rows[:1])])
 
     def check_discount(self, gamma: Any) -> None:
         """Refuse γ=1 where the values would be sums without an end."""

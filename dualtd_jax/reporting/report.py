@@ -91,7 +91,8 @@ def _tables(page: Page, comparison: Comparison) -> None:
     page.add(
         "p",
         f"{best['grid_runs'].sum():,} runs, of which {best['grid_diverged'].sum():,} diverged. "
-        f"A run's score is its error's {when}, and lower is better. A diverged run scores ∞.",
+        f"The measure is: {comparison.results.attrs.get('error_name', 'RMS error')}. "
+        f"A run's score is its {when}, and lower is better. A diverged run scores ∞.",
     )
     page.add("h2", "Best settings")
     page.table("best", best, tables.best(comparison), tables.best_notes(comparison))

@@ -19,10 +19,11 @@ def estimate_model(log: Log) -> Problem:
     """The problem whose outcomes, rewards and policy are a log's frequencies and means.
 
     Steps count by their ratio, so the policy is the one to evaluate. Episodes start wherever the
-    log has been, as often as it was there. A state that it never left is terminal.
+    log has been, as often as it was there. A state that it never left is terminal, unless a
+    step went on to it. Then it stays there, and pays the log's mean reward.
 
     >>> estimate_model(Log.from_arrays([0, 0, 1], reward=[1, 3, 0])).expected_reward.tolist()
-    [2.0, 0.0]
+    [2.0, 2.0]
     """
     if not isinstance(log, Log):
         raise ValueError(
@@ -49,11 +50,13 @@ def estimate_model(log: Log) -> Problem:
     state, action, next_state, terminated = np.unravel_index(found, sizes)
     visits, pair = np.bincount(state, counts, states), found // (2 * states)
     pairs = np.unique(pair, return_inverse=True)[1]
+    outcomes = state, action, next_state, counts / np.bincount(pairs, counts)[pairs], paid / counts
+    unknown = np.unique(next_state[(visits[next_state] == 0) & (terminated == 0)])
+    loops = np.broadcast_arrays(unknown, 0, unknown, 1, paid.sum() / counts.sum(), 0)
     model = Problem.from_outcomes(
-        *(state, action, next_state, counts / np.bincount(pairs, counts)[pairs], paid / counts),
-        terminated,
+        *map(np.append, (*outcomes, terminated), loops),
         initial=visits / visits.sum(),
-        terminal=visits == 0,
+        terminal=(visits == 0) & ~np.isin(np.arange(states), unknown),
         state_labels=log.labels,
     )
     policy = np.zeros(model.policy.shape)
