@@ -1,9 +1,13 @@
 """The `dualtd` command."""
 
+import atexit
+import gc
 import json
 import os
 import re
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
 from pathlib import Path
 
 import click
@@ -45,9 +49,14 @@ def paper(out: Path, seeds: int, episodes: int, full: bool) -> None:
     checks.writable_folder("--out", out)
 
     # Imported here so that --help and mistakes are answered quickly.
-    from dualtd_jax.paper.report import write
+    from dualtd_jax.paper import experiment
 
-    page = write(out, seeds, episodes, full, click.echo)
+    with ThreadPoolExecutor(1) as pool:  # matplotlib loads while the kernels compile
+        report = pool.submit(import_module, "dualtd_jax.paper.report")
+        results = experiment.run(seeds, episodes, progress=True, full=full)
+    click.echo(experiment.summary(results))
+    draws = experiment.fresh_draws(seeds, episodes, progress=True) if full else None
+    page = report.result().write(out, results, draws)
     click.echo(f"Wrote {out / 'figure1.png'} and {page}")
 
 
@@ -185,6 +194,10 @@ def _join_processes(coordinator: str | None, share: tuple[int, int] | None) -> N
 
 def main(arguments: list[str] | None = None) -> int:
     """Run the command, and report bad input in one line with exit status 2."""
+    if arguments is None:
+        # The process is ours. Searching its libraries for garbage takes a tenth of a short command.
+        gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
     try:
         dualtd.main(arguments, prog_name="dualtd", standalone_mode=False)
     except click.exceptions.NoArgsIsHelpError as error:

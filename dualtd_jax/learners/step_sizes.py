@@ -87,7 +87,7 @@ class DriftStep(NamedTuple):
         )
         unit = jax.lax.stop_gradient(_unless_zero(before.square))  # or a derivative would square it
         curvature = jnp.maximum(before.restoring, 0) / unit / _unless_zero(before.square / unit)
-        inverse = jnp.maximum(curvature * time / 3 + 4 * after.reach, reach)
+        inverse = jnp.maximum(curvature * time * (1 / 3) + 4 * after.reach, reach)
         statistics = when(step.valid, lambda _: after, before)
         return Increment(trace, increment.error / _unless_zero(inverse)), statistics
 
@@ -123,12 +123,11 @@ class VisitStep(NamedTuple):
         counts = with_row(counts, current, when(step.valid, count_up, row(counts, current)))
 
         def lost(discount: Any, stops: jax.Array) -> jax.Array:
-            """The share that each step loses, with Laplace's estimate of the chance of a stop."""
-            chance = (stops.astype(dtype) + 1) / (steps.astype(dtype) + 2)
-            return 1 - discount + discount * chance
+            """In proportion to the share that a step loses, by Laplace's chance of a stop."""
+            return (1 - discount) * (steps.astype(dtype) + 2) + discount * (stops.astype(dtype) + 1)
 
         ahead = lost(hyper.gamma * hyper.lam, endings) / lost(hyper.gamma, terminations)
-        patience = jnp.maximum(ahead * jnp.clip(ahead / 10, 1, 2), 6) if self.is_td else 10
+        patience = jnp.maximum(ahead * jnp.clip(0.1 * ahead, 1, 2), 6) if self.is_td else 10
 
         def scaled(trace: Any, count: jax.Array, state: Any) -> jax.Array:
             earlier = jnp.where(state == current, count - 1, count).astype(dtype)

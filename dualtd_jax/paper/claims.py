@@ -32,7 +32,7 @@ MEANINGS = {
 class Claim(NamedTuple):
     name: str
     about: str
-    figures: xarray.DataArray  # over seeds
+    figures: np.ndarray  # for each seed
     least: float
     most: float
 
@@ -40,16 +40,15 @@ class Claim(NamedTuple):
 def claims(results: xarray.Dataset) -> Iterator[Claim]:
     """Those that one problem's runs can speak to."""
 
-    def curve(name: str) -> xarray.DataArray:
-        return results["error"].sel(learner=name, drop=True).astype(np.float64)
+    names = results["learner"].values.tolist()
+    errors = results["error"].transpose("learner", "seed", "episode").values.astype(np.float64)
+    curves, untrained = dict(zip(names, errors, strict=True)), results["initial_error"].values
 
-    def final(name: str) -> xarray.DataArray:
-        return curve(name).isel(episode=-1, drop=True)
+    def final(name: str) -> np.ndarray:
+        return curves[name][:, -1]
 
-    def choppiness(name: str) -> xarray.DataArray:
-        return abs(curve(name).diff("episode"))[:, episodes // 2 - 1 :].mean(
-            "episode", skipna=False
-        )
+    def choppiness(name: str) -> np.ndarray:
+        return np.abs(np.diff(curves[name][:, episodes // 2 - 1 :])).mean(1)
 
     episodes = results.sizes["episode"]
     for name, scale in ("Lower error", 1), ("Lower error, unscaled", 1 - GAMMA):
@@ -60,15 +59,15 @@ def claims(results: xarray.Dataset) -> Iterator[Claim]:
             "Steadier", f"{dual} − {primal}", choppiness(dual) - choppiness(primal), -np.inf, 0
         )
     for form in "vM":
-        gap = abs(curve(f"GT(λ){form}") / curve(f"GT(0){form}") - 1).mean("episode", skipna=False)
+        gap = np.abs(curves[f"GT(λ){form}"] / curves[f"GT(0){form}"] - 1).mean(1)
         yield Claim("Overlap", f"GT(0){form}, GT(λ){form}", gap, -np.inf, SIMILAR)
     if episodes > 100 and str(results["problem"].values).startswith("mountain_car"):
         for dual, _ in _TWINS:
-            gain = results["initial_error"].sel(learner=dual, drop=True) - final(dual)
-            missing = (curve(dual).sel(episode=100, drop=True) - final(dual)) / gain
+            gain = untrained[names.index(dual)] - final(dual)
+            missing = (curves[dual][:, 99] - final(dual)) / gain
             yield Claim("Within 100 episodes", dual, missing, -SETTLED, SETTLED)
     for timing in TIMINGS:
-        if timing in results["learner"]:
+        if timing in curves:
             yield Claim("Timing", timing, final(timing) / final("GT(λ)M") - 1, -SIMILAR, SIMILAR)
 
 
@@ -77,27 +76,26 @@ def verdicts(results: xarray.Dataset, draws: xarray.Dataset | None = None) -> pa
 
     `draws_held` counts the fresh `draws` whose one run meets it.
     """
-    rows = []
-    for problem in results["problem"].values:
-        again = [] if draws is None else list(claims(draws.sel(problem=problem)))
-        for number, (name, about, figures, least, most) in enumerate(
-            claims(results.sel(problem=problem))
-        ):
-            # A diverged run makes its figure infinite or undefined, and must not be left out.
-            interval = mean_interval(figures.fillna(np.inf))
-            mean, low, high = (float(interval[end]) for end in ("mean", "low", "high"))
-            holds, fails = least < low and high < most, low > most or high < least
-            row = {
-                "problem": problem,
-                "claim": name,
-                "about": about,
-                "figure": mean,
-                "low": low,
-                "high": high,
-            }
-            row["verdict"] = "holds" if holds else "fails" if fails else "undecided"
-            if again:
-                held = (again[number].figures > least) & (again[number].figures < most)
-                row |= {"draws_held": int(held.sum()), "draws": held.size}
-            rows.append(row)
-    return pandas.DataFrame(rows)
+    with np.errstate(all="ignore"):
+        found, again = _of_every_problem(results), [] if draws is None else _of_every_problem(draws)
+    table = pandas.DataFrame(
+        [(x, y.name, y.about) for x, y in found], columns=["problem", "claim", "about"]
+    )
+    least, most = np.array([(claim.least, claim.most) for _, claim in found]).T
+    # A diverged run makes its figure infinite or undefined, and must not be left out.
+    figures = xarray.DataArray([claim.figures for _, claim in found], dims=("row", "seed")).fillna(
+        np.inf
+    )
+    table = table.join(mean_interval(figures).rename(mean="figure").to_dataframe())
+    low, high = table["low"], table["high"]
+    outcomes = [(least < low) & (high < most), (low > most) | (high < least)]
+    table["verdict"] = np.select(outcomes, ["holds", "fails"], "undecided")
+    if again:
+        held = [np.sum((x.figures > x.least) & (x.figures < x.most)) for _, x in again]
+        table = table.assign(draws_held=held, draws=len(again[0][1].figures))
+    return table
+
+
+def _of_every_problem(results: xarray.Dataset) -> list[tuple[str, Claim]]:
+    problems = results["problem"].values
+    return [(name, claim) for name in problems for claim in claims(results.sel(problem=name))]

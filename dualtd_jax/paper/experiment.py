@@ -20,6 +20,11 @@ PROBLEMS: dict[str, Callable[[int], dtd.Problem]] = {
     "mountain_car": dtd.problems.mountain_car,
     "mountain_car_restart": partial(dtd.problems.mountain_car, goal="restart"),
 }
+TITLES = {
+    "random_mdp": "Random MDP",
+    "mountain_car": "Mountain car",
+    "mountain_car_restart": "Mountain car, restarting",
+}
 # The paper's name for each curve, and the learner and λ that draw it.
 CURVES = {
     "Ov": ("table", 0.0),

@@ -6,13 +6,9 @@ from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from dualtd_jax.paper.experiment import TITLES
 from dualtd_jax.results.statistics import mean_interval
 
-TITLES = {
-    "random_mdp": "Random MDP",
-    "mountain_car": "Mountain car",
-    "mountain_car_restart": "Mountain car, restarting",
-}
 # Primal curves are warm and dual ones cool. TD(λ) is dashed over TD(0), which it nearly covers.
 _STYLES = {
     "Ov": ("primal table", "#B8860B", "-", 1.4),

@@ -1,6 +1,5 @@
 """The files of `dualtd paper`."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +8,8 @@ import pandas
 import xarray
 
 from dualtd_jax.paper import claims, experiment
-from dualtd_jax.paper.experiment import CONTROLS, CURVES, EXPECTED_REWARDS, GAMMA
-from dualtd_jax.paper.figure import TITLES, figure1
+from dualtd_jax.paper.experiment import CONTROLS, CURVES, EXPECTED_REWARDS, GAMMA, TITLES
+from dualtd_jax.paper.figure import figure1
 from dualtd_jax.reporting.page import Page
 from dualtd_jax.reporting.text import estimate
 from dualtd_jax.results import storage
@@ -24,16 +23,14 @@ _CONTROLS = (
 )
 
 
-def write(out: Path, seeds: int, episodes: int, full: bool, say: Callable[[str], None]) -> Path:
-    """Run the experiment, and return the report's path."""
-    results = experiment.run(seeds, episodes, progress=True, full=full)
-    say(experiment.summary(results))
+def write(out: Path, results: xarray.Dataset, draws: xarray.Dataset | None) -> Path:
+    """Store and judge the runs, which are in full if there are `draws`. Returns the page's path."""
+    full, seeds, episodes = draws is not None, results.sizes["seed"], results.sizes["episode"]
     papers = results.isel(problem=[0, 1]).sel(learner=list(CURVES))
     storage.save(papers.drop_vars("steps_for_bases", errors="ignore"), out / "figure1.nc")
-    fresh = None
-    if full:
+    if draws is not None:
         storage.save(results, out / "controls.nc")
-        storage.save(fresh := experiment.fresh_draws(seeds, episodes, True), out / "draws.nc")
+        storage.save(draws, out / "draws.nc")
 
     page = Page(out, "report.html")
     page.add(
@@ -53,7 +50,7 @@ def write(out: Path, seeds: int, episodes: int, full: bool, say: Callable[[str],
             "The same runs, with dual errors left on their own scale.",
             quickly=True,
         )
-    _claims(page, claims.verdicts(results, fresh))
+    _claims(page, claims.verdicts(results, draws))
     _errors(page, results)
     return page.finish()
 
