@@ -30,15 +30,16 @@ SUITES = {
         "random MDP + 1": lambda: with_rewards(problems.random_mdp(), shift=1),
         "mountain car": problems.mountain_car,
         "Garnet, 1000 states": problems.garnet,
+        "Garnet, 1000 states, + 1": lambda: with_rewards(problems.garnet(7, branching=2), shift=1),
         "random walk, 19 states": partial(problems.random_walk, 19, left=-1),
         "Collision": problems.collision,
     },
-    # and these were first run after that.
+    # and not on these.
     "held out": {
         "random MDP, 30 states, × 1000": lambda: with_rewards(
             problems.random_mdp(7, 30), scale=1000
         ),
-        "Garnet, 1000 states, + 1": lambda: with_rewards(problems.garnet(7, branching=2), shift=1),
+        "Garnet, 1000 states, + 1": lambda: with_rewards(problems.garnet(11, branching=3), shift=1),
         "Garnet that terminates": partial(problems.garnet, 8, 200, termination=0.02),
         "gridworld": problems.gridworld,
         "four rooms": problems.four_rooms,

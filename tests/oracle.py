@@ -49,7 +49,7 @@ class VisitSizes:
     def __call__(self, t, s, z, terminated, ended):
         goes_on = 1 - self.ends / (t + 2)
         h = (1 - self.gamma * self.lam * goes_on[1]) / (1 - self.gamma * goes_on[0])
-        c = max(6, h, min(h * h / 10, 2 * h))
+        c = max(6, h, min(h * h / 10, 3 * h))
         sized = np.minimum(c / (c + self.visits) * z, 1)
         self.visits[s] += 1
         self.ends += terminated, ended

@@ -106,7 +106,7 @@ class VisitStep(NamedTuple):
     """For tables: each state's own α = c/(c + its earlier visits), and αz is at most 1.
 
     c is the steps that values look ahead over those that traces look back, and at least 6. From 10
-    to 20 it gains a factor of up to 2, as a long horizon also starts further from its values.
+    to 30 it gains a factor of up to 3, as a long horizon also starts further from its values.
     """
 
     is_td: bool = True  # otherwise c is 10, and nothing is clipped
@@ -127,7 +127,7 @@ class VisitStep(NamedTuple):
             return (1 - discount) * (steps.astype(dtype) + 2) + discount * (stops.astype(dtype) + 1)
 
         ahead = lost(hyper.gamma * hyper.lam, endings) / lost(hyper.gamma, terminations)
-        patience = jnp.maximum(ahead * jnp.clip(0.1 * ahead, 1, 2), 6) if self.is_td else 10
+        patience = jnp.maximum(ahead * jnp.clip(0.1 * ahead, 1, 3), 6) if self.is_td else 10
 
         def scaled(trace: Any, count: jax.Array, state: Any) -> jax.Array:
             earlier = jnp.where(state == current, count - 1, count).astype(dtype)
