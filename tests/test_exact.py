@@ -272,7 +272,7 @@ def test_a_hundred_thousand_states_need_no_square_array():
     tracemalloc.start()
     problem = dtd.problems.garnet(states=100_000, actions=2, branching=3)
     yardstick = Yardstick(Truth(problem, gammas, 2 * 10**9), dtd.features.random(problem))
-    yardstick.stalls_in_float32(gammas, 0.1, 1000)
+    yardstick.stalls_in_float32(gammas, 0.1, 1000, floored=True)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 2e8
