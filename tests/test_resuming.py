@@ -162,7 +162,8 @@ def test_a_long_run_goes_on_from_its_checkpoint(path, problem, features, tmp_pat
     with pytest.raises(KeyboardInterrupt):
         run(out=tmp_path / "cut")
     if path == "kernel":  # as if it had been one of two shards
-        (tmp_path / "cut/work/0-of-1").rename(tmp_path / "cut/work/1-of-2")
+        (own,) = tmp_path.glob("cut/*/0-of-1")
+        own.rename(own.with_name("1-of-2"))
     results = run(out=tmp_path / "cut")
     xarray.testing.assert_identical(results, expected)
     assert stop_at < whole <= len(saves) <= whole + 1

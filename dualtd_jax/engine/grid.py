@@ -10,7 +10,6 @@ import numpy as np
 from dualtd_jax import checks
 from dualtd_jax.hyper import Hyper, check_step_size
 from dualtd_jax.learners.contract import Learner
-from dualtd_jax.results.frame import union
 
 AXES = ("gamma", "lam", "step_size")
 
@@ -36,7 +35,7 @@ class Grid:
         if not learners or not all(isinstance(name, str) for name in learners):
             raise ValueError("learners needs at least one entry, and names that are strings")
         entries = {name: _entry(name, given, shared) for name, given in learners.items()}
-        coordinates = {axis: union([e.axes[axis] for e in entries.values()]) for axis in AXES}
+        coordinates = {axis: _union([e.axes[axis] for e in entries.values()]) for axis in AXES}
         return cls(entries, coordinates)
 
     def prepared(self, prepare: Callable[[Entry], Learner]) -> "Grid":
@@ -110,6 +109,12 @@ def _axis(name: str, numbers: np.ndarray) -> np.ndarray:
     first[np.unique(numbers, return_index=True)[1]] = True
     checks.require(first, name, numbers, "it is there twice, so remove one")
     return numbers
+
+
+def _union(axes: list[np.ndarray]) -> np.ndarray:
+    if all(np.array_equal(axis, axes[0], equal_nan=True) for axis in axes):
+        return axes[0]
+    return np.unique(np.concatenate(axes))
 
 
 def _positions(coordinates: np.ndarray, values: np.ndarray) -> np.ndarray:

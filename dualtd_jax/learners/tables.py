@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from dualtd_jax import checks, pytrees
 from dualtd_jax.hyper import Hyper, check_dual_discount
@@ -16,6 +15,7 @@ from dualtd_jax.learners.rules import TD, Rule
 from dualtd_jax.learners.step_sizes import VisitStep
 from dualtd_jax.learners.vectors import Sparse, largest_size, row, when, with_row
 from dualtd_jax.problems import Problem
+from dualtd_jax.problems.hidden import with_hidden_row
 from dualtd_jax.sampling.log import Log
 from dualtd_jax.sampling.transition import Transition
 from dualtd_jax.sampling.validation import checked_entry
@@ -179,8 +179,7 @@ class OccupancyTable(ValueTable):
     def revalue(self, state: LearnerState, reward: Any, hyper: Hyper) -> jax.Array:
         """The values of another reward per state, (S,), or of each column of one, (S, n)."""
         self.check(hyper)
-        if self.hidden and np.shape(reward)[:1] == (self.states - 1,):
-            reward = jnp.insert(jnp.asarray(reward, float), self.states - 1, 0, axis=0)
+        reward = with_hidden_row(reward, self.states, self.hidden)
         reward, terminal = checks.per_state("reward", reward, self.states), self.terminal
         if terminal is None:  # those that it has seen absorb
             left = state.extra[1] > 0

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dualtd_jax import checks
+from dualtd_jax.problems.hidden import with_hidden_row
 from dualtd_jax.problems.labels import Labels, label_of
 
 
@@ -50,10 +51,7 @@ class Choices(NamedTuple):
         return label_of(self.labels.states, index)
 
     def _with_hidden_state(self, name: str, given: Any) -> np.ndarray:
-        array = checks.real_array(name, given)
-        if self.hidden and array.shape[:1] == (len(self.terminal) - 1,):
-            return np.concatenate([array, np.zeros_like(array[:1])])
-        return array
+        return with_hidden_row(checks.real_array(name, given), len(self.terminal), self.hidden)
 
     def _require_shape(self, name: str, array: np.ndarray, like: np.ndarray, meaning: str) -> None:
         if array.shape != like.shape:

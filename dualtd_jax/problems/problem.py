@@ -3,12 +3,12 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
 from dualtd_jax import checks, pytrees
 from dualtd_jax.problems import dense, policies, sparse, toy_text
 from dualtd_jax.problems.alias import AliasTable
+from dualtd_jax.problems.hidden import with_hidden_row
 from dualtd_jax.problems.labels import Labels, label_of
 from dualtd_jax.problems.outcomes import Outcomes, read_outcomes
 from dualtd_jax.problems.reachability import reachable
@@ -213,11 +213,7 @@ class Problem:
 
     def padded(self, rows: Any) -> Any:
         """`rows` with one for the hidden state, if that is all that it lacks."""
-        if not self.hidden or np.shape(rows)[:1] != (self.states - 1,):
-            return rows
-        module = jnp if checks.is_traced(rows) else np
-        rows = module.asarray(rows)
-        return module.concatenate([rows, module.zeros_like(rows[:1])])
+        return with_hidden_row(rows, self.states, self.hidden)
 
     def check_discount(self, gamma: Any) -> None:
         """Refuse γ=1 where the values would be sums without an end."""

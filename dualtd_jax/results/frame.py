@@ -131,13 +131,6 @@ class Frame:
         return indices
 
 
-def union(axes: Sequence[np.ndarray]) -> np.ndarray:
-    """Every value, in the axes' own order if they have the same."""
-    if all(np.array_equal(axis, axes[0], equal_nan=True) for axis in axes):
-        return axes[0]
-    return np.unique(np.concatenate(axes))
-
-
 def require_within_limits(runs: int, records: int) -> None:
     for size, most, what in [
         (runs * records, MOST_ERRORS, "× episodes is {:,} errors"),

@@ -7,7 +7,7 @@ import numpy as np
 
 from dualtd_jax.engine.kernels.cache import any_length
 from dualtd_jax.engine.task import Task
-from dualtd_jax.translator.code import Index
+from dualtd_jax.translator.code import Index, Ramp
 
 
 class Bundles(NamedTuple):
@@ -37,6 +37,10 @@ class Bundles(NamedTuple):
 
         settings = jax.tree.map(either, self.shared[1:], self.own[1:], is_leaf=lambda x: x is None)
         return Task(self.shared.learner, *settings)
+
+
+def first_lanes(count: int) -> Ramp | int:
+    return Ramp(0, count) if count > 1 else 0
 
 
 def in_order(settings: int, lanes: int) -> np.ndarray:

@@ -5,13 +5,14 @@ from typing import Any, NamedTuple
 import jax
 
 from dualtd_jax.engine.kernels import cpu_walk
+from dualtd_jax.engine.kernels.bundles import first_lanes
 from dualtd_jax.engine.kernels.cache import once_per_structure
 from dualtd_jax.engine.kernels.cpu_layout import Layout
 from dualtd_jax.engine.kernels.run import Run
 from dualtd_jax.engine.task import Task
 from dualtd_jax.translator import native
 from dualtd_jax.translator.arithmetic import larger, smaller
-from dualtd_jax.translator.code import INT32, INT64, Ramp, Value
+from dualtd_jax.translator.code import INT32, INT64, Value
 from dualtd_jax.translator.llvm import Assembly
 from dualtd_jax.translator.program import assign
 
@@ -65,7 +66,7 @@ class _Lanes:
     ) -> None:
         self.code, self.arguments, cursor = code, arguments, arguments.cursor
         # Spare lanes repeat the last run, and so store the same results again.
-        seed = smaller(code.value(_lanes(layout.seeds) + first), count - 1)
+        seed = smaller(code.value(first_lanes(layout.seeds) + first), count - 1)
         block = jax.tree.map(lambda field: field.at(seed), arguments.block)
         self.run = Run(
             code,
@@ -78,7 +79,7 @@ class _Lanes:
             many_steps=layout.turns == 1,
         )
         among_all = code.load(cursor.first) + code.convert(seed, INT64)
-        self.row = code.load(arguments.rows, (bundle, _lanes(layout.settings))) + among_all
+        self.row = code.load(arguments.rows, (bundle, first_lanes(layout.settings))) + among_all
         self.length = code.load(block.length)
         self.fresh, self.finished = code.load(cursor.clock) <= 0, code.load(cursor.unfinished) <= 0
 
@@ -124,11 +125,7 @@ class _Lanes:
 
 def _task(arguments: Arguments, layout: Layout, bundle: Value) -> Task:
     """γ and λ fill only the lanes that differ, and so does whatever follows from them alone."""
-    task = arguments.bundles.task_at(bundle, _lanes(layout.settings))
-    hyper = arguments.bundles.task_at(bundle, _lanes(layout.settings // layout.repeats)).hyper
+    task = arguments.bundles.task_at(bundle, first_lanes(layout.settings))
+    hyper = arguments.bundles.task_at(bundle, first_lanes(layout.settings // layout.repeats)).hyper
     narrow = {"gamma": hyper.gamma, "lam": hyper.lam}
     return task._replace(hyper=hyper.unchecked(**vars(task.hyper) | narrow))
-
-
-def _lanes(count: int) -> Ramp | int:
-    return Ramp(0, count) if count > 1 else 0

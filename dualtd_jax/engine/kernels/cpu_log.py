@@ -7,13 +7,13 @@ import jax
 import numpy as np
 
 from dualtd_jax.engine.batches import Batch
-from dualtd_jax.engine.kernels.bundles import Bundles, in_order
+from dualtd_jax.engine.kernels.bundles import Bundles, first_lanes, in_order
 from dualtd_jax.engine.kernels.cache import any_length, once_per_structure
 from dualtd_jax.engine.kernels.cpu_layout import Layout
 from dualtd_jax.engine.kernels.run import Run, Step, logged_step
 from dualtd_jax.sampling.transition import Transition
 from dualtd_jax.translator import native
-from dualtd_jax.translator.code import INT32, Ramp
+from dualtd_jax.translator.code import INT32
 from dualtd_jax.translator.llvm import Assembly
 from dualtd_jax.translator.program import assign
 
@@ -57,7 +57,7 @@ def _compiled(shapes: Arguments, lanes: int) -> native.Function:
     bundles, rows, states, steps, numbers = arguments = code.parameters(shapes)
     count, first, stop = (code.load(numbers, (i,)) for i in range(3))
     with code.loop(0, count) as bundle:
-        lane = Ramp(0, lanes) if lanes > 1 else 0
+        lane = first_lanes(lanes)
         place = code.load(rows, (bundle, lane))
         own, task = jax.tree.map(lambda x: x.at(place), states), bundles.task_at(bundle, lane)
         run = Run(code, code.constant(0), task, own, (steps, numbers), step_at, whole=True)
