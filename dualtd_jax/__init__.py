@@ -8,18 +8,23 @@ from dualtd_jax.bases import dual_features
 from dualtd_jax.engine.execution import merge
 from dualtd_jax.engine.learn import learn
 from dualtd_jax.engine.measures import occupancy_error
-from dualtd_jax.engine.simulate import Run, simulate
+from dualtd_jax.engine.simulate import ControlRun, Run, simulate
 from dualtd_jax.engine.sweep import sweep
 from dualtd_jax.engine.sweep_log import sweep_log
 from dualtd_jax.files.logs import load_log, load_state, save_state
 from dualtd_jax.files.problems import load_features, load_policy, load_problem
 from dualtd_jax.hyper import Hyper
 from dualtd_jax.learners.contract import Learner
-from dualtd_jax.learners.incremental import LearnerState
+from dualtd_jax.learners.control import dual_q_learning, dual_sarsa, q_learning, sarsa
+from dualtd_jax.learners.gradient_rules import GTD2, TDC, TDRC
+from dualtd_jax.learners.increments import Increment
+from dualtd_jax.learners.least_squares import LSTD
 from dualtd_jax.learners.linear import dual_td, td
 from dualtd_jax.learners.projections import project_hyperplane, project_simplex
-from dualtd_jax.learners.rules import TD, Increment, Rule, Sample
+from dualtd_jax.learners.rules import TD, Rule, Sample
+from dualtd_jax.learners.state import LearnerState
 from dualtd_jax.learners.tables import dual_tabular_td, successor_td, tabular_td
+from dualtd_jax.learners.trace_rules import EmphaticTD, ReplacingTD, TrueOnlineTD
 from dualtd_jax.learners.vectors import dot
 from dualtd_jax.problems import Problem
 from dualtd_jax.results.statistics import mean_interval
@@ -36,21 +41,31 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "GTD2",
+    "LSTD",
     "TD",
+    "TDC",
+    "TDRC",
+    "ControlRun",
+    "EmphaticTD",
     "Hyper",
     "Increment",
     "Learner",
     "LearnerState",
     "Log",
     "Problem",
+    "ReplacingTD",
     "Rule",
     "Run",
     "Sample",
     "Transition",
+    "TrueOnlineTD",
     "bases",
     "compare",
     "dot",
     "dual_features",
+    "dual_q_learning",
+    "dual_sarsa",
     "dual_tabular_td",
     "dual_td",
     "estimate_model",
@@ -69,8 +84,10 @@ __all__ = [
     "problems",
     "project_hyperplane",
     "project_simplex",
+    "q_learning",
     "report",
     "sample",
+    "sarsa",
     "save_state",
     "simulate",
     "successor_td",

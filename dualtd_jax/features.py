@@ -2,12 +2,16 @@
 
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 
 from dualtd_jax import checks
 from dualtd_jax.problems.problem import Problem, require_problem
 
 MOST_ENTRIES = 2**31 - 1
+MOST_FOURIER_FEATURES = 10**6
 
 
 def random(problem: Problem, k: int = 5, seed: int = 0, constant: bool = False) -> Any:
@@ -107,6 +111,41 @@ def baird(problem: Problem) -> Any:
     features = np.c_[2 * np.eye(states), np.ones(states)]
     features[-1, -2:] = 1, 2
     return features
+
+
+def fourier(low: Any, high: Any, order: int = 3) -> Partial:
+    """The Fourier basis of Konidaris et al. (2011), as a function of one observation.
+
+    With the observation scaled from [`low`, `high`] to x in [0, 1], there is a feature cos(πc·x)
+    for each c in {0, …, `order`}ᵈ.
+
+    >>> print(fourier(low=[0], high=[4], order=2)(4.0))
+    [ 1. -1.  1.]
+    """
+    low, high = checks.finite_array("low", low).ravel(), checks.finite_array("high", high).ravel()
+    checks.require_shape("high", high, low.shape, "like low")
+    if not checks.is_traced((low, high)):
+        checks.require(high > low, "high", high, "pass more than low")
+    terms = checks.whole_number("order", order, least=0) + 1
+    if terms ** len(low) > MOST_FOURIER_FEATURES:
+        raise ValueError(
+            f"order {order} in {len(low)} dimensions gives over {MOST_FOURIER_FEATURES:,} "
+            "features; lower it"
+        )
+    numbers = np.arange(terms ** len(low))[:, None] // terms ** np.arange(len(low))[::-1] % terms
+    return Partial(_cosines, low, np.pi * numbers / (high - low))
+
+
+def _cosines(low: Any, frequencies: Any, observation: Any) -> jax.Array:
+    return jnp.cos((frequencies * (flat_observation(observation, len(low)) - low)).sum(1))
+
+
+def flat_observation(observation: Any, size: int | None = None) -> jax.Array:
+    """All of an observation's numbers in one vector."""
+    point = jnp.concatenate([jnp.asarray(x, float).ravel() for x in jax.tree.leaves(observation)])
+    if size is not None and len(point) != size:
+        raise ValueError(f"the observation has {len(point)} numbers; pass one with {size}")
+    return point
 
 
 def _shape(problem: Problem, k: int) -> tuple[int, int]:

@@ -1,5 +1,6 @@
 """The numbers that a sweep varies."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -8,6 +9,7 @@ import numpy as np
 
 from dualtd_jax import checks
 
+BASIC_SETTINGS = "gamma", "lam", "step_size"
 # As extra settings, these would be accepted and never read.
 _OTHER_NAMES = {
     **dict.fromkeys(["gamma", "γ", "discount", "discountfactor"], "gamma"),
@@ -63,6 +65,11 @@ class Hyper:
         """The same settings, under which a step keeps its trace even at λ=0."""
         return Hyper.unchecked(**vars(self))
 
+    def with_defaults(self, defaults: Mapping[str, float]) -> "Hyper":
+        """The same settings, with a number for each extra one that is missing."""
+        given = {name: x for name, x in vars(self).items() if x is not None or name not in defaults}
+        return self.unchecked(**{**defaults, **given})
+
     @classmethod
     def unchecked(cls, **fields: Any) -> "Hyper":
         hyper = object.__new__(cls)
@@ -98,13 +105,20 @@ def meant_setting(name: str) -> str | None:
     return _OTHER_NAMES.get(name.lower().replace("_", ""))
 
 
-def one_setting(hyper: Hyper) -> Hyper:
-    """One run's settings as arrays of one type, with a concrete λ=0 staying concrete under jit."""
+def one_setting(hyper: Hyper, declared: Mapping[str, float] | None = None) -> Hyper:
+    """One run's settings as arrays of one type, with a concrete λ=0 staying concrete under jit.
+
+    Where a learner has `declared` extra settings, a mistyped one must not pass for the default.
+    """
     if not isinstance(hyper, Hyper):
         raise ValueError(
             f"hyper is a {type(hyper).__name__}; pass dtd.Hyper(gamma, lam, step_size)"
         )
-    numbers = {name: getattr(hyper, name) for name in ("gamma", "lam", "step_size")}
+    numbers = {name: getattr(hyper, name) for name in BASIC_SETTINGS}
+    if declared:
+        checks.require_known("setting", vars(hyper), [*BASIC_SETTINGS, *declared])
+        hyper = hyper.with_defaults(declared)
+        numbers = vars(hyper)
     for name, value in numbers.items():
         checks.require_shape(name, value, (), "one number, and use sweep or jax.vmap for more")
         if value is None and name != "step_size":
@@ -123,9 +137,19 @@ def check_unit_interval(name: str, value: Any) -> None:
 def check_step_size(step_size: Any) -> None:
     if callable(step_size):
         raise ValueError("step_size is a function; give it to the learner as schedule=")
-    if not checks.is_traced(step_size):
-        size = checks.finite_array("step_size", step_size)
-        checks.require(size >= 0, "step_size", size, "pass 0 or more, or None for the default")
+    check_at_least_zero("step_size", step_size, "pass 0 or more, or None for the default")
+
+
+def check_at_least_zero(name: str, value: Any, cure: str = "pass 0 or more") -> None:
+    if not checks.is_traced(value):
+        array = checks.finite_array(name, value)
+        checks.require(array >= 0, name, array, cure)
+
+
+def check_positive(name: str, value: Any) -> None:
+    if not checks.is_traced(value):
+        array = checks.finite_array(name, value)
+        checks.require(array > 0, name, array, "pass more than 0")
 
 
 def check_dual_discount(gamma: Any) -> None:

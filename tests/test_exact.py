@@ -7,8 +7,9 @@ import pytest
 
 import dualtd_jax as dtd
 import oracle
+from dualtd_jax import xla
 from dualtd_jax.engine.truth import Truth, Yardstick
-from dualtd_jax.exact import callback, linear, moves, visits
+from dualtd_jax.exact import linear, moves, visits
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -244,7 +245,7 @@ def test_sparse_derivatives_match_finite_differences():
 def test_the_callback_for_other_devices_keeps_float64():
     x = np.arange(3) + 2.0**-40
     result = jax.ShapeDtypeStruct(x.shape, x.dtype)
-    call = jax.jit(lambda *args: callback._by_copying(np.where, result, args))
+    call = jax.jit(lambda *args: xla._by_copying(np.where, result, args))
     np.testing.assert_array_equal(call(x > 2, x, x[0]), x[[0, 0, 2]])
 
 

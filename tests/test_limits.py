@@ -197,7 +197,7 @@ def test_what_has_no_known_limit_is_refused(problem, features):
     class Other(dtd.TD):
         pass
 
-    with pytest.raises(ValueError, match="limits of TD"):
+    with pytest.raises(ValueError, match="only built-in ones have known limits"):
         exact.fixed_point(problem, dtd.td(features, rule=Other()), HYPER)
     with pytest.raises(ValueError, match="pass one from td or dual_td"):
         exact.expected_update(problem, dtd.tabular_td(6), HYPER)

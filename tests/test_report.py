@@ -194,7 +194,7 @@ def test_the_command_from_an_example_and_then_from_its_results_alone(tmp_path, c
     page = Parsed(out / "report" / "index.html")
     assert page.files == {x.name for x in (out / "report").iterdir()} - {"index.html"}
     figures = list((out / "report").glob("*.png"))
-    assert len(figures) == 6
+    assert len(figures) == 7
     for figure in figures:
         assert matplotlib.image.imread(figure).std() > 0.05
         assert b"/Type3" not in figure.with_suffix(".pdf").read_bytes()

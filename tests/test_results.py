@@ -33,7 +33,7 @@ def test_results_are_stored_whole_even_while_the_old_ones_are_open(problem, tmp_
     with xarray.open_dataset(path):
         storage.save(results, path)
     xarray.testing.assert_identical(
-        xarray.load_dataset(path), results.assign_attrs(format_version=1)
+        xarray.load_dataset(path), results.assign_attrs(format_version=2)
     )
 
 

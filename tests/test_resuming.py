@@ -61,7 +61,7 @@ def test_stored_results_are_those_in_memory_and_say_how_they_were_made(sweep, tm
     xarray.testing.assert_equal(stored, sweep())
     assert stored["diverged"].any()
     attrs, device = stored.attrs, jax.devices()[0].device_kind
-    assert (attrs["format_version"], attrs["jax"], attrs["device"]) == (1, jax.__version__, device)
+    assert (attrs["format_version"], attrs["jax"], attrs["device"]) == (2, jax.__version__, device)
     assert (attrs["precision"], len(attrs["problem_hash"])) == ("float32", 64)
     experiment = json.loads(attrs["experiment"])
     assert (experiment["episodes"], experiment["learners"]["v"]["lam"]) == (30, [0.3])
@@ -254,7 +254,7 @@ def test_how_a_learner_reads_its_values_counts(sweep, tmp_path):
 
 @pytest.mark.parametrize("content", ["foreign", "damaged", "newer"])
 def test_a_file_that_is_not_ours_is_left_alone(sweep, tmp_path, content):
-    sweep().assign_attrs(format_version=1 + (content == "newer")).to_netcdf(tmp_path / "results.nc")
+    sweep().assign_attrs(format_version=2 + (content == "newer")).to_netcdf(tmp_path / "results.nc")
     if content == "damaged":
         (tmp_path / "results.nc").write_text("notes")
     before = contents(tmp_path)

@@ -29,7 +29,9 @@ def discounts(source: Problem | Log, gammas: Any) -> Bases:
     >>> discounts(loop, [0, 0.5]).apply([3, 0]).tolist()
     [[3.0, 2.0], [0.0, 1.0]]
     """
-    return _Occupancies(*model_of(source), _discounts("gammas", _listed("gammas", gammas)), None)
+    return _Occupancies(
+        *model_of(source), checked_discounts("gammas", listed("gammas", gammas)), None
+    )
 
 
 def policies(source: Problem | Log, policies: Any, gamma: Any) -> Bases:
@@ -50,12 +52,12 @@ def policies(source: Problem | Log, policies: Any, gamma: Any) -> Bases:
     gammas = (
         jnp.full(len(checked), gamma) if checks.is_traced(gamma) else np.full(len(checked), gamma)
     )
-    return _Occupancies(model, states, _discounts("gamma", gammas), np.stack(checked))
+    return _Occupancies(model, states, checked_discounts("gamma", gammas), np.stack(checked))
 
 
 def powers(source: Problem | Log, exponents: Any = (0, 2, 5, 12, 30)) -> Bases:
     """(ΠP)ⁿ for each n: where the chain is after n steps."""
-    numbers = _listed("exponents", exponents)
+    numbers = listed("exponents", exponents)
     steps = tuple(checks.whole_number("exponents", n, 0, MOST_POWER) for n in numbers)
     return _Powers(*model_of(source), steps)
 
@@ -84,17 +86,19 @@ def aggregation(source: Problem | Log, partitions: Any, gamma: Any = 0.0) -> Bas
     checks.require_shape("gamma", gamma, (), "one number")
     # An estimated model starts where its log has been. Unvisited states share out what is left.
     visits = model.initial if isinstance(source, Log) else state_distribution(model)
-    return _Aggregated(model, states, groups, visits + 1e-20, _discounts("gamma", gamma), count)
+    return _Aggregated(
+        model, states, groups, visits + 1e-20, checked_discounts("gamma", gamma), count
+    )
 
 
-def _listed(name: str, values: Any) -> Any:
+def listed(name: str, values: Any) -> Any:
     values = checks.finite_array(name, values)
     if values.ndim != 1 or not values.size:
         raise ValueError(f"{name} has shape {values.shape}; pass a list with an entry per basis")
     return values
 
 
-def _discounts(name: str, gammas: Any) -> Any:
+def checked_discounts(name: str, gammas: Any) -> Any:
     check_unit_interval(name, gammas)
     check_dual_discount(gammas)
     return checks.finite_array(name, gammas)

@@ -7,24 +7,30 @@ import jax
 import jax.numpy as jnp
 
 from dualtd_jax import checks
+from dualtd_jax.bases.continuous import KernelBases
 from dualtd_jax.bases.contract import Bases
 from dualtd_jax.problems.problem import Problem
-from dualtd_jax.sampling.log import Log
 from dualtd_jax.sampling.model import model_of
 
 MOST_SAMPLES = 10**7
 
 
 def dual_features(
-    bases: Bases, problem: Problem | Log, *, samples: int | None = None, key: Any = None
-) -> jax.Array:
+    bases: Bases | KernelBases, problem: Any = None, *, samples: int | None = None, key: Any = None
+) -> Any:
     """The paper's Γ, (S, k), whose column i is Υ⁽ⁱ⁾Πr: what `dual_td` learns with.
+
+    For `bases.kernel`, it is a function of one observation, and takes no other argument.
 
     Args:
       problem: gives the rewards. A log gives the means of those that it has seen, and 0 elsewhere.
       samples, key: to estimate each entry from this many draws of a state from its row of Υ⁽ⁱ⁾
         and of an action from the policy.
     """
+    if isinstance(bases, KernelBases):
+        if any(x is not None for x in (problem, samples, key)):
+            raise ValueError("kernel bases have their steps' rewards; pass only the bases")
+        return bases.apply()
     model, states = model_of(problem)
     if not isinstance(bases, Bases):
         raise ValueError(

@@ -75,10 +75,14 @@ def batches(
 def _measured(batch: Batch, truth: Truth, measure: Measure) -> list[Batch]:
     """The batch with another error's numbers, in parts if each setting's copy would be too much."""
     learner, hyper, _ = batch.task
-    lam = hyper.lam if measure.kind == "limit" else 0  # no other error depends on it
-    pairs = np.column_stack(np.broadcast_arrays(hyper.gamma, lam, batch.places)[:2])
-    distinct, which = np.unique(pairs, axis=0, return_inverse=True)
-    prepared = [truth.prepared(measure, learner, *pair) for pair in distinct]
+    # Only a limit depends on more than γ.
+    names = [x for x in vars(hyper) if x != "step_size"] if measure.kind == "limit" else ["gamma"]
+    names.sort(key=lambda name: name not in ("gamma", "lam"))
+    columns = [np.broadcast_to(getattr(hyper, name), len(batch.places)) for name in names]
+    distinct, which = np.unique(np.column_stack(columns), axis=0, return_inverse=True)
+    prepared = [
+        truth.prepared(measure, learner, dict(zip(names, x, strict=True))) for x in distinct
+    ]
 
     def with_numbers(batch: Batch, other: Any) -> Batch:
         reference = batch.task.reference._replace(other=other)

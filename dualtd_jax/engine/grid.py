@@ -1,17 +1,18 @@
 """The learners, settings and seeds that a sweep was asked for."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from dualtd_jax import checks
-from dualtd_jax.hyper import Hyper, check_step_size
+from dualtd_jax.hyper import BASIC_SETTINGS, Hyper, check_step_size, meant_setting
 from dualtd_jax.learners.contract import Learner
+from dualtd_jax.results.frame import RESERVED
 
-AXES = ("gamma", "lam", "step_size")
+_DEFAULT = np.array([np.nan])
 
 
 @dataclass(frozen=True)
@@ -20,12 +21,14 @@ class Entry:
 
     learner: Any
     axes: dict[str, np.ndarray]
+    own: tuple[str, ...] = ()  # the axes that were given for this learner alone
 
 
 @dataclass(frozen=True)
 class Grid:
     entries: dict[str, Entry]
     coordinates: dict[str, np.ndarray]  # every value that some learner has, on each axis
+    shared: tuple[str, ...] = ()  # the axes that were given for all learners
 
     @classmethod
     def of(cls, learners: Any, shared: Mapping[str, Any]) -> "Grid":
@@ -35,17 +38,20 @@ class Grid:
         if not learners or not all(isinstance(name, str) for name in learners):
             raise ValueError("learners needs at least one entry, and names that are strings")
         entries = {name: _entry(name, given, shared) for name, given in learners.items()}
-        coordinates = {axis: _union([e.axes[axis] for e in entries.values()]) for axis in AXES}
-        return cls(entries, coordinates)
+        return cls(entries, _all_coordinates(entries), tuple(shared))
 
     def prepared(self, prepare: Callable[[Entry], Learner]) -> "Grid":
-        """The grid with the learners that `prepare` makes, checked against their settings."""
-        entries = {}
+        """The grid of the learners that `prepare` makes, each on only the axes that it takes."""
+        entries, known = {}, {*BASIC_SETTINGS}
         for name, entry in self.entries.items():
             with checks.naming(f"learner {name!r}"):
-                entries[name] = Entry(prepare(entry), entry.axes)
-                entries[name].learner.check(Hyper(entry.axes["gamma"], entry.axes["lam"]))
-        return Grid(entries, self.coordinates)
+                learner = prepare(entry)
+                entries[name] = Entry(learner, axes := _taken(learner, entry))
+                hyper = Hyper(**axes | {"step_size": None})
+                learner.check(hyper.with_defaults(learner.setting_defaults()))
+                known.update(learner.setting_defaults())
+        _require_known_axes(self.shared, known)
+        return Grid(entries, _all_coordinates(entries))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -54,11 +60,16 @@ class Grid:
     def settings(self, name: str) -> tuple[Hyper, np.ndarray]:
         """A learner's settings, as flat arrays, and the place of each in the flattened grid."""
         axes = self.entries[name].axes
-        positions = [_positions(self.coordinates[axis], axes[axis]) for axis in AXES]
+        positions = [
+            _positions(x, axes.get(axis, _DEFAULT)) for axis, x in self.coordinates.items()
+        ]
         mesh: Any = np.ix_(np.array([list(self.entries).index(name)]), *positions)
         places = np.ravel_multi_index(mesh, self.shape)
-        gamma, lam, step_size = (x.ravel() for x in np.meshgrid(*axes.values(), indexing="ij"))
-        return Hyper(gamma, lam, None if np.isnan(step_size[0]) else step_size), places.ravel()
+        every = map(np.ravel, np.meshgrid(*axes.values(), indexing="ij"))
+        given = {axis: x for axis, x in zip(axes, every, strict=True) if not np.isnan(x[0])}
+        defaults = self.entries[name].learner.setting_defaults()
+        defaults = {axis: np.full(places.size, x, float) for axis, x in defaults.items()}
+        return Hyper(**defaults | given), places.ravel()
 
 
 def seed_list(seeds: Any) -> np.ndarray:
@@ -75,19 +86,59 @@ def _entry(name: str, given: Any, shared: Mapping[str, Any]) -> Entry:
     has_grid = type(given) in (tuple, list) and len(given) == 2 and isinstance(given[1], Mapping)
     learner, own = given if has_grid else (given, {})
     with checks.naming(f"learner {name!r}"):
-        checks.require_known("axis", own, AXES)
-        axes = {axis: _coordinates(axis, {**shared, **own}[axis]) for axis in AXES}
+        both = {
+            axis: x
+            for axis, x in {**shared, **own}.items()
+            if x is not None or axis in BASIC_SETTINGS
+        }
+        for axis in both.keys() - BASIC_SETTINGS:
+            if not isinstance(axis, str) or meant_setting(axis):
+                raise ValueError(
+                    f"there is no axis {axis!r}; did you mean {meant_setting(str(axis))!r}?"
+                )
+        names = [*BASIC_SETTINGS, *sorted(both.keys() - BASIC_SETTINGS)]
+        axes = {axis: _coordinates(axis, both[axis]) for axis in names}
         Hyper(axes["gamma"], axes["lam"])
-    return Entry(learner, axes)
+    return Entry(learner, axes, tuple(own))
+
+
+def _taken(learner: Learner, entry: Entry) -> dict[str, np.ndarray]:
+    known = [*BASIC_SETTINGS, *learner.setting_defaults()]
+    _require_known_axes(entry.own, known)
+    axes = {axis: x for axis, x in entry.axes.items() if axis in known}
+    for axis in axes.keys() - BASIC_SETTINGS:
+        if axis in RESERVED or not axis.isidentifier() or axis.startswith("_"):
+            raise ValueError(f"results cannot have an axis {axis!r}; give the setting another name")
+    if learner.takes_step_size():
+        return axes
+    if "step_size" in entry.own and not np.isnan(axes["step_size"][0]):
+        raise ValueError("it has no step size; remove that from its grid")
+    return axes | {"step_size": _DEFAULT}
+
+
+def _require_known_axes(names: Iterable[str], known: Collection[str]) -> None:
+    try:
+        checks.require_known("axis", names, known)
+    except ValueError as error:
+        raise ValueError(f"{error} A rule declares its own in extra_settings") from None
+
+
+def _all_coordinates(entries: dict[str, Entry]) -> dict[str, np.ndarray]:
+    """On an axis that it lacks, a learner lies at NaN."""
+    every = [entry.axes for entry in entries.values()]
+    names = [*BASIC_SETTINGS, *sorted(set().union(*every) - {*BASIC_SETTINGS})]
+    return {name: _union([axes.get(name, _DEFAULT) for axes in every]) for name in names}
 
 
 def _coordinates(name: str, values: Any) -> np.ndarray:
     if values is None:
         if name != "step_size":
             raise ValueError(f"{name} is missing; pass a number from 0 to 1, or a list of them")
-        return np.array([np.nan])
+        return _DEFAULT
     if name == "step_size":
         check_step_size(values)
+    elif name not in BASIC_SETTINGS:
+        checks.finite_array(name, values)
     numbers = np.atleast_1d(checks.real_array(name, values))
     single = np.asarray(values).dtype == np.float32
     rounded = [_as_typed(number, single) for number in numbers.ravel()]

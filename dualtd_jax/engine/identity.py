@@ -17,13 +17,13 @@ import numpy as np
 from jax.extend import core
 
 from dualtd_jax import pytrees
+from dualtd_jax.engine.acting import Actor, acts, like_a_step
 from dualtd_jax.engine.grid import Entry
-from dualtd_jax.engine.measures import own_number
+from dualtd_jax.engine.measures import own_error
 from dualtd_jax.engine.task import Task
 from dualtd_jax.hyper import Hyper, TracelessHyper
 from dualtd_jax.learners.contract import Learner
 from dualtd_jax.learners.incremental import Incremental
-from dualtd_jax.learners.rules import TD
 from dualtd_jax.problems import Problem
 from dualtd_jax.sampling.transition import Transition
 
@@ -68,28 +68,33 @@ class Hasher:
     def learner(self, name: str, entry: Entry) -> dict[str, str]:
         """Hashes under the names that a message would use."""
         key, learner = f"learner {name!r}", entry.learner
-        if _is_built_in(learner):
-            fields = [x.name for x in dataclasses.fields(learner) if x.metadata != pytrees.UNSEEN]
-            own = {name: getattr(learner, name) for name in fields}
-            if own["schedule"] is not None:
-                own["schedule"] = self.program(own["schedule"], np.int32(0))
-            return {key: digest(type(learner).__name__, own)}
+        own = learner.original.pairs if isinstance(learner, Actor) else learner
+        if _is_built_in(own):
+            names = [x.name for x in dataclasses.fields(own) if x.metadata != pytrees.UNSEEN]
+            fields = {name: getattr(own, name) for name in names if name != "optimizer"}
+            if fields["schedule"] is not None:
+                fields["schedule"] = self.program(fields["schedule"], np.int32(0))
+            if isinstance(learner, Actor):
+                fields["greedy"] = learner.original.greedy
+            return {key: digest(type(own).__name__, fields)}
+        step = like_a_step(learner, self._step)
 
         def traced(step_size: Any) -> str:
             kinds = Hyper, TracelessHyper
             hypers = [kind.unchecked(gamma=0.5, lam=0.5, step_size=step_size) for kind in kinds]
             everything = _with_values if self._has_states or learner.state_count() else _a_step
-            return digest(
-                learner, [self.program(everything, learner, x, self._step) for x in hypers]
-            )
+            hypers = [hyper.with_defaults(learner.setting_defaults()) for hyper in hypers]
+            return digest(learner, [self.program(everything, learner, x, step) for x in hypers])
 
         if np.isnan(entry.axes["step_size"][0]):
             return {key: traced(0.5), f"the default step size of {key}": traced(None)}
         return {key: traced(0.5)}
 
     def error(self, function: Callable[..., Any], learner: Learner, problem: Problem) -> str:
-        judge = self._judges.setdefault(function, partial(own_number, "error", function))
-        given = jax.eval_shape(learner.init), Hyper(0.5, 0.5, 0.5), np.zeros(problem.states)
+        judge = self._judges.setdefault(function, partial(own_error, function))
+        hyper = Hyper(0.5, 0.5, 0.5).with_defaults(learner.setting_defaults())
+        values = np.zeros(problem.policy.size if acts(learner) else problem.states)
+        given = jax.eval_shape(learner.init), hyper, values
         return self.program(judge, learner, *given)
 
     def program(self, function: Callable[..., Any], *args: Any) -> str:
@@ -105,7 +110,9 @@ class Hasher:
 def _is_built_in(learner: Learner) -> bool:
     if not isinstance(learner, Incremental) or callable(getattr(learner, "features", None)):
         return False
-    return type(learner).__module__.startswith("dualtd_jax.") and type(learner.rule) is TD
+    parts = learner, learner.rule
+    ours = all(type(part).__module__.startswith("dualtd_jax.") for part in parts)
+    return ours and learner.optimizer is None
 
 
 def _a_step(learner: Learner, hyper: Hyper, step: Transition) -> Any:

@@ -7,15 +7,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from dualtd_jax import checks
+from dualtd_jax.engine import scan
 from dualtd_jax.engine.dispatch import closes_over_tracers, with_derivative_of
 from dualtd_jax.engine.kernels import traced
 from dualtd_jax.engine.task import Task
 from dualtd_jax.engine.td_errors import Noted, Noting
 from dualtd_jax.hyper import Hyper, one_setting
 from dualtd_jax.learners.adapter import as_learner
+from dualtd_jax.learners.controller import is_controller
+from dualtd_jax.learners.state import step_shape
 from dualtd_jax.sampling.log import Log
 from dualtd_jax.sampling.transition import Transition
 from dualtd_jax.sampling.validation import checked_log
@@ -36,7 +38,8 @@ def learn(
     """The learner's state after `steps`, from `sample` or from a log.
 
     Each field of `steps` has an entry per step, or is one number for all. The result is not
-    finalized, so learning in parts gives the same state as learning all at once.
+    finalized, so learning in parts gives the same state as learning all at once. With a `state`
+    from `init(streams=n)`, the fields have a second axis of n streams.
 
     With `td_errors`, the result is the state and each step's r + γv(s′) − v(s), from just before
     its update and on the scale of v. An invalid step's is 0.
@@ -46,12 +49,16 @@ def learn(
     >>> learn(dtd.tabular_td(2), log, Hyper(gamma=0.9, step_size=0.5)).weights.tolist()
     [0.5, 1.0]
     """
-    learner, hyper = as_learner(learner), one_setting(hyper)
+    learner = as_learner(learner)
+    hyper, streams = one_setting(hyper, learner.setting_defaults()), step_shape(state)
     learner.check(hyper)
     if isinstance(steps, Log):
         learner.check_log(steps)
         steps = steps.steps
-    steps, count = checked_log(steps, learner.state_count())
+    steps, count = checked_log(steps, learner.state_count(), streams)
+    steps = learner.checked_actions(steps, (count, *streams))
+    if td_errors and (streams or is_controller(learner)):
+        raise ValueError("td_errors needs one stream and a learner of state values; remove it")
     if state is None:
         example = jax.tree.map(lambda x: np.zeros(x.shape[1:], x.dtype), steps.state)
         state = learner.init_for(example)
@@ -59,6 +66,8 @@ def learn(
         state = learner.checked_state(state)
         return (state, jnp.zeros(0)) if td_errors else state
     keep_trace = hyper.traceless and not checks.is_traced((state, steps))
+    if streams and keep_trace:
+        hyper, keep_trace = hyper.with_traces(), False
     task, errors = Task(Noting(learner) if td_errors else learner, hyper), []
     for part in [steps] if checks.is_traced((task, state, steps)) else _parts(steps, count):
         part = jax.tree.map(jnp.asarray, part)
@@ -94,15 +103,17 @@ def _learn(task: Task, state: Any, steps: Transition, keep_trace: bool) -> Any:
 
 def _fold(task: Task, state: Any, steps: Transition, stop: jax.Array) -> Any:
     """The state after the steps before `stop`."""
-    suits = on_cpu() and len(steps.reward) >= _FEWEST_STEPS_FOR_A_KERNEL
+    suits = on_cpu() and len(steps.reward) >= _FEWEST_STEPS_FOR_A_KERNEL and steps.reward.ndim == 1
     suits = suits and not closes_over_tracers(task, state, steps.at(0))
     kernel = suits and traced.learner_of_logs(task, state, steps, stop)
     return (with_derivative_of(by_scan, kernel) if kernel else by_scan)(task, state, steps, stop)
 
 
 def by_scan(task: Task, state: Any, steps: Transition, stop: jax.Array) -> Any:
-    def step(state: Any, time: jax.Array) -> tuple[Any, None]:
-        taken = steps.at(time)
+    def step(state: Any, inputs: Any) -> tuple[Any, None]:
+        taken, time = inputs
         return task.update(state, taken._replace(valid=taken.valid & (time < stop))), None
 
-    return lax.scan(step, state, jnp.arange(len(steps.reward), dtype=jnp.int32))[0]
+    count = len(steps.reward)
+    steps = jax.tree.map(lambda x: x if x.ndim else jnp.full(count, x), steps)
+    return scan.in_stretches(step, state, (steps, jnp.arange(count, dtype=jnp.int32)))[0]

@@ -1,7 +1,7 @@
 """The errors on offer besides the weighted RMS. Each is prepared exactly, then judged by."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -10,6 +10,8 @@ import numpy as np
 
 from dualtd_jax import checks, exact, pytrees
 from dualtd_jax.bases import Bases
+from dualtd_jax.engine.acting import acts
+from dualtd_jax.engine.control_measures import for_regret, regret, widest
 from dualtd_jax.exact import limits, theory
 from dualtd_jax.exact.moves import is_dense
 from dualtd_jax.exact.solutions import mean_rewards, outcome_chances
@@ -28,13 +30,19 @@ NAMES = {
     "limit": "Distance to the limit",
     "occupancy": "Error of M",
 }
+CONTROL_NAMES = {
+    "rms": "RMS error against q*",
+    "unweighted": "RMS error against q*",
+    "max": "Largest error against q*",
+    "regret": "Regret of the greedy policy",
+}
 
 
 class Case(NamedTuple):
     problem: Problem
     learner: Any
     hyper: Hyper
-    values: Any  # v, with 0 where sampling cannot reach
+    values: Any  # v, or q* by pair, with 0 where sampling cannot reach
     distribution: Any
 
 
@@ -53,18 +61,25 @@ class Measure:
     kind: Any = field(metadata=pytrees.STATIC)  # a name, or the user's function
     bases: Bases | None = None
     sampled: bool = field(default=False, metadata=pytrees.STATIC)
+    width: int | None = field(default=None, metadata=pytrees.STATIC)  # the regret's `widest`
 
     @classmethod
     def of(cls, error: Any) -> "Measure":
         if not isinstance(error, Measure) and not callable(error):
-            checks.require_known("error", [error], NAMES)
+            checks.require_known("error", [error], NAMES | CONTROL_NAMES)
         return error if isinstance(error, Measure) else cls(error)
 
-    @property
-    def name(self) -> str:
-        return "Error" if callable(self.kind) else NAMES[self.kind]
+    def name(self, control: bool) -> str:
+        return "Error" if callable(self.kind) else (CONTROL_NAMES if control else NAMES)[self.kind]
+
+    def sized(self, problem: Problem) -> "Measure":
+        """The measure with what it can learn only from a problem that is not traced."""
+        return replace(self, width=widest(problem)) if self.kind == "regret" else self
 
     def check(self, problem: Problem, learner: Any) -> None:
+        names, kind = (CONTROL_NAMES, "control") if acts(learner) else (NAMES, "prediction")
+        if not callable(self.kind) and self.kind not in names:
+            raise ValueError(f"error is {self.kind!r}; for {kind}, choose from {', '.join(names)}")
         if self.kind == "limit":
             limits.require_known_limit(learner)
         elif self.kind == "occupancy" and not isinstance(learner, OccupancyTable):
@@ -86,7 +101,7 @@ class Measure:
     def prepared(self, case: Case, max_steps: int) -> Prepared | None:
         """A JAX function. The weighted RMS needs nothing more than the case."""
         problem, learner, hyper, values, distribution = case
-        seen = problem.reachable & ~problem.terminal
+        seen = distribution > 0 if acts(learner) else problem.reachable & ~problem.terminal
         with jax.default_matmul_precision("highest"):
             match self.kind:
                 case "rms":
@@ -105,6 +120,9 @@ class Measure:
                     return _bellman(case)
                 case "occupancy":
                     return _occupancy(case, self.bases)
+                case "regret":
+                    numbers = for_regret(problem, hyper.gamma, values, seen, self.width, max_steps)
+                    return Prepared(numbers, regret)
         return Prepared(values, _Own(self.kind))
 
 
@@ -188,7 +206,15 @@ class _Own:
     function: Callable[..., Any]
 
     def __call__(self, values: Any, learner: Any, state: Any, hyper: Hyper, scale: Any) -> Any:
-        return own_number("error", self.function, learner, state, hyper, values)
+        return own_error(self.function, learner, state, hyper, values)
+
+
+def own_error(
+    function: Callable[..., Any], learner: Any, state: Any, hyper: Any, values: Any
+) -> Any:
+    if acts(learner):
+        state, values = state.learned, values.reshape(-1, learner.original.actions)
+    return own_number("error", function, learner, state, hyper, values)
 
 
 def own_number(name: str, function: Callable[..., Any], learner: Any, *args: Any) -> jax.Array:

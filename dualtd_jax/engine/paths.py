@@ -10,9 +10,10 @@ from dualtd_jax.engine import scan
 from dualtd_jax.engine.batches import batches
 from dualtd_jax.engine.collector import Collector
 from dualtd_jax.engine.grid import Grid
-from dualtd_jax.engine.kernels import cpu, gpu
+from dualtd_jax.engine.kernels import cpu, cpu_acting, gpu
 from dualtd_jax.engine.measures import Measure
 from dualtd_jax.engine.monitor import Monitor
+from dualtd_jax.engine.optimal_truth import OptimalTruth
 from dualtd_jax.engine.tiling import Tile
 from dualtd_jax.engine.truth import Truth
 from dualtd_jax.results.frame import Runs
@@ -35,17 +36,19 @@ class Paths:
         budget, dtype, measure, self._width = recording
         self._truth, self._budget, self._workers = truth, budget, workers
         self._stored_as = dtype or np.dtype(np.float32)
-        self._batches, problem = list(batches(truth, grid, budget, dtype, measure)), truth.problem
+        self._batches, problem = list(batches(truth, grid, budget, dtype, measure)), truth.sampled
+        self._acts, self._grid = isinstance(truth, OptimalTruth), grid
         self._owner, self._setting = np.zeros((2, math.prod(grid.shape)), np.int32)
         for number, batch in enumerate(self._batches):
             self._owner[batch.places] = number
             self._setting[batch.places] = np.arange(len(batch.places))
 
-        self._plan: cpu.Plan | None = None
+        self._plan: Any = None
         self._kernels: list[Any]
         if on_cpu():
             highest = max(batch.dtype for batch in self._batches)
-            self._plan = cpu.Plan(problem, budget, highest, self._stored_as, self._width)
+            kind: Any = cpu_acting.Plan if self._acts else cpu.Plan
+            self._plan = kind(problem, budget, highest, self._stored_as, self._width)
             self._kernels = [self._plan.add(x, math.ceil(seeds / workers)) for x in self._batches]
         elif self._width:  # the GPU's kernel does not return them
             self._kernels = [None] * len(self._batches)
@@ -76,12 +79,11 @@ class Paths:
         return len(owners) == 1
 
     def run(self, places: np.ndarray, seeds: np.ndarray, monitor: Monitor) -> Runs:
-        collector = Collector(
-            len(places), seed_words(seeds), self._budget, self._stored_as, self._width
-        )
+        problem, keys = self._truth.sampled, seed_words(seeds)
+        kept = self._stored_as, self._width, problem.states * self._acts
+        collector = Collector(len(places), keys, self._budget, *kept)
         owners, settings, local = self._owner[places], self._setting[places], np.arange(len(places))
-        problem, batch = self._truth.problem, self._batches[owners[0]]
-        kernel = self._kernels[owners[0]]
+        batch, kernel = self._batches[owners[0]], self._kernels[owners[0]]
         if not kernel:
             part = batch.part(settings)._replace(places=local)
             scan.run(problem, part, np.arange(len(seeds)), collector, monitor)
@@ -95,4 +97,13 @@ class Paths:
         shape = len(places), len(seeds)
         errors = collector.errors.reshape(*shape, -1), collector.initial_error.reshape(shape)
         weights = collector.weights.reshape(*shape, -1) if self._width else None
-        return Runs(*errors, collector.updates, bits[owners, None], np.bool_(bool(kernel)), weights)
+        updates = collector.updates.reshape(-1, len(seeds))
+        runs = Runs(*errors, updates, bits[owners, None], np.bool_(bool(kernel)), weights)
+        if not isinstance(self._truth, OptimalTruth):
+            return runs
+        gamma = self._grid.coordinates["gamma"][np.unravel_index(places, self._grid.shape)[1]]
+        found = self._truth.greedy_values(gamma.repeat(len(seeds)), collector.actions)
+        return runs._replace(
+            greedy_value=np.where(np.isinf(runs.error[..., -1]), -np.inf, found.reshape(shape)),
+            optimal_value=self._truth.optimal_values(gamma)[:, None],
+        )

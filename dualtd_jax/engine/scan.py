@@ -1,6 +1,6 @@
 """Runs as plain `lax.scan`, which works on any device and under any transformation."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from dualtd_jax.engine.acting import acts
 from dualtd_jax.engine.batches import Batch
 from dualtd_jax.engine.collector import Collector
 from dualtd_jax.engine.monitor import Monitor
@@ -23,7 +24,14 @@ _MOST_SEEDS = {"cpu": 32, "device": 1024}
 _LIMITS = {"cpu": Limit(2**26, 1e9), "device": Limit(2**30, 1e11)}
 
 
-def fold(problem: Problem, task: Task, state: Any, errors: jax.Array, block: stream.Block) -> Any:
+def fold(
+    problem: Problem,
+    task: Task,
+    state: Any,
+    errors: jax.Array,
+    block: stream.Block,
+    scan: Callable[..., Any] = lax.scan,
+) -> Any:
     """One run's state and errors, (records,), after its row of a block."""
     valid = jnp.arange(len(block.codes), dtype=jnp.int32) < block.length
     due = walk.is_due(block.codes)
@@ -31,12 +39,74 @@ def fold(problem: Problem, task: Task, state: Any, errors: jax.Array, block: str
     def step(state: Any, inputs: Any) -> tuple[Any, jax.Array]:
         code, valid, due = inputs
         state = task.update(state, walk.decode(problem, code)._replace(valid=valid))
-        measured = lambda: task.error(state).astype(errors.dtype)  # noqa: E731
-        return state, lax.cond(any_in_batch(due), measured, lambda: jnp.zeros((), errors.dtype))
+        return state, _error_if(due, task, state, errors.dtype)
 
-    state, found = lax.scan(step, state, (block.codes, valid, due))
-    slots = jnp.where(due, block.first_record + jnp.cumsum(due, dtype=jnp.int32) - 1, len(errors))
-    return state, errors.at[slots].set(found, mode="drop")
+    state, found = scan(step, state, (block.codes, valid, due))
+    return state, _recorded(errors, block.first_record, due, found)
+
+
+def act(
+    problem: Problem,
+    task: Task,
+    clock: walk.Clock,
+    budget: Budget,
+    position: walk.Position,
+    state: Any,
+    errors: jax.Array,
+    scan: Callable[..., Any] = lax.scan,
+) -> Any:
+    """An actor's position, steps taken, state and errors after the block with this clock."""
+
+    def step(carry: Any, drawn: Any) -> Any:
+        (position, state), (low, words) = carry, drawn
+        valid, now = position.records < budget.records, (clock[0], low)
+        outcome = walk.draw(problem, position, words[:2], state.action)
+        move = walk.move(problem, position, low, outcome)
+        eventful = any_in_batch(move.eventful)
+        position, code = lax.cond(
+            eventful,
+            lambda: walk.settle(problem, budget.limits, position, move, now)[:2],
+            lambda: (position._replace(state=move.next_state), outcome),
+        )
+        taken = walk.decode(problem, code)._replace(next_action=words[2:], valid=valid)
+        state = task.update(state, taken)
+        first = lax.cond(
+            eventful, lambda: task.arrived(state, position, now).action, lambda: state.action
+        )
+        state, due = (
+            state._replace(action=jnp.where(move.ended, first, state.action)),
+            walk.is_due(code),
+        )
+        return (position, state), (valid, due, _error_if(due, task, state, errors.dtype))
+
+    drawn = clock[1], walk.all_words(True, position.key, clock)
+    (after, state), (valid, due, found) = scan(step, (position, state), drawn)
+    return after, valid.sum(dtype=jnp.int32), state, _recorded(errors, position.records, due, found)
+
+
+def in_stretches(step: Callable[..., Any], carry: Any, inputs: Any) -> Any:
+    """`lax.scan` over n steps, for a gradient that keeps about 2√n states and not n."""
+    count = len(jax.tree.leaves(inputs)[0])
+    size = 2 ** (count.bit_length() // 2)
+    whole, kept = count - count % size, partial(jax.checkpoint, prevent_cse=False)
+    stretch = partial(lax.scan, kept(step))
+    parts = jax.tree.map(lambda x: x[:whole].reshape(whole // size, size, *x.shape[1:]), inputs)
+    carry, found = lax.scan(kept(stretch), carry, parts)
+    found = jax.tree.map(lambda x: x.reshape(whole, *x.shape[2:]), found)
+    if whole < count:
+        carry, rest = stretch(carry, jax.tree.map(lambda x: x[whole:], inputs))
+        found = jax.tree.map(jnp.append, found, rest)
+    return carry, found
+
+
+def _error_if(due: jax.Array, task: Task, state: Any, dtype: Any) -> jax.Array:
+    measured = lambda: task.error(state).astype(dtype)  # noqa: E731
+    return lax.cond(any_in_batch(due), measured, lambda: jnp.zeros((), dtype))
+
+
+def _recorded(errors: jax.Array, first: jax.Array, due: jax.Array, found: jax.Array) -> jax.Array:
+    slots = jnp.where(due, first + jnp.cumsum(due, dtype=jnp.int32) - 1, len(errors))
+    return errors.at[slots].set(found, mode="drop")
 
 
 def stay_diverged(errors: jax.Array) -> jax.Array:
@@ -62,7 +132,8 @@ def fill(problem: Problem, batch: Batch, collector: Collector) -> None:
 def run(
     problem: Problem, batch: Batch, seeds: np.ndarray, collector: Collector, monitor: Monitor
 ) -> None:
-    budget, updates, recorded = collector.budget, np.zeros(len(seeds), np.int64), 0
+    budget, runs, recorded = collector.budget, (len(batch.places), len(seeds)), 0
+    updates = np.zeros(runs, np.int64)
     with batch.precision():
         problem, task = jax.device_put((problem, batch.task))
         start = jax.device_put(batch.start, default_device())
@@ -71,23 +142,30 @@ def run(
         )
         task = task.with_scale(scale)
         position, carry, updates = monitor.resumed("scan", (position, carry, updates))
-        while recorded < len(seeds) * budget.records:
+        while recorded < updates.size * budget.records:
             position, lengths, *carry = _advance(problem, task, position, *carry, budget)
             updates += np.asarray(lengths)
-            total = int(np.asarray(position.position.records).sum())
-            monitor.report(len(batch.places) * (total - recorded))
+            total = int(np.broadcast_to(position.position.records, runs).sum())
+            monitor.report(total - recorded)
             monitor.keep((position, carry, updates))
             recorded = total
         errors, rows = _stay_diverged(carry[1]), collector.rows(batch.places)[:, None] + seeds
         if collector.weights.shape[1]:
             collector.keep_weights(rows, _final_weights(task, carry[0]))
+        if collector.actions.size:
+            collector.actions[rows] = _greedy_actions(task, carry[0])
     collector.errors[rows] = errors
     collector.initial_error[rows] = np.reshape(initial_error, (-1, 1))
-    collector.updates[seeds] = updates
+    collector.count_updates(rows, updates)
 
 
 _stay_diverged = jax.jit(jax.vmap(jax.vmap(stay_diverged)))
 _final_weights = jax.jit(jax.vmap(jax.vmap(Task.final_weights, (None, 0)), (None, 0)))
+
+
+@jax.jit
+def _greedy_actions(task: Task, states: Any) -> jax.Array:
+    return over_settings(lambda task, states: jax.vmap(task.greedy_actions)(states), task, states)
 
 
 def over_settings(function: Any, task: Task, *args: Any) -> Any:
@@ -103,13 +181,29 @@ def _start(problem: Problem, task: Task, state: Any, keys: jax.Array, budget: Bu
     runs = task.settings, len(keys)
     states = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (*runs, *leaf.shape)), state)
     errors = jnp.zeros((*runs, budget.records))
-    return stream.start(problem, keys, budget), scale, initial_error, states, errors
+    drawn = stream.start(problem, keys, budget)
+    if acts(task.learner):
+        positions = jax.tree.map(lambda x: jnp.broadcast_to(x, runs), drawn.position)
+        arrive = jax.vmap(partial(Task.arrived, clock=None), (None, 0, 0))
+        drawn, states = (
+            drawn._replace(position=positions),
+            over_settings(arrive, task, states, positions),
+        )
+    return drawn, scale, initial_error, states, errors
 
 
 @partial(jax.jit, static_argnames="budget", donate_argnames=("states", "errors"))
 def _advance(
     problem: Problem, task: Task, position: stream.Stream, states: Any, errors: Any, budget: Budget
 ) -> Any:
+    if acts(task.learner):
+        clock = stream.block_clock(position.blocks, budget)
+
+        def each_seed(task: Task, *carry: Any) -> Any:
+            return jax.vmap(partial(act, problem, task, clock, budget))(*carry)
+
+        after, *rest = over_settings(each_seed, task, position.position, states, errors)
+        return stream.Stream(after, position.blocks + 1), *rest
     position, block = stream.next_block(problem, position, budget)
 
     def over_seeds(task: Task, states: Any, errors: jax.Array) -> Any:

@@ -10,6 +10,7 @@ from jax import lax
 
 from dualtd_jax import exact
 from dualtd_jax.engine import scan
+from dualtd_jax.engine.acting import Actor, acting, acts, check_discount, like_a_step, ready_to_run
 from dualtd_jax.engine.dispatch import (
     closes_over_tracers,
     over_settings_and_keys,
@@ -18,11 +19,14 @@ from dualtd_jax.engine.dispatch import (
 from dualtd_jax.engine.kernels import traced
 from dualtd_jax.engine.measures import Case, Measure
 from dualtd_jax.engine.task import Reference, Task
+from dualtd_jax.exact import control
 from dualtd_jax.hyper import Hyper, one_setting
-from dualtd_jax.learners.adapter import for_problem
 from dualtd_jax.learners.contract import Learner
+from dualtd_jax.learners.state import step_shape
+from dualtd_jax.problems.pairs import sampled_by_pair
 from dualtd_jax.problems.problem import Problem, require_problem
 from dualtd_jax.sampling import stream, walk
+from dualtd_jax.sampling.bits import one_key
 from dualtd_jax.sampling.budget import Budget
 from dualtd_jax.xla import any_in_batch, on_cpu
 
@@ -31,10 +35,25 @@ _FEWEST_STEPS_FOR_A_CALL_EACH = 2**14
 
 
 class Run(NamedTuple):
+    """What `simulate` returns."""
+
     state: Any  # finalized
     error: jax.Array  # (records,); +inf from where the run diverged
     initial_error: jax.Array
     diverged: jax.Array
+
+
+class ControlRun(NamedTuple):
+    """What `simulate` returns for a learner that chooses its actions."""
+
+    state: Any
+    error: jax.Array
+    initial_error: jax.Array
+    diverged: jax.Array
+    greedy_value: (
+        jax.Array
+    )  # the last greedy policy's exact return from the start; −inf if diverged
+    optimal_value: jax.Array  # an optimal policy's
 
 
 def simulate(
@@ -49,7 +68,7 @@ def simulate(
     state: Any = None,
     error: Any = "rms",
     record_every: int | None = None,
-) -> Run:
+) -> Any:
     """Sample and learn, and record the error after each episode.
 
     Args:
@@ -60,9 +79,13 @@ def simulate(
       total_steps: in place of `episodes`, a budget of steps, with up to 1000 errors evenly spaced.
       state: the learner's state to start from. Default: `learner.init()`.
       error: "rms", the D-weighted RMS error of the values; "unweighted", "max", "bellman", "limit"
-        or "occupancy"; or a JAX function of `(learner, state, hyper, true_values)`.
+        or "occupancy"; or a JAX function of `(learner, state, hyper, true_values)`. For
+        control, "rms" and "max" are against q*, and "regret" is that of the greedy policy.
       record_every: how many episodes, or steps of `total_steps`, lie between records. The end is
         always recorded.
+
+    Returns:
+      A `Run`, or for control a `ControlRun`.
 
     >>> import dualtd_jax as dtd
     >>> problem = dtd.problems.random_mdp(states=10)
@@ -71,13 +94,18 @@ def simulate(
     ((20,), True)
     """
     require_problem(problem)
-    budget, hyper = Budget.of(episodes, total_steps, max_steps, record_every), one_setting(hyper)
-    learner = for_problem(learner, problem)
+    budget, learner = (
+        Budget.of(episodes, total_steps, max_steps, record_every),
+        ready_to_run(learner, problem),
+    )
+    hyper, measure = one_setting(hyper, learner.setting_defaults()), Measure.of(error)
     learner.check(hyper)
-    problem.check_discount(hyper.gamma)
-    measure = Measure.of(error)
+    check_discount(problem, learner, hyper.gamma)
     measure.check(problem, learner)
-    return _simulate(problem, learner, hyper, stream.one_key(key), state, measure, budget)
+    if step_shape(state):
+        raise ValueError("state has parallel streams; pass learner.init(weights=state.weights)")
+    sampled = sampled_by_pair(problem) if acts(learner) else problem
+    return _simulate(sampled, learner, hyper, one_key(key), state, measure.sized(problem), budget)
 
 
 @partial(jax.jit, static_argnames="budget")
@@ -89,11 +117,15 @@ def _simulate(
     state: Any,
     measure: Measure,
     budget: Budget,
-) -> Run:
+) -> Run | ControlRun:
     untrained = jax.tree.map(jnp.asarray, learner.init())
-    values = jnp.where(problem.reachable, exact.values(problem, hyper.gamma), 0)
+    if acts(learner):
+        values, taken, optimal_value = control.optimum(problem, hyper.gamma)
+        weights = taken / taken.sum(dtype=float)
+    else:
+        values = jnp.where(problem.reachable, exact.values(problem, hyper.gamma), 0)
+        weights = exact.state_distribution(problem, budget.max_steps)
     scale = jnp.maximum(jnp.abs(values).max(), jnp.abs(problem.outcomes.reward).max())
-    weights = exact.state_distribution(problem, budget.max_steps)
     other = measure.prepared(Case(problem, learner, hyper, values, weights), budget.max_steps)
     task = Task(learner, hyper, Reference(values, weights, scale, jnp.zeros(()), other=other))
     scale, initial_error = task.begin(untrained)
@@ -101,16 +133,25 @@ def _simulate(
     if state is None:
         state = untrained
     else:
-        state = learner.restarted(learner.checked_state(state), hyper)
+        own = learner.original if isinstance(learner, Actor) else learner
+        state = own.restarted(own.checked_state(state), hyper)
+        state = acting(state) if acts(learner) else state
         initial_error = task.error(state)
 
     run: Callable[..., Any] = partial(_by_scan, budget, _bounded_loop)
-    if not closes_over_tracers(task, state, walk.decode(problem, jnp.int32(0))):
+    if not closes_over_tracers(
+        task, state, like_a_step(learner, walk.decode(problem, jnp.int32(0)))
+    ):
         run = with_derivative_of(run, partial(_fastest, budget))
     state, errors = run(problem, task, state, key)
 
     errors = jnp.where(jnp.isinf(initial_error), jnp.inf, scan.stay_diverged(errors))
-    return Run(learner.finalize(state), errors, initial_error, jnp.isinf(errors[-1]))
+    final, diverged = learner.finalize(state), jnp.isinf(errors[-1])
+    if not acts(learner):
+        return Run(final, errors, initial_error, diverged)
+    greedy_value = control.value_of_start(problem, hyper.gamma, task.greedy_actions(state))
+    greedy_value = jnp.where(diverged, -jnp.inf, greedy_value)
+    return ControlRun(final.learned, errors, initial_error, diverged, greedy_value, optimal_value)
 
 
 def _fastest(budget: Budget, problem: Problem, task: Task, state: Any, key: jax.Array) -> Any:
@@ -132,16 +173,26 @@ def _fastest(budget: Budget, problem: Problem, task: Task, state: Any, key: jax.
 def _by_scan(
     budget: Budget, loop: Callable[..., Any], problem: Problem, task: Task, state: Any, key: Any
 ) -> tuple[Any, jax.Array]:
+    over_steps: Any = scan.in_stretches if loop is _bounded_loop else lax.scan
+
     def advance(carry: Any) -> Any:
-        drawn, block = stream.next_block(problem, carry[0], budget)
+        drawn, state, errors = carry
+        if acts(task.learner):
+            given = problem, task, stream.block_clock(drawn.blocks, budget), budget
+            position, _, *rest = scan.act(*given, drawn.position, state, errors, over_steps)
+            return stream.Stream(position, drawn.blocks + 1), *rest
+        drawn, block = stream.next_block(problem, drawn, budget)
         block = jax.tree.map(lambda field: field[0], block)
-        return drawn, *scan.fold(problem, task, carry[1], carry[2], block)
+        return drawn, *scan.fold(problem, task, state, errors, block, over_steps)
 
     def unfinished(carry: Any) -> jax.Array:
         return any_in_batch(carry[0].position.records < budget.records)
 
-    carry = stream.start(problem, key[None], budget), state, jnp.zeros(budget.records)
-    return loop(unfinished, advance, carry, budget)[1:]
+    drawn = stream.start(problem, key[None], budget)
+    if acts(task.learner):
+        drawn = drawn._replace(position=jax.tree.map(lambda field: field[0], drawn.position))
+        state = task.arrived(state, drawn.position, None)
+    return loop(unfinished, advance, (drawn, state, jnp.zeros(budget.records)), budget)[1:]
 
 
 def _loop_until_done(unfinished: Any, advance: Any, carry: Any, budget: Budget) -> Any:

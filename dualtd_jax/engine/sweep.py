@@ -11,13 +11,14 @@ import jax
 import numpy as np
 
 from dualtd_jax.engine import execution, identity
+from dualtd_jax.engine.acting import acts, check_discount, ready_to_run
 from dualtd_jax.engine.grid import Entry, Grid, seed_list
 from dualtd_jax.engine.measures import Measure
+from dualtd_jax.engine.optimal_truth import OptimalTruth
 from dualtd_jax.engine.paths import Paths, Recording
 from dualtd_jax.engine.tiling import Tile, covering
 from dualtd_jax.engine.truth import Truth
 from dualtd_jax.engine.work import Job, Work, read_dtype, size_in_bytes
-from dualtd_jax.learners.adapter import for_problem
 from dualtd_jax.learners.contract import Learner
 from dualtd_jax.problems.problem import Problem, require_problem
 from dualtd_jax.results.frame import require_within_limits
@@ -49,6 +50,7 @@ def sweep(
     progress: bool | str = False,
     out: str | PathLike[str] | None = None,
     shard: tuple[int, int] | None = None,
+    **settings: Any,
 ) -> "xarray.Dataset":
     """Run every learner at every setting for every seed, on all local devices.
 
@@ -67,11 +69,14 @@ def sweep(
       out: a folder for `results.nc`. Only the runs that it lacks are computed.
       shard: `(i, n)`, to store only the ith of n shares in `out`, for `merge` to join. The dataset
         that is returned then has only the coordinates.
+      **settings: further axes, such as `eta` or `epsilon`, for the learners that take them. The
+        other learners lie at the coordinate NaN.
 
     Returns:
       `error`, over learner, gamma, lam, step_size, seed and episode (or step); and without the
       last, `diverged`, `ran`, `updates`, `initial_error`, `precision` and `kernel`. An error is
       +inf once its run has diverged, and NaN where a learner's own grid left the run out.
+      Control adds `greedy_value` and `optimal_value`, as in `ControlRun`.
 
     >>> import dualtd_jax as dtd
     >>> problem = dtd.problems.random_mdp(states=10)
@@ -80,20 +85,9 @@ def sweep(
     >>> dict(results["error"].sizes)
     {'learner': 1, 'gamma': 2, 'lam': 1, 'seed': 3, 'episode': 20}
     """
-    budget, axes = (
-        Budget.of(episodes, total_steps, max_steps, record_every),
-        {"gamma": gamma, "lam": lam},
-    )
-    work = Simulations(
-        problem,
-        learners,
-        axes | {"step_size": step_size},
-        seeds,
-        budget,
-        dtype,
-        error,
-        keep_weights,
-    )
+    budget = Budget.of(episodes, total_steps, max_steps, record_every)
+    axes = {"gamma": gamma, "lam": lam, "step_size": step_size, **settings}
+    work = Simulations(problem, learners, axes, seeds, budget, dtype, error, keep_weights)
     return execution.results_of(work, progress, out, shard)
 
 
@@ -111,14 +105,19 @@ class Simulations(Work):
     ) -> None:
         if not callable(problem):
             require_problem(problem)
-        grid, attrs = Grid.of(learners, axes), dict[str, Any](max_steps=budget.max_steps)
-        self.measure = Measure.of(error)
-        if self.measure.kind != "rms":
-            attrs["error_name"] = self.measure.name
-        super().__init__(grid, seed_list(seeds), budget.records, attrs, read_dtype(dtype))
-        self.budget, self._problem = budget, problem
-        self._fresh = {name for name, entry in grid.entries.items() if _builds(entry.learner)}
-        self._first = self._draw(int(self.seeds[0]))
+        self._asked, self.measure, seeds = (
+            Grid.of(learners, axes),
+            Measure.of(error),
+            seed_list(seeds),
+        )
+        self.budget, self._problem, self.width = budget, problem, 0
+        self._fresh = {name for name, x in self._asked.entries.items() if _builds(x.learner)}
+        self._first = _, grid = self._draw(int(seeds[0]))
+        self.acts = any(acts(entry.learner) for entry in grid.entries.values())
+        attrs: dict[str, Any] = {"max_steps": budget.max_steps}
+        if self.acts or self.measure.kind != "rms":
+            attrs["error_name"] = self.measure.name(self.acts)
+        super().__init__(grid, seeds, budget.records, attrs, read_dtype(dtype))
         if keep_weights not in (True, False):
             raise ValueError(f"keep_weights is {keep_weights!r}; pass true or false")
         if keep_weights:
@@ -149,6 +148,7 @@ class Simulations(Work):
         hashes["dtype"] = "chosen for each setting" if self.dtype is None else self.dtype.name
         own, hashes["the number of weights kept"] = callable(self.measure.kind), str(self.width)
         hashes["the error"] = "a function" if own else self.measure.kind
+        hashes["the task"] = "control" if self.acts else "prediction"
         if self.measure.bases is not None:
             hashes["the error"] = identity.digest(jax.tree.leaves(self.measure.bases))
         # Whatever is drawn for each seed is also compared on one seed that is already stored.
@@ -187,7 +187,8 @@ class Simulations(Work):
                 continue
             problem, grid = self.drawn(int(self.seeds[group[0]]))
             if truth is None or truth.problem is not problem:
-                truth = Truth(problem, grid.coordinates["gamma"], self.budget.max_steps)
+                kind = OptimalTruth if self.acts else Truth
+                truth = kind(problem, grid.coordinates["gamma"], self.budget.max_steps)
             paths = Paths(truth, grid, recording, len(group), workers)
             tiles = [x for x in begun or () if np.isin(x.seeds, group).all() and paths.can_run(x)]
             for tile in tiles:
@@ -212,12 +213,18 @@ class Simulations(Work):
                     "pass a function such as lambda problem, seed: dtd.tabular_td(problem)"
                 )
             learner = entry.learner(problem, seed) if _builds(entry.learner) else entry.learner
-            learner = for_problem(learner, problem)
+            learner = ready_to_run(learner, problem)
             self.measure.check(problem, learner)
             return learner
 
-        grid = self.grid.prepared(prepare)
-        problem.check_discount(grid.coordinates["gamma"])
+        grid = self._asked.prepared(prepare)
+        first, *others = (entry.learner for entry in grid.entries.values())
+        if any(acts(other) != acts(first) for other in others):
+            raise ValueError(
+                "some learners predict v and others learn to act, so their errors do not compare; "
+                "give each kind a sweep of its own"
+            )
+        check_discount(problem, first, grid.coordinates["gamma"])
         if self.width and _most_weights(grid) > self.width:
             raise ValueError(f"seed {seed} has more weights than the first; they cannot be kept")
         return problem, grid

@@ -24,6 +24,7 @@ from dualtd_jax.engine.work import Job, Work, size_in_bytes
 from dualtd_jax.hyper import Hyper
 from dualtd_jax.learners.adapter import as_learner
 from dualtd_jax.learners.contract import Learner
+from dualtd_jax.learners.controller import is_controller
 from dualtd_jax.results.frame import Runs
 from dualtd_jax.sampling.log import Log
 from dualtd_jax.sampling.transition import Transition
@@ -50,6 +51,7 @@ def sweep_log(
     progress: bool | str = False,
     out: str | PathLike[str] | None = None,
     shard: tuple[int, int] | None = None,
+    **settings: Any,
 ) -> "xarray.Dataset":
     """Learn from a log at every setting, in float64, and judge each on what it has not seen.
 
@@ -69,7 +71,7 @@ def sweep_log(
     >>> results["error"].isel(step=-1).mean("seed").squeeze().idxmin().item()
     0.5
     """
-    axes = {"gamma": gamma, "lam": lam, "step_size": step_size}
+    axes = {"gamma": gamma, "lam": lam, "step_size": step_size, **settings}
     work = Replays(log, learners, axes, held_out, folds, score, records)
     return execution.results_of(work, progress, out, shard)
 
@@ -147,6 +149,9 @@ class Replays(Work):
                     raise ValueError("the log holds observations; use features that are a function")
                 if (largest := max(log.steps.state.max(), log.steps.next_state.max())) >= count:
                     raise ValueError(f"it has {count} states, and the log reaches state {largest}")
+        if is_controller(learner) and self._score is None:
+            raise ValueError("a log's returns cannot judge control; pass score=")
+        learner.checked_actions(self._log.steps, (len(self._log),))
         return learner
 
     def _new_batches(self) -> Iterator[Batch]:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from dualtd_jax.engine.measures import Prepared, root_of_squares
 from dualtd_jax.hyper import Hyper
 from dualtd_jax.learners.contract import DIVERGENCE_FACTOR
+from dualtd_jax.sampling import walk
 from dualtd_jax.sampling.transition import Transition
 from dualtd_jax.xla import full_precision
 
@@ -51,6 +52,14 @@ class Task(NamedTuple):
 
     def final_weights(self, state: Any) -> jax.Array:
         return self.learner.finalize(state).weights
+
+    def arrived(self, state: Any, position: walk.Position, clock: walk.Clock | None) -> Any:
+        """An actor's state at the start of the episode that follows this step, or of the run."""
+        words = walk.first_words(position, clock)
+        return self.learner.arrived(state, position.state, words, self.hyper)
+
+    def greedy_actions(self, state: Any) -> jax.Array:
+        return self.learner.policy(state, self.hyper)
 
     def with_scale(self, scale: jax.Array) -> "Task":
         return self._replace(reference=self.reference._replace(scale=scale))

@@ -36,24 +36,43 @@ class Truth:
         self.horizon = horizons.max(0)  # 1/(1−γ), or less where episodes terminate
         self.scale = np.maximum(np.abs(self.values).max(0), np.abs(problem.outcomes.reward).max())
 
-    def prepared(self, measure: Measure, learner: Any, gamma: float, lam: float) -> Prepared:
+    @cached_property
+    def sampled(self) -> Problem:
+        """The problem that runs draw from."""
+        return self.problem
+
+    def prepared(self, measure: Measure, learner: Any, setting: dict[str, float]) -> Prepared:
         """Another error's exact numbers for one setting, in float64."""
-        values = self.values[:, np.searchsorted(self.gammas, gamma)]
+        values = self.values[:, np.searchsorted(self.gammas, setting["gamma"])]
+        hyper = Hyper.unchecked(**{"lam": 0.0, "step_size": None} | setting)
         with jax.enable_x64(True):
-            case = Case(
-                self.problem,
-                learner,
-                Hyper.unchecked(gamma=gamma, lam=lam, step_size=None),
-                values,
-                self.distribution,
-            )
-            prepared = jax.device_get(_prepared(measure, case, self.max_steps))
+            case = Case(self.problem, learner, hyper, values, self.distribution)
+            prepared = jax.device_get(_prepared(measure.sized(self.problem), case, self.max_steps))
         if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(prepared)):
+            named = " and ".join(f"{name}={value:g}" for name, value in setting.items())
             raise ValueError(
-                f"at gamma={gamma:g} and lam={lam:g} its weights never settle, so it has no limit; "
+                f"at {named} its weights never settle, so it has no limit; "
                 "choose another error, or leave that setting out"
             )
         return prepared
+
+    def slowness(
+        self, features: np.ndarray, sizes: np.ndarray, directions: np.ndarray
+    ) -> np.ndarray:
+        """`Yardstick._slowness` of features with these singular values and directions."""
+        if not len(sizes):
+            return np.zeros(len(self.gammas))
+        basis = np.asarray(features) @ (directions.T / sizes)  # orthonormal in D
+        following = moves.continuing(self.problem) @ basis
+        following *= self.distribution[:, None]
+        overlap, identity = basis.T @ following, np.eye(len(sizes))
+        parts = 1 + len(self.gammas) * overlap.size // _ENTRIES_AT_ONCE
+        least = [
+            np.linalg.svdvals(sizes[:, None] * (identity - gammas[:, None, None] * overlap))[:, -1]
+            for gammas in np.array_split(self.gammas, parts)
+        ]
+        with np.errstate(divide="ignore"):
+            return 1 / (np.concatenate(least) * sizes[-1])
 
     def steps_to_terminate(self) -> float:
         """The mean number of steps from one termination to the next."""
@@ -114,23 +133,9 @@ class Yardstick:
     @cached_property
     def _slowness(self) -> np.ndarray:
         """The time constant of TD(0)'s slowest direction at α=1."""
-        truth = self._truth
         if self._features is None:
-            return truth.horizon
-        sizes = self._sizes
-        if not len(sizes):
-            return np.zeros(len(truth.gammas))
-        basis = np.asarray(self._features) @ (self._directions.T / sizes)  # orthonormal in D
-        following = moves.continuing(truth.problem) @ basis
-        following *= truth.distribution[:, None]
-        overlap, identity = basis.T @ following, np.eye(len(sizes))
-        parts = 1 + len(truth.gammas) * overlap.size // _ENTRIES_AT_ONCE
-        least = [
-            np.linalg.svdvals(sizes[:, None] * (identity - gammas[:, None, None] * overlap))[:, -1]
-            for gammas in np.array_split(truth.gammas, parts)
-        ]
-        with np.errstate(divide="ignore"):
-            return 1 / (np.concatenate(least) * sizes[-1])
+            return self._truth.horizon
+        return self._truth.slowness(self._features, self._sizes, self._directions)
 
 
 def _decompose(matrix: np.ndarray) -> Any:

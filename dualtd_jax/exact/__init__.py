@@ -1,5 +1,13 @@
 """Exact solutions and the paper's theory, in JAX's current precision."""
 
+from dualtd_jax.exact.control import (
+    Solution,
+    action_values,
+    pair_occupancy,
+    policy_iteration,
+    start_value,
+    value_iteration,
+)
 from dualtd_jax.exact.limits import expected_update, fixed_point
 from dualtd_jax.exact.solutions import (
     chain,
@@ -19,6 +27,8 @@ from dualtd_jax.exact.theory import (
 )
 
 __all__ = [
+    "Solution",
+    "action_values",
     "chain",
     "contraction",
     "discounted_sum",
@@ -26,11 +36,15 @@ __all__ = [
     "expected_update",
     "fixed_point",
     "occupancy",
+    "pair_occupancy",
+    "policy_iteration",
     "projection",
     "pseudo_norm",
     "simplex_error_bound",
+    "start_value",
     "state_distribution",
     "successor_representation",
     "td_operator",
+    "value_iteration",
     "values",
 ]

@@ -10,10 +10,10 @@ from jax import lax
 
 from dualtd_jax import checks
 from dualtd_jax.exact import sums, visits
-from dualtd_jax.exact.callback import on_host
 from dualtd_jax.exact.moves import chances, is_dense
 from dualtd_jax.hyper import check_dual_discount, check_representable, check_unit_interval
 from dualtd_jax.problems.problem import Problem, require_problem
+from dualtd_jax.xla import on_host
 
 MOST_MATRIX_STATES = 30_000  # a matrix then takes 3.6 GB in float32
 MOST_KEPT_FOR_GRADIENT = 2**31
@@ -28,7 +28,7 @@ def values(problem: Problem, gamma: Any) -> jax.Array:
     >>> values(loop, gamma=0.5).tolist()
     [4.0, 2.0]
     """
-    _check(problem, gamma)
+    check_problem_and_gamma(problem, gamma)
     problem.check_discount(gamma)
     if is_dense(problem) or checks.is_traced((problem, gamma)):
         return _values(problem, jnp.asarray(gamma, float))
@@ -44,7 +44,7 @@ def occupancy(problem: Problem, gamma: Any) -> jax.Array:
     >>> print(3 * occupancy(loop, gamma=0.5)[0])
     [2. 1.]
     """
-    _check(problem, gamma)
+    check_problem_and_gamma(problem, gamma)
     check_dual_discount(gamma)
     moves, identity = chain(problem), jnp.eye(problem.states)
     gamma = jnp.asarray(gamma, float)
@@ -60,7 +60,7 @@ def successor_representation(problem: Problem, gamma: Any) -> jax.Array:
     >>> print(3 * successor_representation(loop, gamma=0.5)[0])
     [4. 2.]
     """
-    _check(problem, gamma)
+    check_problem_and_gamma(problem, gamma)
     problem.check_discount(gamma)
     identity, gamma = jnp.eye(problem.states), jnp.asarray(gamma, float)
     undefined = problem.endless[:, None] & (gamma == 1)
@@ -107,7 +107,7 @@ def chain(problem: Problem, sampled: bool = False) -> jax.Array:
 
 def discounted_sum(problem: Problem, gamma: Any, reward: Any) -> jax.Array:
     """The expected discounted sums of `reward`, (S,) or (S, n), up to termination."""
-    _check(problem, gamma)
+    check_problem_and_gamma(problem, gamma)
     checks.require_shape(
         "reward", reward, (problem.states, *np.shape(reward)[1:2]), "a row per state"
     )
@@ -242,7 +242,7 @@ def _long_run(problem: Problem) -> tuple[jax.Array, jax.Array]:
     return shares / shares.sum(), lax.stop_gradient(visits)
 
 
-def _check(problem: Problem, gamma: Any) -> None:
+def check_problem_and_gamma(problem: Problem, gamma: Any) -> None:
     require_problem(problem)
     check_unit_interval("gamma", gamma)
     checks.require_shape("gamma", gamma, (), "one number, and use jax.vmap for more")

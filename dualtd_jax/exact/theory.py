@@ -13,6 +13,8 @@ from dualtd_jax.exact.simplex import rest_point
 from dualtd_jax.exact.solutions import chain, mean_rewards, state_distribution, values
 from dualtd_jax.hyper import Hyper, check_dual_discount, one_setting
 from dualtd_jax.learners.linear import DualLinear
+from dualtd_jax.learners.rules import TD
+from dualtd_jax.learners.trace_rules import TrueOnlineTD
 from dualtd_jax.learners.vectors import safe_root
 from dualtd_jax.problems.problem import Problem, require_problem
 
@@ -92,6 +94,8 @@ def simplex_error_bound(problem: Problem, learner: Any, hyper: Hyper) -> jax.Arr
 
 def _for_a_bound(problem: Problem, learner: Any, hyper: Hyper) -> tuple[Any, ...]:
     problem, learner, hyper, _ = limits.checked(problem, learner, hyper, None, linear=True)
+    if type(learner.rule) not in (TD, TrueOnlineTD):
+        raise ValueError(f"the learner's rule is {learner.rule}; the bounds are those of TD(λ)")
     if problem.behavior is not None:
         raise ValueError("problem is off-policy, where the bound does not hold")
     if not checks.is_traced(hyper.gamma):

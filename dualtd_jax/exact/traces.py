@@ -12,6 +12,7 @@ from dualtd_jax.exact.solutions import chain, discounted_sum, outcome_chances, u
 from dualtd_jax.problems.problem import Problem
 
 MOST_WORK = 10**12  # steps × outcomes × features, on a problem too large to square
+_LEAST_WORK = 10**4  # that a step costs
 
 
 def following(problem: Problem, columns: jax.Array) -> jax.Array:
@@ -24,20 +25,43 @@ def following(problem: Problem, columns: jax.Array) -> jax.Array:
 
 
 def trace_times(
-    problem: Problem, features: jax.Array, errors: jax.Array, decay: Any, max_steps: int | None
+    problem: Problem,
+    features: jax.Array,
+    errors: jax.Array,
+    decay: Any,
+    max_steps: int | None,
+    weights: Any = None,
 ) -> jax.Array:
     """E[zδ], (k, n), for the trace z of `features` and each column δ of expected TD `errors`.
 
     A state's features are credited with all the errors that follow it, discounted by `decay`,
-    less those that would have come after the episode was cut off.
+    less those that would have come after the episode was cut off. `weights` replace D.
     """
     features = jnp.where(problem.terminal[:, None], 0, features)
-    credit = features.T * update_weights(problem, max_steps)
+    credit = features.T * (update_weights(problem, max_steps) if weights is None else weights)
     if max_steps is not None:
         credit -= _cut_off(problem, features, decay, max_steps)
     errors = jnp.where(problem.reachable[:, None], errors, 0)
     to_come = jnp.where(problem.reachable[:, None], discounted_sum(problem, decay, errors), 0)
     return credit @ to_come
+
+
+def moved(problem: Problem, rows: jax.Array, sampled: bool = False) -> jax.Array:
+    """Where one step takes what lies in each state, (S, n)."""
+    if is_dense(problem):
+        return chain(problem, sampled).T @ rows
+    state, _, next_state, *_ = problem.outcomes
+    chance = outcome_chances(problem, sampled)[:, None]
+    return jax.ops.segment_sum(chance * rows[state], next_state, problem.states)
+
+
+def require_modest_work(problem: Problem, features: jax.Array, steps: int) -> None:
+    size = problem.states**2 if is_dense(problem) else len(problem.outcomes.state)
+    if (work := steps * max(size * features.shape[1], _LEAST_WORK)) > MOST_WORK:
+        raise ValueError(
+            f"max_steps is {steps}; times this problem's outcomes and the features that is "
+            f"{work:.0e}, so keep it below {MOST_WORK:.0e}, or pass None"
+        )
 
 
 def _cut_off(problem: Problem, features: jax.Array, decay: Any, steps: int) -> jax.Array:
@@ -53,11 +77,7 @@ def _cut_off(problem: Problem, features: jax.Array, decay: Any, steps: int) -> j
             block, steps = _doubled(features, *block), steps // 2
         advance = partial(_advance, features, block)
     else:
-        if (work := steps * len(problem.outcomes.state) * features.shape[1]) > MOST_WORK:
-            raise ValueError(
-                f"max_steps is {steps}; times this problem's outcomes and the features that is "
-                f"{work:.0e}, so keep it below {MOST_WORK:.0e}, or pass None"
-            )
+        require_modest_work(problem, features, steps)
         advance = partial(_advance_sparsely, problem, features, decay)
     step = jax.checkpoint(lambda carry, _: (advance(carry), None), prevent_cse=False)
     (_, trace, length), _ = lax.scan(step, carry, length=steps)
@@ -84,11 +104,7 @@ def _doubled(features: Any, sampled: Any, target: Any, decay: Any, added: Any, l
 
 
 def _advance_sparsely(problem: Problem, features: jax.Array, decay: Any, carry: Any) -> Any:
-    (state, _, next_state, *_), (where, trace, length) = problem.outcomes, carry
-
-    def moved(rows: jax.Array, sampled: bool) -> jax.Array:
-        chance = outcome_chances(problem, sampled)[:, None]
-        return jax.ops.segment_sum(chance * rows[state], next_state, problem.states)
-
-    trace = decay * moved(trace.T + features * where[:, None], False).T
-    return moved(where[:, None], True)[:, 0], trace, length + where @ (1.0 - problem.terminal)
+    where, trace, length = carry
+    trace = decay * moved(problem, trace.T + features * where[:, None]).T
+    length += where @ (1.0 - problem.terminal)
+    return moved(problem, where[:, None], sampled=True)[:, 0], trace, length

@@ -8,18 +8,18 @@ from typing import Any
 import numpy as np
 
 from dualtd_jax import checks
-from dualtd_jax.engine.grid import AXES
 from dualtd_jax.engine.sweep import Simulations
 from dualtd_jax.engine.sweep_log import Replays
 from dualtd_jax.engine.work import Work
 from dualtd_jax.experiments import keys, learners, problems
 from dualtd_jax.files.logs import load_log
 from dualtd_jax.files.reading import read_text
-from dualtd_jax.hyper import meant_setting
+from dualtd_jax.hyper import BASIC_SETTINGS, meant_setting
 from dualtd_jax.problems import Problem
 from dualtd_jax.sampling.budget import Budget
 
 MOST_IN_A_RANGE = 10**6
+AXES = *BASIC_SETTINGS, *learners.EXTRA_SETTINGS
 _FOR_A_PROBLEM = (
     "problem",
     "seeds",
@@ -83,6 +83,13 @@ class Experiment:
                 recipe = learners.read(_checked(table, None), path.parent)
                 with checks.naming("grid"):
                     self._learners[name] = recipe, _axes(table.get("grid", {}))
+                if (
+                    "optimizer" in table
+                    and (self._axes | self._learners[name][1])["step_size"] is None
+                ):
+                    raise ValueError(
+                        "an optimizer needs a learning rate; write grid.step_size = ..."
+                    )
 
     def work(self) -> Work:
         """Read the files, and build the problem and the learners."""
@@ -149,6 +156,8 @@ def _checked(given: Any, known: Any) -> dict[str, Any]:
         if meant := meant_setting(key):
             cure = f"did you mean {meant!r}?" if known == AXES else f"write grid.{meant} = ..."
             raise ValueError(f"there is no key {key!r} here; {cure}")
+        if key in learners.EXTRA_SETTINGS and known is None and "kind" in given:
+            raise ValueError(f"there is no key {key!r} here; write grid.{key} = ...")
         if key in _FOR_A_PROBLEM[1:]:
             raise ValueError(f"there is no key {key!r} here; put it above the file's first table")
         if key.isdigit():

@@ -11,11 +11,29 @@ import optax
 from dualtd_jax import bases, checks, features
 from dualtd_jax.experiments import keys
 from dualtd_jax.files.problems import load_features, one_array
+from dualtd_jax.learners.control import dual_q_learning, dual_sarsa, q_learning, sarsa
+from dualtd_jax.learners.gradient_rules import GTD2, TDC, TDRC
+from dualtd_jax.learners.least_squares import LSTD
 from dualtd_jax.learners.linear import dual_td, td
+from dualtd_jax.learners.rules import TD
 from dualtd_jax.learners.tables import dual_tabular_td, successor_td, tabular_td
+from dualtd_jax.learners.trace_rules import EmphaticTD, ReplacingTD, TrueOnlineTD
 from dualtd_jax.problems import Problem
 
-KINDS = {x.__name__: x for x in (tabular_td, dual_tabular_td, successor_td, td, dual_td)}
+_CONTROL = sarsa, q_learning, dual_sarsa, dual_q_learning
+KINDS = {x.__name__: x for x in (tabular_td, dual_tabular_td, successor_td, td, dual_td, *_CONTROL)}
+RULES = {
+    "td": TD,
+    "replacing": ReplacingTD,
+    "true_online": TrueOnlineTD,
+    "emphatic": EmphaticTD,
+    "gtd2": GTD2,
+    "tdc": TDC,
+    "tdrc": TDRC,
+    "lstd": LSTD,
+}
+EXTRA_SETTINGS = "epsilon", *sorted({x for rule in RULES.values() for x in rule.extra_settings})
+OPTIMIZERS = {name: getattr(optax, name) for name in ("sgd", "adam", "adamw", "adagrad", "rmsprop")}
 FEATURES = {
     name: getattr(features, name)
     for name in ("random", "binary", "aggregation", "tile_coding", "boyan", "baird")
@@ -25,7 +43,7 @@ BASES = {
     for name in ("random", "discounts", "powers", "policies", "aggregation")
 }
 _TIMINGS = {"step": "step", "episode": "episode", "end": "end", "never": None, "none": None}
-_KEYS = "kind", "grid", "features", "bases", "project", "schedule", "weights"
+_KEYS = "kind", "grid", "features", "bases", "project", "rule", "optimizer", "schedule", "weights"
 
 
 def inverse_time(transition_steps: float, init_value: float = 1, power: float = 1) -> Any:
@@ -52,9 +70,14 @@ def read(given: dict[str, Any], folder: Path) -> Recipe:
     if "kind" not in given:  # perhaps mistyped
         checks.require_known("key", given, _KEYS)
     kind = keys.choice("kind", given.get("kind"), KINDS)
-    inputs = {td: ["features"], dual_td: ["features", "bases"]}.get(kind, [])
-    supplied, also = ["problem", "features", "rule"], ["kind", "grid", *inputs]
-    options = keys.arguments(kind, given, supplied, also)
+    dual, acts = kind in (dual_td, dual_sarsa, dual_q_learning), kind in _CONTROL
+    inputs = ["features", "bases"] if dual else ["features"] * (acts or kind is td)
+    options = keys.arguments(kind, given, ["problem", "features"], ["kind", "grid", *inputs])
+    if "rule" in options:
+        options["rule"] = keys.choice("rule", options["rule"], RULES)()
+    if "optimizer" in options:
+        with checks.naming("optimizer"):
+            options["optimizer"] = _optimizer(options["optimizer"])
     if isinstance(options.get("project"), str):
         options["project"] = keys.choice("timing", options["project"], _TIMINGS)
     if "schedule" in options:
@@ -62,20 +85,24 @@ def read(given: dict[str, Any], folder: Path) -> Recipe:
             options["schedule"] = _schedule(options["schedule"])
     if "features" in given and "bases" in given:
         raise ValueError("bases make the features; remove one of the two")
-    first = Recipe(lambda problem, _: problem, False)
-    if inputs:
-        key = "features" if "features" in given else inputs[-1]
+    key = "features" if "features" in given or not dual else "bases"
+    source = None
+    if key in given or (inputs and not acts):  # control has a table unless told otherwise
         with checks.naming(key):
-            first = _features(key, given.get(key, {}), folder)
+            source = _features(key, given.get(key, {}), folder)
 
     def build(problem: Any, seed: int) -> Any:
-        argument = first.build(problem, seed)
+        if acts and not isinstance(problem, Problem):
+            raise ValueError("control needs a problem to act in; write [problem] in place of [log]")
+        arguments = [problem] * (acts or source is None)
+        if source is not None:
+            arguments.append(source.build(problem.over_pairs() if acts and dual else problem, seed))
         if not isinstance(weights := options.get("weights"), int | float):
-            return kind(argument, **options)
-        shape = jax.eval_shape(kind(argument).init).weights.shape
-        return kind(argument, **options | {"weights": np.full(shape, weights)})
+            return kind(*arguments, **options)
+        shape = jax.eval_shape(kind(*arguments).init).weights.shape
+        return kind(*arguments, **options | {"weights": np.full(shape, weights)})
 
-    return Recipe(build, first.fresh)
+    return Recipe(build, source is not None and source.fresh)
 
 
 def _features(key: str, given: Any, folder: Path) -> Recipe:
@@ -111,6 +138,20 @@ def _from_file(path: Path) -> Callable[[Problem], bases.Bases]:
             return bases.from_matrices(one_array(path))
 
     return load
+
+
+def _optimizer(given: Any) -> Any:
+    given = keys.table({"name": given} if isinstance(given, str) else given)
+    build = keys.choice("name", given.get("name"), OPTIMIZERS)
+    if "learning_rate" in given:
+        raise ValueError("its learning rate is the step size; write grid.step_size = ...")
+    others = ["learning_rate", "mask", "mu_dtype", "accumulator_dtype"]
+    arguments = keys.arguments(build, given, others, ["name"])
+    for name, value in arguments.items():
+        most = 1 if name in ("b1", "b2", "decay", "momentum") else np.inf
+        if not isinstance(value, bool) and not 0 <= checks.finite_number(name, value) < most:
+            raise ValueError(f"{name} is {value}; write 0 or more{', below 1' * (most == 1)}")
+    return build(1.0, **arguments)
 
 
 def _schedule(given: Any) -> Any:

@@ -14,6 +14,7 @@ from dualtd_jax.files.labels import examples, listed, numbered
 from dualtd_jax.files.reading import read_arrays
 from dualtd_jax.files.sheets import Sheet
 from dualtd_jax.learners.adapter import as_learner
+from dualtd_jax.learners.state import LearnerState, step_shape
 from dualtd_jax.problems.labels import distinct_texts
 from dualtd_jax.results import storage
 from dualtd_jax.sampling.log import Log
@@ -22,7 +23,8 @@ _OPTIONAL = "next_state", "terminated", "truncated", "episode", "step", "action"
 _MISSING = "", "na", "n/a", "#n/a", "nan", "null", "none"
 _DECIMAL = re.compile(r"[+-]?[0-9]*[.,]?[0-9]+(e[+-]?[0-9]+)?")
 _MOST_UNVISITED = 10**5
-_LABELS, _VERSION = "state_labels", "format_version"
+_LABELS, _VERSION, _STREAMS = "state_labels", "format_version", "streams"
+_STATE_FORMAT = 1
 
 
 def load_log(path: str | PathLike[str], states: Any = None) -> Log:
@@ -70,27 +72,36 @@ def save_state(path: str | PathLike[str], state: Any, log: Log | None = None) ->
     if not hasattr(state, "weights"):
         raise ValueError(f"state is a {type(state).__name__}; pass a learner's state")
     checks.writable_folder("the folder of path", Path(path).parent)
-    arrays: dict[str, Any] = {_VERSION: storage.FORMAT_VERSION} | _by_name(state)
+    arrays: dict[str, Any] = {_VERSION: _STATE_FORMAT} | _by_name(state)
+    if shape := step_shape(state):
+        arrays[_STREAMS] = shape[0]
     if log is not None and log.states is not None:
         arrays[_LABELS] = log.state_labels.astype(str)
     with storage.replacing(Path(path)) as draft, draft.open("wb") as file:
         np.savez(file, **arrays)
 
 
-def load_state(path: str | PathLike[str], learner: Any, log: Log | None = None) -> Any:
+def load_state(
+    path: str | PathLike[str], learner: Any, log: Log | None = None, *, observation: Any = None
+) -> Any:
     """A state from `save_state`, checked against the learner and the `log` that is to come.
 
-    Function features need the log, to show their size.
+    Function features need the log or one `observation`, to show their size.
     """
     learner = as_learner(learner)
-    like = learner.init() if log is None else learner.init_for(log.steps.state[0])
+    if observation is None and log is not None:
+        observation = log.steps.state[0]
+    like = learner.init() if observation is None else learner.init_for(observation)
     with checks.naming(path := Path(path)):
         arrays = read_arrays(path)
-        if arrays.pop(_VERSION, None) != storage.FORMAT_VERSION:
+        if arrays.pop(_VERSION, None) != _STATE_FORMAT:
             raise ValueError("it was not written by save_state, or by a newer one than this")
         labels, cure = arrays.pop(_LABELS, None), f"load it with states={str(path)!r}"
         if log is not None:
             log.require_numbered_like(labels, "the saved state", cure)
+        if (streams := arrays.pop(_STREAMS, None)) is not None and isinstance(like, LearnerState):
+            own = getattr(learner, "original", learner)
+            like = own.init(observation=observation, streams=int(streams))
         expected = _by_name(like)
         # Only float32 has a residue, and a state may be saved in one precision and used in another.
         residue = arrays.pop(".residue", np.zeros_like(arrays.get(".weights", 0)))

@@ -1,11 +1,13 @@
-"""Running a user's own learner, which may be no pytree and may have only the required methods."""
+"""Running a user's own learner or function, which may be no pytree or hold more than arrays."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
+from jax.tree_util import Partial
 
 from dualtd_jax import pytrees
 from dualtd_jax.learners.contract import Learner
@@ -26,9 +28,25 @@ def as_learner(learner: Any) -> Learner:
                 f"learner is a {type(learner).__name__}, which has no method {method}; "
                 "pass a learner, such as dtd.td(features)"
             )
+    return _Adapted(*_parted(structure, leaves, traced))
+
+
+def as_pytree(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A function whose JAX arrays are data, so that new ones do not recompile what calls it."""
+    if isinstance(function, Partial):
+        return function
+    holder = function
+    if type(function) is partial:
+        holder = Partial(function.func, *function.args, **function.keywords)
+    leaves, structure = jax.tree.flatten(holder)
+    traced = [isinstance(leaf, jax.Array) for leaf in leaves]
+    return _Function(*_parted(structure, leaves, traced)) if any(traced) else Partial(function)
+
+
+def _parted(structure: Any, leaves: list[Any], traced: list[bool]) -> tuple[list[Any], "_Static"]:
     numbers = [leaf if keep else None for leaf, keep in zip(leaves, traced, strict=True)]
     others = [None if keep else leaf for leaf, keep in zip(leaves, traced, strict=True)]
-    return _Adapted(numbers, _Static(structure, others))
+    return numbers, _Static(structure, others)
 
 
 def for_problem(learner: Any, problem: Problem) -> Learner:
@@ -69,9 +87,8 @@ def _forwarded(name: str) -> Callable[..., Any]:
     return method
 
 
-@pytrees.register
 @dataclass(frozen=True, eq=False)
-class _Adapted(Learner):
+class _Parted:
     numbers: list[Any]
     static: _Static = field(metadata=pytrees.STATIC)
 
@@ -80,12 +97,26 @@ class _Adapted(Learner):
         pairs = zip(self.numbers, snapshot(self.static.leaves), strict=True)
         return self.static.structure.unflatten(b if a is None else a for a, b in pairs)
 
+
+@pytrees.register
+@dataclass(frozen=True, eq=False)
+class _Function(_Parted):
+    def __call__(self, observation: Any) -> Any:
+        return self.original(observation)
+
+
+@pytrees.register
+@dataclass(frozen=True, eq=False)
+class _Adapted(_Parted, Learner):
     init = _forwarded("init")
     init_for = _forwarded("init_for")
     update = _forwarded("update")
     values = _forwarded("values")
     finalize = _forwarded("finalize")
     state_count = _forwarded("state_count")
+    setting_defaults = _forwarded("setting_defaults")
+    takes_step_size = _forwarded("takes_step_size")
+    checked_actions = _forwarded("checked_actions")
     check = _forwarded("check")
     checked_state = _forwarded("checked_state")
     restarted = _forwarded("restarted")

@@ -1,6 +1,7 @@
 """What the engine asks of a learner."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -43,6 +44,18 @@ class Learner(ABC):
     def state_count(self) -> int | None:
         """How many states the learner can index, or None if it takes any observation."""
         return None
+
+    def setting_defaults(self) -> Mapping[str, float]:
+        """The extra settings that it reads from `hyper`, which `sweep` then takes as axes."""
+        return {}
+
+    def takes_step_size(self) -> bool:
+        """If not, a sweep runs it once for all step sizes."""
+        return True
+
+    def checked_actions(self, steps: Transition, shape: tuple[int, ...]) -> Transition:
+        """Steps whose other fields have been checked. Raise ValueError for unusable actions."""
+        return steps
 
     def check_log(self, log: Any) -> None:  # noqa: B027
         """Raise ValueError for a `Log` whose states are not the learner's."""
@@ -94,3 +107,10 @@ class Learner(ABC):
     def with_feature_table(self, features: Any) -> "Learner":
         """The learner that reads the same weights out through other features."""
         raise NotImplementedError("a learner with a feature_table needs with_feature_table too")
+
+    def _require_states(self, states: int) -> None:
+        if self.state_count() != states:
+            raise ValueError(
+                f"learner was built for {self.state_count()} states and the problem has {states}; "
+                "build it from this problem, or from features with a row per state"
+            )

@@ -1,9 +1,10 @@
 """The step that every representation shares: sample, rule, step size, new weights."""
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import chex
 import jax
@@ -12,26 +13,19 @@ import numpy as np
 
 from dualtd_jax import checks, pytrees
 from dualtd_jax.hyper import Hyper, one_setting
+from dualtd_jax.learners import streams as parallel
 from dualtd_jax.learners.contract import Learner
+from dualtd_jax.learners.increments import Increment, Sums, accumulated, added
 from dualtd_jax.learners.rules import TD, Rule, Sample
-from dualtd_jax.learners.step_sizes import DriftStep, NormalizedStep, VisitStep, count_up
-from dualtd_jax.learners.vectors import Sparse, Vector, row, when, with_row
+from dualtd_jax.learners.state import LearnerState, Streams, step_shape
+from dualtd_jax.learners.vectors import Sparse, Vector, when
 from dualtd_jax.pytrees import in_current_precision
 from dualtd_jax.sampling.transition import Transition
 from dualtd_jax.sampling.validation import checked_steps
 from dualtd_jax.xla import materialize
 
 Schedule = Callable[[Any], Any]
-
-
-class LearnerState(NamedTuple):
-    weights: jax.Array  # v, M or w
-    memory: Any  # the rule's; for TD(λ), the trace
-    steps: jax.Array  # updates so far, which stops at the largest int32
-    residue: Any  # what float32 rounded away from the weights; None in float64
-    statistics: Any  # what the default step size has seen
-    peak_error: jax.Array  # the largest TD error, where the step size may start too large
-    extra: Any = None  # the representation's own
+MOST_STREAMS = 2**24
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -41,16 +35,21 @@ class Incremental(Learner):
     start: Any  # the first weights, or None for the representation's own
     rule: Rule = field(metadata=pytrees.STATIC)
     schedule: Schedule | None = field(metadata=pytrees.STATIC)
+    optimizer: Any = field(metadata=pytrees.STATIC)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(states={self.state_count()}, rule={self.rule})"
 
-    def init(self, weights: Any = None, observation: Any = None) -> LearnerState:
+    def init(
+        self, weights: Any = None, observation: Any = None, streams: int | None = None
+    ) -> LearnerState:
         """The state before any learning.
 
         Args:
           weights: where to start. Default: 0 in primal form, uniform in dual form.
           observation: any one observation, which function features need to show their size.
+          streams: how many parallel environments share the weights. `update` then takes a step
+            from each, along the first axis.
         """
         default = self._default_weights(observation)
         weights = self.start if weights is None else weights
@@ -59,57 +58,113 @@ class Incremental(Learner):
         else:
             weights = jnp.asarray(checks.finite_array("weights", weights), float)
             checks.require_shape("weights", weights, default.shape, "like the learner's own")
-        return LearnerState(
+        state = LearnerState(
             weights,
-            memory=self.rule.init(weights),
+            memory=self.rule._first_memory(weights, self._extent()),
             steps=jnp.zeros((), jnp.int32),
             residue=_no_residue(weights),
             statistics=self._default_step.init(weights),
             peak_error=jnp.zeros(weights.shape[1:], weights.dtype),
             extra=self._init_extra(weights),
+            optimizer_state=self.optimizer and self.optimizer.init(weights),
         )
+        if streams is None:
+            return state
+        streams = checks.whole_number("streams", streams, most=MOST_STREAMS)
+        return parallel.spread(self.rule, state, streams)
 
     def init_for(self, observation: Any) -> LearnerState:
         return self.init(observation=observation)
 
     def update(self, state: LearnerState, step: Transition, hyper: Hyper) -> LearnerState:
         """The state after one transition. A traced index out of range makes the weights NaN."""
-        hyper = one_setting(hyper)
-        self.check(hyper)
-        step = checked_steps(step, self.state_count())
-        # Outside a compiled loop the state is copied anyway, so the trace may as well be kept.
-        return _update(self, state, step, hyper if checks.is_traced(state) else hyper.with_traces())
+        return checked_update(self, state, step, hyper)
 
     def update_unchecked(self, state: LearnerState, step: Transition, hyper: Hyper) -> LearnerState:
+        if isinstance(state, Streams):
+            return parallel.update(self, state, step, hyper)
+        terms, after = self.propose(state, step, hyper)
+        after = self.moved(after, partial(added, terms=terms, valid=step.valid), hyper, step.valid)
+        after = after._replace(memory=self.remembered(state, after.memory, step, hyper))
+        return self._after_step(after.counted(step.valid), step)
+
+    def propose(
+        self, state: LearnerState, step: Transition, hyper: Hyper
+    ) -> tuple[list[Increment], LearnerState]:
+        """What to add to the weights or give to the optimiser, and the rest of the next state."""
+        rule, statistics = self.rule, state.statistics
+        hyper, size = hyper.with_defaults(rule.extra_settings), hyper.step_size
         features = self._features(step.state)
         next_features = self._next_features(step)
-        sample = Sample(features, next_features, self._signal(state, step, hyper), step.ratio)
-        increment, memory = self.rule.increment(state.memory, state.weights, sample, hyper)
-        chex.assert_equal_shape([increment.error, sample.signal])
+        signal = self._signal(state, step, hyper)
+        sample = Sample(features, next_features, signal, step.ratio, step.truncated)
+        if rule.reads_step_size:
+            if size is None:
+                size, statistics = self._default_step.size(rule, state, sample, step, hyper)
+            sample = sample._replace(step_size=self._scheduled(size, state))
+        increment, memory = rule.increment(state.memory, state.weights, sample, hyper)
+        terms = increment if isinstance(increment, list) else [increment]
+        chex.assert_equal_shape([sample.signal, *(term.error for term in terms)])
 
         peak = state.peak_error
-        if self.schedule is not None or (hyper.step_size is None and not hyper.traceless):
+        decays = self.schedule is not None or (hyper.step_size is None and not hyper.traceless)
+        if decays and self.takes_step_size():
             # A step size that starts too large lets a run blow up and recover between records.
-            size = jnp.abs(jax.lax.stop_gradient(increment.error))
-            peak = jnp.where(step.valid & (size > peak), size, peak)
-            if isinstance(increment.direction, Sparse):  # as in `_add`, read before writing
-                error, peak = materialize((increment.error, peak))
-                increment = increment._replace(error=error)
+            largest = jnp.abs(jax.lax.stop_gradient(terms[0].error))
+            peak = jnp.where(step.valid & (largest > peak), largest, peak)
+            if isinstance(terms[0].direction, Sparse):  # as in `added`, read before writing
+                error, peak = materialize((terms[0].error, peak))
+                terms = [terms[0]._replace(error=error), *terms[1:]]
 
-        statistics = state.statistics
-        if hyper.step_size is None:
-            increment, statistics = self._default_step.scale(increment, state, sample, step, hyper)
-        factor = 1.0 if hyper.step_size is None else hyper.step_size
-        if self.schedule is not None:
-            factor = factor * jnp.asarray(self.schedule(state.steps), state.weights.dtype)
-        weights, residue = _add(state, increment.direction, factor * increment.error, step.valid)
+        if not rule.applies_step_size and self.optimizer is None:
+            if size is None:
+                scaled = [self._default_step.scale(x, state, sample, step, hyper) for x in terms]
+                terms, statistics = [term for term, _ in scaled], scaled[0][1]
+            factor = self._scheduled(size, state)
+            terms = [term.times(factor) for term in terms]
+        return terms, state._replace(memory=memory, statistics=statistics, peak_error=peak)
 
-        ended = step.terminated | step.truncated
+    def moved(
+        self, state: LearnerState, add: Callable[[Sums], Sums], hyper: Hyper, valid: Any
+    ) -> LearnerState:
+        """The state with new weights, given the function that adds what was proposed."""
+        sums, inner = (state.weights, state.residue), state.optimizer_state
+        if self.optimizer is None:
+            weights, residue = add(sums)
+        else:
+            increment, _ = add((jnp.zeros_like(state.weights), None))
+            change, stepped = self.optimizer.update(-increment, inner, state.weights)
+            change = self._scheduled(hyper.step_size, state) * change
+            weights, residue = accumulated(sums, change.astype(increment.dtype), valid)
+            inner = when(valid, lambda _: stepped, inner)
+        return state._replace(weights=weights, residue=residue, optimizer_state=inner)
+
+    def remembered(self, before: LearnerState, memory: Any, step: Transition, hyper: Hyper) -> Any:
+        """The memory that a step leaves, given the one that the rule returned."""
+        ended, hyper = (
+            step.terminated | step.truncated,
+            hyper.with_defaults(self.setting_defaults()),
+        )
         memory = when(ended, lambda memory: self.rule.restart(memory, hyper), memory)
-        memory = when(step.valid, lambda _: memory, state.memory)
-        steps = when(step.valid, count_up, state.steps)
-        state = LearnerState(weights, memory, steps, residue, statistics, peak, state.extra)
-        return self._after_step(state, step)
+        return when(step.valid, lambda _: memory, before.memory)
+
+    def after_steps(self, state: LearnerState, steps: Transition) -> LearnerState:
+        """What the representation does after a step of every stream."""
+        if state.extra is None:
+            return state
+        return jax.lax.scan(
+            lambda state, step: (self._after_step(state, step), None), state, steps
+        )[0]
+
+    def setting_defaults(self) -> Mapping[str, float]:
+        return self.rule.extra_settings
+
+    def takes_step_size(self) -> bool:
+        return self.rule.reads_step_size or not self.rule.applies_step_size
+
+    def check(self, hyper: Hyper) -> None:
+        self.rule.check_settings(hyper.with_defaults(self.rule.extra_settings))
+        self._check_discount(hyper)
 
     def checked_state(self, state: LearnerState) -> LearnerState:
         if not isinstance(state, LearnerState):
@@ -118,7 +173,8 @@ class Incremental(Learner):
             checks.require_shape("state.weights", state.weights, shape, "from this learner's init")
         state = jax.tree.map(in_current_precision, state)
         weights = state.weights.astype(float)
-        if type(state.extra) is not type(self._init_extra(weights)):
+        same_extra = type(state.extra) is type(self._init_extra(weights))
+        if not (same_extra and self._fits_rule_and_optimizer(state)):
             raise ValueError(
                 "state is from another kind of learner; pass learner.init(weights=state.weights)"
             )
@@ -126,14 +182,11 @@ class Incremental(Learner):
         return state._replace(weights=weights, residue=residue)
 
     def restarted(self, state: LearnerState, hyper: Hyper) -> LearnerState:
-        return state._replace(memory=self.rule.restart(state.memory, hyper.with_traces()))
+        hyper = hyper.with_traces().with_defaults(self.rule.extra_settings)
+        return state._replace(memory=self.rule.restart(state.memory, hyper))
 
     def on_states(self, states: int) -> Learner:
-        if self.state_count() != states:
-            raise ValueError(
-                f"learner was built for {self.state_count()} states and the problem has {states}; "
-                "build it from this problem, or from features with a row per state"
-            )
+        self._require_states(states)
         return self
 
     def uncompensated(self, state: LearnerState) -> LearnerState:
@@ -143,6 +196,8 @@ class Incremental(Learner):
         return type(self.rule) is TD
 
     def least_step_size(self, hyper: Hyper, steps: int, distribution: np.ndarray) -> float:
+        if self.optimizer is not None or not self.takes_step_size():
+            return 0.0
         size = hyper.step_size
         if size is None:
             size = self._default_step.least(steps, distribution, self.feature_table())
@@ -151,9 +206,33 @@ class Incremental(Learner):
             size = size * np.min(jax.vmap(self.schedule)(times))
         return size
 
+    def _scheduled(self, size: Any, state: LearnerState) -> Any:
+        factor = 1.0 if size is None else size
+        if self.schedule is None:
+            return factor
+        return factor * jnp.asarray(self.schedule(state.steps), state.weights.dtype)
+
+    def _fits_rule_and_optimizer(self, state: LearnerState) -> bool:
+        if (state.optimizer_state is None) != (self.optimizer is None):
+            return False
+        is_ours = type(self.rule).__module__.startswith("dualtd_jax.")
+        own = jax.eval_shape(self.rule.init, state.weights) if is_ours else state.memory
+        return len({jax.tree.structure(memory) for memory in (own, state.memory)}) == 1
+
+    def _check_discount(self, hyper: Hyper) -> None:
+        pass
+
+    def _extent(self) -> Any:
+        """Each feature's largest size, or None."""
+        return None
+
     @property
     @abstractmethod
-    def _default_step(self) -> DriftStep | NormalizedStep | VisitStep: ...
+    def _default_step(self) -> Any: ...
+
+    @abstractmethod
+    def block_values(self, state: LearnerState, first: Any, count: int, hyper: Hyper) -> jax.Array:
+        """The values of `count` states in a row, which are known to be there."""
 
     @abstractmethod
     def _weights_shape(self) -> tuple[int, ...] | None: ...
@@ -180,6 +259,14 @@ class Incremental(Learner):
         return state
 
 
+def checked_update(learner: Learner, state: Any, step: Transition, hyper: Hyper) -> Any:
+    hyper, shape = one_setting(hyper, learner.setting_defaults()), step_shape(state)
+    learner.check(hyper)
+    step = learner.checked_actions(checked_steps(step, learner.state_count(), shape), shape)
+    # Outside a compiled loop the state is copied anyway, so the trace may as well be kept.
+    return _update(learner, state, step, hyper if checks.is_traced(state) else hyper.with_traces())
+
+
 @jax.jit
 def _update(learner: Learner, state: Any, step: Transition, hyper: Hyper) -> Any:
     return learner.update_unchecked(learner.checked_state(state), step, hyper)
@@ -187,28 +274,3 @@ def _update(learner: Learner, state: Any, step: Transition, hyper: Hyper) -> Any
 
 def _no_residue(weights: jax.Array) -> jax.Array | None:
     return None if weights.dtype == jnp.float64 else jnp.zeros_like(weights)
-
-
-def _add(state: LearnerState, direction: Vector, error: Any, valid: Any) -> tuple[jax.Array, Any]:
-    """The weights and residue after adding direction ⊗ error, touching only the rows it names."""
-    sums = (state.weights, state.residue)
-    if not isinstance(direction, Sparse):
-        change = direction.reshape(-1, *[1] * jnp.ndim(error)) * error
-        return _accumulate(sums, change, valid)
-    for index, coefficient in direction.entries:
-        rows = jax.tree.map(lambda table, i=index: row(table, i), sums)
-        rows = _accumulate(rows, coefficient * error, valid)
-        if state.residue is not None:  # read both tables before writing one, or XLA copies them
-            rows = materialize(rows)
-        sums = jax.tree.map(lambda table, new, i=index: with_row(table, i, new), sums, rows)
-    return sums
-
-
-def _accumulate(sums: tuple[jax.Array, Any], change: jax.Array, valid: Any) -> Any:
-    """Kahan's sum. Without it, float32 weights stop moving once a change is below their spacing."""
-    weights, residue = sums
-    if residue is not None:
-        change = change + residue
-    moved = weights + change
-    lost = None if residue is None else change - (moved - weights)
-    return when(valid, lambda _: (moved, lost), sums)

@@ -5,17 +5,18 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.tree_util import Partial
 
 from dualtd_jax import checks, pytrees
 from dualtd_jax.hyper import Hyper, check_dual_discount
+from dualtd_jax.learners.adapter import as_pytree
 from dualtd_jax.learners.contract import Learner
-from dualtd_jax.learners.incremental import Incremental, LearnerState, Schedule
+from dualtd_jax.learners.incremental import Incremental, Schedule
 from dualtd_jax.learners.options import shared_options
 from dualtd_jax.learners.projections import onto_simplex
-from dualtd_jax.learners.rules import TD, Rule
-from dualtd_jax.learners.step_sizes import DriftStep, NormalizedStep
-from dualtd_jax.learners.vectors import row, when
+from dualtd_jax.learners.rules import Rule
+from dualtd_jax.learners.state import LearnerState
+from dualtd_jax.learners.step_sizes import for_features
+from dualtd_jax.learners.vectors import row, rows, when
 from dualtd_jax.sampling.transition import Transition
 from dualtd_jax.sampling.validation import checked_entry
 from dualtd_jax.xla import full_precision
@@ -26,6 +27,7 @@ def td(
     *,
     schedule: Schedule | None = None,
     rule: Rule | None = None,
+    optimizer: Any = None,
     weights: Any = None,
 ) -> "Linear":
     """Learn w so that φw approximates v (equations 2 and 5).
@@ -34,6 +36,7 @@ def td(
       features: φ, as (S, k) or as a JAX function from one observation to (k,).
       schedule: an optax schedule, which multiplies the step size. It counts updates from 0.
       rule: the update rule. Default: TD(λ).
+      optimizer: an optax optimiser in place of the plain step. A step size multiplies its updates.
       weights: where to start, (k,). Default: 0.
 
     >>> learner, hyper = td([[1.0], [2.0]]), Hyper(gamma=0.9, lam=0.5, step_size=0.5)
@@ -41,7 +44,7 @@ def td(
     >>> learner.values(state, hyper).tolist()
     [0.5, 1.0]
     """
-    return Linear(*shared_options(weights, rule, schedule), *_read_features(features))
+    return Linear(*shared_options(weights, rule, schedule, optimizer), *_read_features(features))
 
 
 def dual_td(
@@ -50,6 +53,7 @@ def dual_td(
     *,
     schedule: Schedule | None = None,
     rule: Rule | None = None,
+    optimizer: Any = None,
     weights: Any = None,
 ) -> "DualLinear":
     """Learn w on the simplex so that Γw approximates (1−γ)v (equations 4 and 6).
@@ -72,13 +76,13 @@ def dual_td(
             )
     elif project is not None:
         project = checks.whole_number("project", project)
-    options = shared_options(weights, rule, schedule)
+    options = shared_options(weights, rule, schedule, optimizer)
     return DualLinear(*options, *_read_features(features), project)
 
 
 def _read_features(features: Any) -> tuple[Any, Any]:
     if callable(features):
-        return features if isinstance(features, Partial) else Partial(features), None
+        return as_pytree(features), None
     features = checks.finite_array("features", features)
     if features.ndim != 2 or 0 in features.shape:
         raise ValueError(
@@ -94,8 +98,8 @@ class Linear(Incremental):
     extent: Any  # each feature's largest size, or None for a function
 
     @property
-    def _default_step(self) -> DriftStep | NormalizedStep:
-        return DriftStep(self._on_simplex) if type(self.rule) is TD else NormalizedStep()
+    def _default_step(self) -> Any:
+        return for_features(self.rule, self._on_simplex)
 
     @property
     def _on_simplex(self) -> bool:
@@ -107,8 +111,12 @@ class Linear(Incremental):
     def on_states(self, states: int) -> Learner:
         if not callable(self.features):
             return super().on_states(states)
+        return self.tabulated(jnp.arange(states))
+
+    def tabulated(self, observations: Any) -> Learner:
+        """The learner whose states are these observations of its function features."""
         with full_precision():
-            table, extent = _read_features(jax.vmap(self._features)(jnp.arange(states)))
+            table, extent = _read_features(jax.vmap(self._features)(observations))
         return replace(self, features=table, extent=extent)
 
     def feature_table(self) -> Any:
@@ -130,9 +138,15 @@ class Linear(Incremental):
             return self._read_out(self._features(observation), state.weights, hyper)
         return self._read_out(checked_entry(self.features, observation), state.weights, hyper)
 
+    def block_values(self, state: LearnerState, first: Any, count: int, hyper: Hyper) -> jax.Array:
+        return self._read_out(rows(self.features, first, count), state.weights, hyper)
+
     def magnitude(self, state: LearnerState, hyper: Hyper) -> jax.Array:
         bound = self._read_out(self.extent, self._largest_weights(state), hyper)
         return jnp.maximum(bound, self._as_values(state.peak_error / 2, hyper))
+
+    def _extent(self) -> Any:
+        return self.extent
 
     def _largest_weights(self, state: LearnerState) -> jax.Array:
         return jnp.abs(state.weights)
@@ -175,11 +189,15 @@ class Projections(NamedTuple):
 class DualLinear(Linear):
     project: str | int | None = field(metadata=pytrees.STATIC)
 
-    def check(self, hyper: Hyper) -> None:
+    def _check_discount(self, hyper: Hyper) -> None:
         check_dual_discount(hyper.gamma)
 
     def finalize(self, state: LearnerState) -> LearnerState:
         return _projected(state) if self.project == "end" else state
+
+    def after_steps(self, state: LearnerState, steps: Transition) -> LearnerState:
+        ended = ((steps.terminated | steps.truncated) & steps.valid).any()
+        return self._after_step(state, Transition(0, 0, 0, ended, valid=steps.valid.any()))
 
     @property
     def _on_simplex(self) -> bool:
@@ -189,7 +207,7 @@ class DualLinear(Linear):
         return jnp.maximum(jnp.abs(state.weights), state.extra.peak)
 
     def _as_values(self, estimate: jax.Array, hyper: Hyper) -> jax.Array:
-        self.check(hyper)
+        self._check_discount(hyper)
         return estimate / (1 - hyper.gamma)
 
     def _default_weights(self, observation: Any) -> jax.Array:

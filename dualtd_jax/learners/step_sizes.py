@@ -1,8 +1,10 @@
 """The step sizes that apply when none is given.
 
-All fall like c/t. Too small a c leaves slow directions unlearned, and too large a c adds noise, so
-TD(λ) sets c from how slowly it moves; `benchmarks/defaults.py` chose the constants. Another rule's
+Most fall like c/t. Too small a c leaves slow directions unlearned, and too large a c adds noise, so
+TD(λ) sets c from how slowly it moves; `benchmarks/defaults.py` chose the constants. A user's
 direction need not be a trace, so it gets a fixed c.
+
+`scale` sizes an increment, and `size` gives α beforehand to a rule that reads it.
 """
 
 from typing import Any, NamedTuple
@@ -13,9 +15,25 @@ import numpy as np
 
 from dualtd_jax.checks import LARGEST_COUNT
 from dualtd_jax.hyper import Hyper
-from dualtd_jax.learners.rules import Increment, Sample
-from dualtd_jax.learners.vectors import Sparse, dot, row, safe_root, when, with_row
+from dualtd_jax.learners.increments import Increment
+from dualtd_jax.learners.rules import TD, Rule, Sample
+from dualtd_jax.learners.trace_rules import EmphaticTD, ReplacingTD, TrueOnlineTD
+from dualtd_jax.learners.vectors import Sparse, dot, length, row, safe_root, when, with_row
 from dualtd_jax.sampling.transition import Transition
+
+_ALONG_A_TRACE = TD, ReplacingTD, EmphaticTD, TrueOnlineTD
+
+
+def for_features(rule: Rule, on_simplex: bool) -> Any:
+    if type(rule) in _ALONG_A_TRACE:
+        return DriftStep(on_simplex and not rule.reads_step_size)
+    return RootStep() if rule.reads_step_size else NormalizedStep()
+
+
+def for_table(rule: Rule) -> Any:
+    if type(rule) in _ALONG_A_TRACE:
+        return VisitStep()
+    return RootStep() if rule.reads_step_size else VisitStep(is_td=False)
 
 
 def count_up(count: jax.Array) -> jax.Array:
@@ -41,6 +59,29 @@ class NormalizedStep:
 
     def least(self, steps: int, distribution: np.ndarray, features: Any) -> float:
         return 100 / ((1000 + steps) * (distribution @ np.square(features).sum(1) or 1))
+
+
+class RootStep:
+    """For gradient rules, whose curvature is about the square of TD's, too small for c/t.
+
+    1/α = 4E[x]·√(1 + t/1000k), and at least this step's x, the rule's reach.
+    """
+
+    def init(self, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return jnp.zeros((), jnp.int32), jnp.zeros((), weights.dtype)
+
+    def size(
+        self, rule: Rule, state: Any, sample: Sample, step: Transition, hyper: Hyper
+    ) -> tuple[jax.Array, Any]:
+        (count, mean), reach = state.statistics, rule._reach(state.memory, sample, hyper)
+        time = count.astype(mean.dtype)
+        mean += (reach - mean) / (time + 1)
+        inverse = 4 * mean * jnp.sqrt(1 + time * (1 / (1000 * len(state.weights))))
+        statistics = when(step.valid, lambda _: (count_up(count), mean), state.statistics)
+        return 1 / _unless_zero(jnp.maximum(inverse, reach)), statistics
+
+    def least(self, steps: int, distribution: np.ndarray, features: Any) -> float:
+        return 0.0
 
 
 class Drift(NamedTuple):
@@ -90,6 +131,14 @@ class DriftStep(NamedTuple):
         inverse = jnp.maximum(curvature * time * (1 / 3) + 4 * after.reach, reach)
         statistics = when(step.valid, lambda _: after, before)
         return Increment(trace, increment.error / _unless_zero(inverse)), statistics
+
+    def size(
+        self, rule: Rule, state: Any, sample: Sample, step: Transition, hyper: Hyper
+    ) -> tuple[jax.Array, Any]:
+        """That of TD(0)."""
+        unit = Increment(sample.ratio * sample.features, jnp.ones((), state.weights.dtype))
+        (_, size), statistics = self.scale(unit, state, sample, step, hyper)
+        return size, statistics
 
     def least(self, steps: int, distribution: np.ndarray, features: Any) -> float:
         return 3 / (steps * (distribution @ np.square(features).sum(1) or 1))
@@ -144,6 +193,14 @@ class VisitStep(NamedTuple):
         endings = when(step.valid & (step.terminated | step.truncated), count_up, endings)
         visits = Visits(counts, when(step.valid, count_up, steps), terminations, endings)
         return increment._replace(direction=direction), visits
+
+    def size(
+        self, rule: Rule, state: Any, sample: Sample, step: Transition, hyper: Hyper
+    ) -> tuple[jax.Array, Any]:
+        """That of the step's own state, with αρ at most 1."""
+        unit = Increment(sample.features, jnp.ones((), state.weights.dtype))
+        (direction, _), statistics = self.scale(unit, state, sample, step, hyper)
+        return jnp.minimum(length(direction), 1 / jnp.maximum(sample.ratio, 1)), statistics
 
     def least(self, steps: int, distribution: np.ndarray, features: Any) -> float:
         return 6 / (6 + steps * distribution.max())

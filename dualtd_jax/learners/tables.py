@@ -9,11 +9,12 @@ import jax.numpy as jnp
 from dualtd_jax import checks, pytrees
 from dualtd_jax.hyper import Hyper, check_dual_discount
 from dualtd_jax.learners.contract import DIVERGENCE_FACTOR
-from dualtd_jax.learners.incremental import Incremental, LearnerState, Schedule
+from dualtd_jax.learners.incremental import Incremental, Schedule
 from dualtd_jax.learners.options import shared_options
-from dualtd_jax.learners.rules import TD, Rule
-from dualtd_jax.learners.step_sizes import VisitStep
-from dualtd_jax.learners.vectors import Sparse, largest_size, row, when, with_row
+from dualtd_jax.learners.rules import Rule
+from dualtd_jax.learners.state import LearnerState
+from dualtd_jax.learners.step_sizes import for_table
+from dualtd_jax.learners.vectors import Sparse, largest_size, row, rows, when, with_row
 from dualtd_jax.problems import Problem
 from dualtd_jax.problems.hidden import with_hidden_row
 from dualtd_jax.sampling.log import Log
@@ -29,6 +30,7 @@ def tabular_td(
     *,
     schedule: Schedule | None = None,
     rule: Rule | None = None,
+    optimizer: Any = None,
     weights: Any = None,
 ) -> "ValueTable":
     """Learn v, a value per state (equation 1, with traces when λ > 0).
@@ -37,6 +39,7 @@ def tabular_td(
       problem: a problem, a log, or a number of states.
       schedule: an optax schedule, which multiplies the step size. It counts updates from 0.
       rule: the update rule. Default: TD(λ).
+      optimizer: an optax optimiser in place of the plain step. A step size multiplies its updates.
       weights: where to start, (S,). Default: 0.
 
     >>> learner, hyper = tabular_td(2), Hyper(gamma=0.9, step_size=0.5)
@@ -45,7 +48,9 @@ def tabular_td(
     [0.5, 0.0]
     """
     return ValueTable(
-        *shared_options(weights, rule, schedule), _state_count(problem), labels=_labels(problem)
+        *shared_options(weights, rule, schedule, optimizer),
+        _state_count(problem),
+        labels=_labels(problem),
     )
 
 
@@ -54,6 +59,7 @@ def dual_tabular_td(
     *,
     schedule: Schedule | None = None,
     rule: Rule | None = None,
+    optimizer: Any = None,
     weights: Any = None,
 ) -> "OccupancyTable":
     """Learn M, a distribution of discounted visits per state (equation 3).
@@ -67,7 +73,9 @@ def dual_tabular_td(
     >>> state.weights.tolist()
     [[0.75, 0.25], [0.5, 0.5]]
     """
-    return _matrix_table(OccupancyTable, problem, shared_options(weights, rule, schedule))
+    return _matrix_table(
+        OccupancyTable, problem, shared_options(weights, rule, schedule, optimizer)
+    )
 
 
 def successor_td(
@@ -75,6 +83,7 @@ def successor_td(
     *,
     schedule: Schedule | None = None,
     rule: Rule | None = None,
+    optimizer: Any = None,
     weights: Any = None,
 ) -> "OccupancyTable":
     """Learn the successor representation Ψ (Dayan 1993), which is M on the scale of visits.
@@ -87,15 +96,21 @@ def successor_td(
     >>> state.weights.tolist()
     [[1.0, 0.5], [0.0, 1.0]]
     """
-    return _matrix_table(SuccessorTable, problem, shared_options(weights, rule, schedule))
+    return _matrix_table(
+        SuccessorTable, problem, shared_options(weights, rule, schedule, optimizer)
+    )
+
+
+def require_matrix_fits(rows: int, what: str = "states") -> None:
+    if rows > MOST_DUAL_STATES:
+        raise ValueError(
+            f"problem has {rows:,} {what}, and a dual table would have the square of that; "
+            f"use bases or a primal table above {MOST_DUAL_STATES:,}"
+        )
 
 
 def _matrix_table(kind: Any, problem: Problem | Log | int, options: Any) -> "OccupancyTable":
-    if (states := _state_count(problem)) > MOST_DUAL_STATES:
-        raise ValueError(
-            f"problem has {states:,} states, and M would have the square of that; "
-            f"use dual_td or tabular_td above {MOST_DUAL_STATES:,}"
-        )
+    require_matrix_fits(states := _state_count(problem))
     known = (
         (problem.expected_reward, problem.terminal)
         if isinstance(problem, Problem)
@@ -127,16 +142,14 @@ class ValueTable(Incremental):
     labels: Any = field(default=None, kw_only=True, metadata=pytrees.UNSEEN)
 
     @property
-    def _default_step(self) -> VisitStep:
-        return VisitStep(is_td=type(self.rule) is TD)
+    def _default_step(self) -> Any:
+        return for_table(self.rule)
 
     def state_count(self) -> int:
         return self.states
 
     def check_log(self, log: Log) -> None:
-        if log.labels is not None:
-            cure = "load it with states=, and whatever the learner was built from"
-            log.require_numbered_like(self.labels, "the learner", cure)
+        log.require_labels(self.labels)
 
     def values(self, state: LearnerState, hyper: Hyper) -> jax.Array:
         return self._read_out(state.weights, state, hyper)
@@ -144,11 +157,14 @@ class ValueTable(Incremental):
     def value(self, state: LearnerState, observation: Any, hyper: Hyper) -> jax.Array:
         return self._read_out(checked_entry(state.weights, observation), state, hyper)
 
+    def block_values(self, state: LearnerState, first: Any, count: int, hyper: Hyper) -> jax.Array:
+        return self._read_out(rows(state.weights, first, count), state, hyper)
+
     def magnitude(self, state: LearnerState, hyper: Hyper) -> jax.Array:
         return largest_size(state.weights, state.peak_error / 2)
 
-    def _read_out(self, rows: jax.Array, state: LearnerState, hyper: Hyper) -> jax.Array:
-        return rows
+    def _read_out(self, entries: jax.Array, state: LearnerState, hyper: Hyper) -> jax.Array:
+        return entries
 
     def _weights_shape(self) -> tuple[int, ...]:
         return (self.states,)
@@ -169,7 +185,7 @@ class OccupancyTable(ValueTable):
     terminal: Any
     hidden: bool = field(default=False, kw_only=True, metadata=pytrees.UNSEEN)
 
-    def check(self, hyper: Hyper) -> None:
+    def _check_discount(self, hyper: Hyper) -> None:
         check_dual_discount(hyper.gamma)
 
     def visit(self, hyper: Hyper) -> Any:
@@ -178,7 +194,7 @@ class OccupancyTable(ValueTable):
 
     def revalue(self, state: LearnerState, reward: Any, hyper: Hyper) -> jax.Array:
         """The values of another reward per state, (S,), or of each column of one, (S, n)."""
-        self.check(hyper)
+        self._check_discount(hyper)
         reward = with_hidden_row(reward, self.states, self.hidden)
         reward, terminal = checks.per_state("reward", reward, self.states), self.terminal
         if terminal is None:  # those that it has seen absorb
@@ -192,10 +208,10 @@ class OccupancyTable(ValueTable):
         bounded = super().magnitude(state, hyper) <= DIVERGENCE_FACTOR * self._scale(hyper)
         return jnp.where(bounded, largest_size(self.values(state, hyper)), jnp.inf)
 
-    def _read_out(self, rows: jax.Array, state: LearnerState, hyper: Hyper) -> jax.Array:
-        self.check(hyper)
+    def _read_out(self, entries: jax.Array, state: LearnerState, hyper: Hyper) -> jax.Array:
+        self._check_discount(hyper)
         reward = state.extra[0] if self.expected_reward is None else self.expected_reward
-        total = jnp.matmul(rows, jnp.asarray(reward, rows.dtype), precision="highest")
+        total = jnp.matmul(entries, jnp.asarray(reward, entries.dtype), precision="highest")
         return total / self.visit(hyper)
 
     def _scale(self, hyper: Hyper) -> Any:
@@ -251,7 +267,7 @@ class OccupancyTable(ValueTable):
 @pytrees.register
 @dataclass(frozen=True, eq=False, repr=False)
 class SuccessorTable(OccupancyTable):
-    def check(self, hyper: Hyper) -> None:
+    def _check_discount(self, hyper: Hyper) -> None:
         pass
 
     def visit(self, hyper: Hyper) -> Any:

@@ -1,7 +1,7 @@
 """Feature vectors, dense or sparse, so that one rule serves features and tables alike."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any, TypeVar
 
@@ -12,6 +12,7 @@ from jax import lax
 T = TypeVar("T")
 
 
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Sparse:
     """A vector with a few non-zero entries: a table's features.
@@ -19,7 +20,7 @@ class Sparse:
     It can be scaled, added and subtracted. Adding an array makes it an array.
     """
 
-    size: int
+    size: int = field(metadata={"static": True})
     entries: tuple[tuple[Any, Any], ...]  # (index, coefficient); equal indices add up
 
     __array_ufunc__ = None  # NumPy scalars then defer to the methods below
@@ -67,6 +68,22 @@ def dot(features: Vector, weights: jax.Array) -> jax.Array:
         return sum(rest, first)
     # A GPU would round a batched matrix product to TF32.
     return (features.reshape(-1, *[1] * (weights.ndim - 1)) * weights).sum(0)
+
+
+def dense(vector: Vector) -> jax.Array:
+    return vector.dense() if isinstance(vector, Sparse) else vector
+
+
+def length(vector: Vector) -> jax.Array:
+    """The Euclidean length. For a sparse vector with several entries, a bound on it."""
+    if isinstance(vector, Sparse):
+        return reduce(jnp.add, (jnp.abs(value) for _, value in vector.entries))
+    return safe_root(dot(vector, vector))
+
+
+def rows(table: jax.Array, first: Any, count: int) -> jax.Array:
+    """`table[first : first + count]`, for rows that are known to be there."""
+    return lax.dynamic_slice_in_dim(table, _unsigned(first), count)
 
 
 def row(table: jax.Array, index: Any) -> jax.Array:

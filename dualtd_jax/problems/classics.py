@@ -42,15 +42,19 @@ def boyan_chain(states: int = 13) -> Problem:
     )
 
 
-def baird_star() -> Problem:
-    """Baird's counterexample, as in Sutton and Barto's figure 11.1. Nothing pays a reward.
+def baird_star(reward: float = 0.0) -> Problem:
+    """Baird's counterexample, as in Sutton and Barto's figure 11.1.
 
     "solid" leads to state 6 and "dashed" to any of the other six. The policy always takes the
     first, and the behaviour takes it one time in seven.
+
+    Args:
+      reward: what leaving state 6 pays. With 0, as published, every dual feature is 0.
     """
     transitions = np.broadcast_to([[1 / 6] * 6 + [0], [0] * 6 + [1]], (7, 2, 7))
+    rewards = np.r_[np.zeros(6), checks.finite_number("reward", reward)]
     problem = Problem.from_arrays(
-        transitions, np.zeros(7), policy=[[0, 1]] * 7, behavior=[[6 / 7, 1 / 7]] * 7
+        transitions, rewards, policy=[[0, 1]] * 7, behavior=[[6 / 7, 1 / 7]] * 7
     )
     return problem.with_labels(actions=["dashed", "solid"])
 

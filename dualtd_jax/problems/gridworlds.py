@@ -79,6 +79,25 @@ def four_rooms(slip: float = 1 / 3, policy: Any = None) -> Problem:
     return gridworld(_FOUR_ROOMS, step_reward=0, goal_reward=1, slip=slip, policy=policy)
 
 
+def cliff_walking(policy: Any = None) -> Problem:
+    """Sutton and Barto's example 6.6, numbered as in Gymnasium: 4 × 12 cells, from 36 to 47.
+
+    A step pays −1. One onto the cliff between those two pays −100 and leads back to the start.
+
+    >>> cliff_walking()
+    Problem(states=48, actions=4)
+    """
+    (positions, targets), cells = _moves(np.ones((4, 12), bool)), np.arange(48)
+    falls, (state, action) = (targets > 36) & (targets < 47), np.divmod(np.arange(4 * 48), 4)
+    problem = Problem.from_outcomes(
+        *(state, action, np.where(falls, 36, targets).flat, 1, np.where(falls, -100, -1).flat),
+        policy=policy,
+        initial=cells == 36,
+        terminal=cells == 47,
+    )
+    return problem.with_labels(actions=_MOVES, positions=positions)
+
+
 def _jumps(policy: Any) -> Problem:
     positions, targets = _moves(np.ones((5, 5), bool))
     reward = -1.0 * (targets == np.arange(25)[:, None])

@@ -1,17 +1,18 @@
 """A problem: a flat list of outcomes, a policy and a start distribution."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from dualtd_jax import checks, pytrees
-from dualtd_jax.problems import dense, policies, sparse, toy_text
+from dualtd_jax.problems import dense, pairs, policies, sparse, stacking, toy_text
 from dualtd_jax.problems.alias import AliasTable
 from dualtd_jax.problems.hidden import with_hidden_row
 from dualtd_jax.problems.labels import Labels, label_of
 from dualtd_jax.problems.outcomes import Outcomes, read_outcomes
-from dualtd_jax.problems.reachability import reachable
+from dualtd_jax.problems.reachability import endless, reachable
 
 
 @pytrees.register
@@ -149,8 +150,8 @@ class Problem:
         self, policy: Any = None, behavior: Any = None, initial: Any = None
     ) -> "Problem":
         """The same process with another policy, behaviour or start. What is None stays."""
-        pairs = (policy, self.policy), (behavior, self.behavior), (initial, self.initial)
-        policy, behavior, initial = (old if new is None else new for new, old in pairs)
+        both = (policy, self.policy), (behavior, self.behavior), (initial, self.initial)
+        policy, behavior, initial = (old if new is None else new for new, old in both)
         process = self.outcomes, self.terminal, self.actions
         return self._assemble(*process, policy, behavior, initial, self.hidden, self.labels)
 
@@ -160,8 +161,25 @@ class Problem:
         """The problem with names for its outputs, and each state's row and column on a map."""
         given = Labels.of(states, actions, positions)
         given.require_sizes(self.states - self.hidden, self.actions)
-        pairs = zip(given, self.labels, strict=True)
-        return replace(self, labels=Labels(*(old if new is None else new for new, old in pairs)))
+        both = zip(given, self.labels, strict=True)
+        return replace(self, labels=Labels(*(old if new is None else new for new, old in both)))
+
+    def over_pairs(self) -> "Problem":
+        """The chain PΠ, whose state s·A + a is a state and an action, for bases of dual control.
+
+        Its values are q, and its M is H. A pair whose action is not offered is terminal.
+
+        >>> Problem.from_arrays([[[0, 1], [1, 0]], [[1, 0], [0, 1]]], rewards=[1, 0]).over_pairs()
+        Problem(states=4, actions=1)
+        """
+        return pairs.over_pairs(self)
+
+    @classmethod
+    def stack(cls, problems: Sequence["Problem"]) -> "Problem":
+        """Problems with the same states and actions, along a first axis for `jax.vmap` to map."""
+        for problem in problems:
+            require_problem(problem)
+        return stacking.stacked(problems)
 
     @classmethod
     def _assemble(
@@ -193,7 +211,6 @@ class Problem:
         sampled_chance = sampled[state, outcomes.action] * outcomes.probability
 
         taken, possible = target_chance > 0, sampled_chance > 0
-        can_end = reachable(terminal, next_state[taken], state[taken])
         return cls(
             outcomes,
             policy,
@@ -202,7 +219,7 @@ class Problem:
             terminal,
             expected_reward=np.bincount(state, target_chance * outcomes.reward),
             reachable=reachable(initial > 0, state[possible], next_state[possible]),
-            endless=reachable(~can_end, next_state[taken], state[taken]),
+            endless=endless(terminal, state[taken], next_state[taken]),
             outcome_sampler=AliasTable.build(
                 np.where(terminal[state], -1, state), sampled_chance, len(initial)
             ),
@@ -234,3 +251,5 @@ def require_problem(problem: Any) -> None:
             f"problem is a {type(problem).__name__}; build one with dtd.Problem.from_arrays, "
             "or take one from dtd.problems"
         )
+    if np.ndim(problem.terminal) != 1:
+        raise ValueError("problem is a stack of them; map over it with jax.vmap")

@@ -19,3 +19,8 @@ def reachable(sources: np.ndarray, tails: np.ndarray, heads: np.ndarray) -> np.n
     graph = sparse.csr_matrix((np.ones(len(tails)), (tails, heads)), shape=(states, states))
     distance = sparse.csgraph.dijkstra(graph, indices=np.flatnonzero(found), min_only=True)
     return np.isfinite(distance)
+
+
+def endless(terminal: np.ndarray, tails: np.ndarray, heads: np.ndarray) -> np.ndarray:
+    """A mask of the states from which a walk along these edges may never terminate."""
+    return reachable(~reachable(terminal, heads, tails), heads, tails)

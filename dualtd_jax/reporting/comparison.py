@@ -13,7 +13,7 @@ import xarray
 from dualtd_jax import checks
 from dualtd_jax.reporting.pairs import paired_tests
 from dualtd_jax.results import results_file, storage
-from dualtd_jax.results.frame import SETTINGS
+from dualtd_jax.results.frame import CONTROL_VALUES, SETTINGS, setting_axes
 from dualtd_jax.results.statistics import mean_interval
 
 
@@ -52,7 +52,9 @@ class Comparison:
 
     def __init__(self, results: xarray.Dataset, metric: str) -> None:
         self.results, self.metric, errors = results, metric, results["error"]
-        times = [dim for dim in errors.dims if dim not in (*SETTINGS, "seed")]
+        self.axes = setting_axes(results)
+        self.extras = self.axes[len(SETTINGS) :]
+        times = [dim for dim in errors.dims if dim not in (*self.axes, "seed")]
         named = {"learner", "gamma", "lam", "seed"} <= {*errors.coords}
         if times not in (["episode"], ["step"]) or not named or not errors.size:
             raise ValueError(
@@ -61,11 +63,11 @@ class Comparison:
             )
         self.time = str(times[0])
         self._every_score = every = _on_every_axis(
-            _scores(errors.transpose(..., self.time), metric)
+            _scores(errors.transpose(..., self.time), metric), self.axes
         )
         # A folder keeps the runs of earlier requests, and means over other seeds do not compare.
         seeds = every.count("seed")
-        complete = seeds == seeds.max(["lam", "step_size"])
+        complete = seeds == seeds.max(self.axes[2:])
         self.scores, self.unfinished = every.where(complete), int((~complete & (seeds > 0)).sum())
         if not seeds.any():
             raise ValueError("none of these runs was run; select others")
@@ -88,14 +90,21 @@ class Comparison:
     def runs(self, row: Any, variable: str = "error") -> xarray.DataArray:
         """A variable for the runs of one row of `best`, over the seeds that score it."""
         found = self.results[variable]
-        found = found.sel({axis: getattr(row, axis) for axis in SETTINGS if axis in found.dims})
+        found = found.sel({axis: getattr(row, axis) for axis in self.axes if axis in found.dims})
         found = found if "seed" in found.dims else found.expand_dims("seed")
         return found.isel(seed=np.flatnonzero(~np.isnan(self._chosen[1][row.Index])))
+
+    def plane(self, row: Any) -> xarray.DataArray:
+        """The scores over λ, step size and seed that share the rest of a row of `best`."""
+        return self.scores.sel({x: getattr(row, x) for x in ("learner", "gamma", *self.extras)})
 
     @cached_property
     def settings(self) -> pandas.DataFrame:
         """Every setting's score over all seeds. The least of these is optimistic."""
-        table = _summary(self._every_score).to_dataframe(list(SETTINGS)).reset_index()
+        summary = _summary(self._every_score)
+        for name in self._control_values():
+            summary[name] = _on_every_axis(self.results[name], self.axes).mean("seed")
+        table = summary.to_dataframe(self.axes).reset_index()
         return table[table["seeds"] > 0].reset_index(drop=True)
 
     @cached_property
@@ -103,8 +112,10 @@ class Comparison:
         """`diverged` counts the scoring seeds, and `grid_diverged` all of the learner's runs."""
         table, scores = self._chosen
         summary = _summary(xarray.DataArray(scores, dims=("row", "seed"))).to_dataframe()
-        parts = [table.iloc[:, :4].assign(metric=self.metric), summary, table.iloc[:, 4:]]
-        return pandas.concat(parts, axis=1)
+        for name in self._control_values():
+            summary[name] = [float(self.runs(row, name).mean()) for row in table.itertuples()]
+        parts = [table[table.columns[: len(self.axes)]].assign(metric=self.metric), summary]
+        return pandas.concat([*parts, table.iloc[:, len(self.axes) :]], axis=1)
 
     @cached_property
     def differences(self) -> pandas.DataFrame:
@@ -130,6 +141,9 @@ class Comparison:
         }
         return pandas.concat([pandas.DataFrame(pair), tests.assign(better=better)], axis=1)
 
+    def _control_values(self) -> list[str]:
+        return [name for name in CONTROL_VALUES if name in self.results]
+
     @cached_property
     def _chosen(self) -> tuple[pandas.DataFrame, np.ndarray]:
         """A row per discount and learner, and its scores, with NaN for seeds that do not score."""
@@ -151,18 +165,21 @@ class Comparison:
         chosen = np.where(split[..., None] & ~odd, np.nan, chosen)
 
         gamma, learner = at = np.nonzero(counts)
-        lam, step_size = np.divmod(setting[at], grid.sizes["step_size"])
-        indices = {"gamma": gamma, "learner": learner, "lam": lam, "step_size": step_size}
-        tried = ran.any(-1).reshape(grid.shape[:-1]).any(2)[at]
+        tuned = np.unravel_index(setting[at], grid.shape[2:-1])
+        indices = {"gamma": gamma, "learner": learner} | dict(
+            zip(self.axes[2:], tuned, strict=True)
+        )
+        step_size, others = indices["step_size"], (2, *range(4, len(self.axes)))
+        tried = ran.any(-1).reshape(grid.shape[:-1]).any(others)[at]
         sizes = np.where(tried, grid["step_size"].values, np.nan)
-        every = self._every_score.values
+        every = self._every_score.values.reshape(*self._every_score.shape[:2], -1)
         own = grid["step_size"].values[step_size, None]
         columns = {axis: grid[axis].values[index] for axis, index in indices.items()} | {
             "held_out": (split | (counts == 1))[at],
             "at_edge": (sizes < own).any(1) != (sizes > own).any(1),
             "grid_settings": counts[at],
-            "grid_runs": (~np.isnan(every)).sum((2, 3, 4))[learner, gamma],
-            "grid_diverged": np.isinf(every).sum((2, 3, 4))[learner, gamma],
+            "grid_runs": (~np.isnan(every)).sum(2)[learner, gamma],
+            "grid_diverged": np.isinf(every).sum(2)[learner, gamma],
         }
         return pandas.DataFrame(columns), chosen[at]
 
@@ -177,11 +194,11 @@ def _scores(errors: xarray.DataArray, metric: str) -> xarray.DataArray:
     return last.copy(deep=False, data=means)
 
 
-def _on_every_axis(scores: xarray.DataArray) -> xarray.DataArray:
-    for axis in *SETTINGS, "seed":
+def _on_every_axis(scores: xarray.DataArray, axes: list[str]) -> xarray.DataArray:
+    for axis in *axes, "seed":
         if axis not in scores.dims:
             scores = scores.expand_dims(axis if axis in scores.coords else {axis: [np.nan]})
-    return scores.transpose(*SETTINGS, "seed")
+    return scores.transpose(*axes, "seed")
 
 
 def _summary(scores: xarray.DataArray) -> xarray.Dataset:

@@ -12,7 +12,7 @@ from matplotlib.ticker import MaxNLocator
 from dualtd_jax import checks
 from dualtd_jax.reporting.comparison import Comparison, compare
 from dualtd_jax.reporting.style import axes_or_new, line_style, plain_log_ticks
-from dualtd_jax.reporting.text import TITLE_WIDTH, for_matplotlib
+from dualtd_jax.reporting.text import TITLE_WIDTH, for_matplotlib, symbol
 from dualtd_jax.results.statistics import mean_interval
 
 _MOST_POINTS = 1000
@@ -34,7 +34,9 @@ def learning_curves(
         runs, style = comparison.runs(row), _style_of(comparison, row.learner)
         points = np.linspace(0, runs.sizes[comparison.time] - 1, _MOST_POINTS).astype(int)
         runs = runs.isel({comparison.time: np.unique(points)}).transpose("seed", ...).load()
-        label = _setting(row) + f" ({row.diverged} of {row.seeds} diverged)" * (row.diverged > 0)
+        label = _setting(comparison, row) + f" ({row.diverged} of {row.seeds} diverged)" * (
+            row.diverged > 0
+        )
         times, lost = runs[comparison.time].values, np.isinf(runs.values)
         shown.append(_band(ax, times, runs, label, style, "o" if len(times) == 1 else ""))
         if lost.any():
@@ -66,17 +68,20 @@ def sensitivity(
         comparison.scores.sel(gamma=comparison.gamma(gamma)),
         _worst_shown(comparison, gamma),
     )
-    lines = [
-        (x.learner, x.lam, _style_of(comparison, x.learner)) for x in comparison.best_at(gamma)
-    ]
+    lines = [(x, x.lam, _style_of(comparison, x.learner)) for x in comparison.best_at(gamma)]
     if learner is not None:
-        lams = _grid_of(comparison, learner, gamma)["lam"].values
+        best = _best_of(comparison, learner, gamma)
+        lams = _grid_of(comparison, best)["lam"].values
         lams = lams[np.unique(np.linspace(0, len(lams) - 1, _MOST_LINES).round().astype(int))]
-        lines = [(learner, lam, line_style(number)) for number, lam in enumerate(lams)]
-    for name, lam, style in lines:
-        runs = scores.sel(learner=name, lam=lam).dropna("step_size", how="all").sortby("step_size")
+        lines = [(best, lam, line_style(number)) for number, lam in enumerate(lams)]
+    for row, lam, style in lines:
+        runs = comparison.plane(row).sel(lam=lam).dropna("step_size", how="all").sortby("step_size")
         lost, sizes = (runs == np.inf).sum("seed").values, runs["step_size"].values
-        label = f"λ = {lam:.3g}" if learner else f"{name}, λ = {lam:.3g}"
+        label = (
+            f"λ = {lam:.3g}"
+            if learner
+            else f"{row.learner}, λ = {lam:.3g}{_extras(comparison, row)}"
+        )
         label += f" ({lost.sum()} of {int(runs.count())} diverged)" * bool(lost.any())
         if np.isnan(sizes[-1]):
             level = float(runs[-1].mean())
@@ -99,6 +104,8 @@ def sensitivity(
     else:
         ax.locator_params("x", nbins=5)
     ax.set(xlabel="Step size α", ylabel=_score_name(comparison))
+    if learner is not None:
+        ax.set_title(for_matplotlib(learner + _extras(comparison, best), TITLE_WIDTH))
     return _finish(ax, np.concatenate(shown), worst)
 
 
@@ -117,7 +124,7 @@ def heat_map(
     comparison, ax = compare(results, metric), axes_or_new(ax)
     names = [row.learner for row in comparison.best_at(gamma)]
     learner = names[0] if learner is None and len(names) == 1 else learner
-    grid = _grid_of(comparison, learner, gamma)
+    grid = _grid_of(comparison, row := _best_of(comparison, learner, gamma))
     means, lost = grid.mean("seed").values, (grid == np.inf).sum("seed").values
     every = comparison.scores.sel(gamma=comparison.gamma(gamma)).mean("seed").values
     low, high = _span(every, _worst_shown(comparison, gamma))
@@ -134,7 +141,6 @@ def heat_map(
         ax.imshow(np.ma.masked_equal(lost, 0), ListedColormap(["0.8"]), **cells)
     for y, x in np.argwhere(lost) if lost.size <= _MOST_NUMBERED_CELLS else ():
         ax.text(x, y, lost[y, x], ha="center", va="center", size="x-small")
-    row = comparison.best_at(gamma)[names.index(learner)]
     spot = (grid.indexes[axis].get_loc(getattr(row, axis)) for axis in ("step_size", "lam"))
     ax.plot(*spot, "*", mfc="none" if row.diverged else "white", mec="black", ms=11, zorder=2)
 
@@ -145,9 +151,8 @@ def heat_map(
         )
     for label in ax.get_xticklabels():
         label.set(rotation=45, ha="right", rotation_mode="anchor")
-    title = for_matplotlib(learner, TITLE_WIDTH) + f"\n(grey: {lost.sum():,} runs diverged)" * bool(
-        lost.any()
-    )
+    title = for_matplotlib(row.learner + _extras(comparison, row), TITLE_WIDTH)
+    title += f"\n(grey: {lost.sum():,} runs diverged)" * bool(lost.any())
     ax.set(xlabel="Step size α", ylabel="λ", title=title)
     return ax
 
@@ -174,10 +179,15 @@ def differences(
     return ax
 
 
-def _grid_of(comparison: Comparison, learner: Any, gamma: Any) -> xarray.DataArray:
+def _best_of(comparison: Comparison, learner: Any, gamma: Any) -> Any:
+    rows = {row.learner: row for row in comparison.best_at(gamma)}
+    checks.require_known("learner", [learner], rows)
+    return rows[learner]
+
+
+def _grid_of(comparison: Comparison, row: Any) -> xarray.DataArray:
     """The learner's scores over its own λ and step sizes, in rising order."""
-    checks.require_known("learner", [learner], [row.learner for row in comparison.best_at(gamma)])
-    grid = comparison.scores.sel(learner=learner, gamma=comparison.gamma(gamma))
+    grid = comparison.plane(row)
     return grid.dropna("lam", how="all").dropna("step_size", how="all").sortby(["lam", "step_size"])
 
 
@@ -185,9 +195,14 @@ def _style_of(comparison: Comparison, learner: str) -> dict[str, Any]:
     return line_style(comparison.scores.indexes["learner"].get_loc(learner))
 
 
-def _setting(row: Any) -> str:
+def _setting(comparison: Comparison, row: Any) -> str:
     size = "" if np.isnan(row.step_size) else f", α = {row.step_size:.3g}"
-    return f"{row.learner}, λ = {row.lam:.3g}{size}"
+    return f"{row.learner}, λ = {row.lam:.3g}{size}{_extras(comparison, row)}"
+
+
+def _extras(comparison: Comparison, row: Any) -> str:
+    given = {name: getattr(row, name) for name in comparison.extras}
+    return "".join(f", {symbol(name)} = {x:.3g}" for name, x in given.items() if not np.isnan(x))
 
 
 def _error_name(comparison: Comparison) -> str:
@@ -228,7 +243,7 @@ def _worst_shown(comparison: Comparison, gamma: Any) -> float:
     untrained = float(
         (untrained.sel(gamma=gamma) if "gamma" in untrained.dims else untrained).max()
     )
-    least = comparison.scores.sel(gamma=gamma).mean("seed").min(["lam", "step_size"]).values
+    least = comparison.scores.sel(gamma=gamma).mean("seed").min(comparison.axes[2:]).values
     worst = _WORST_SHOWN * least[np.isfinite(least)].max(initial=untrained)
     return worst if worst > 0 else np.inf
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from dualtd_jax.engine.acting import Actor
 from dualtd_jax.engine.simulate import simulate
 from dualtd_jax.engine.sweep import Simulations
 from dualtd_jax.experiments import Experiment
@@ -47,7 +48,9 @@ def replay(work: Simulations, comparison: Comparison, row: Any) -> Learned:
         > MOST_WORK
     ):
         raise ValueError("its run is too long to make again")
-    hyper = Hyper(row.gamma, row.lam, None if np.isnan(row.step_size) else row.step_size)
+    setting = {axis: getattr(row, axis) for axis in comparison.axes[1:]}
+    hyper = Hyper(**{axis: x for axis, x in setting.items() if not np.isnan(x)})
+    learner = learner.original if isinstance(learner, Actor) else learner
     length = {"episodes": budget.episodes, "total_steps": budget.total_steps}
     with jax.enable_x64(True):
         run = simulate(

@@ -15,6 +15,7 @@ from dualtd_jax import checks
 from dualtd_jax.engine import identity
 from dualtd_jax.engine.sweep import Simulations
 from dualtd_jax.exact import sums
+from dualtd_jax.exact.control import policy_iteration, with_every_action
 from dualtd_jax.problems.problem import Problem, require_problem
 from dualtd_jax.reporting import curves, maps, replay, tables
 from dualtd_jax.reporting.comparison import Comparison, compare, results_path
@@ -160,6 +161,13 @@ def _error_figures(page: Page, comparison: Comparison, gamma: float) -> None:
             "Means over all seeds. A star marks the chosen setting; grey cells have diverged runs."
         )
         page.figure(f"heat-maps-{suffix}", figure, caption)
+    if names := list(sizes.index[(sizes > 1).all(axis=1)]):
+        figure, panels = _panels(len(names), 3.6, 3.2)
+        for name, ax in zip(names, panels, strict=True):
+            curves.sensitivity(comparison, ax, gamma=gamma, learner=name)
+            ax.legend(fontsize="x-small", framealpha=0.6)
+        caption = "Each learner's score against the step size, for up to eight of its λ."
+        page.figure(f"lambda-curves-{suffix}", figure, caption)
     if 0 < math.comb(len(rows), 2) <= 66:
         caption = "Paired differences with 95% intervals. A filled dot survives the correction."
         single("differences", curves.differences, 1, caption)
@@ -174,8 +182,12 @@ def _state_figures(
             learned[row.learner] = replay.replay(work, comparison, row)  # type: ignore[arg-type]
         except ValueError as error:
             page.add("p", f"The values of {row.learner} are not drawn: {error}.")
-    paid = (problem.expected_reward * ~problem.terminal)[None]
-    exact = sums.discounted_sums(problem, np.array([gamma]), paid)[0, :, 0]
+    if acts := "greedy_value" in comparison.results:
+        exact = np.asarray(policy_iteration(problem, gamma).values)
+        problem = with_every_action(problem)
+    else:
+        paid = (problem.expected_reward * ~problem.terminal)[None]
+        exact = sums.discounted_sums(problem, np.array([gamma]), paid)[0, :, 0]
     of_runs = ", and what each best setting learned on the first seed" * bool(learned)
 
     if problem.positions is None:
@@ -191,9 +203,9 @@ def _state_figures(
         named = [("exact", exact), *((name, x.values) for name, x in learned.items())]
         for (name, values), ax in zip(named, panels, strict=True):
             maps.values(problem, values, ax, **scale).set_title(for_matplotlib(name, TITLE_WIDTH))
-    page.figure(f"values-{suffix}", figure, f"The exact values{of_runs}.")
+    page.figure(f"values-{suffix}", figure, f"The exact {'optimal ' * acts}values{of_runs}.")
 
-    if gamma < 1:
+    if gamma < 1 and not acts:
         start = int(np.argmax(problem.initial))
         matrices = {name: x for name, (_, x) in learned.items() if x is not None}
         live = np.flatnonzero(problem.reachable & ~problem.terminal)

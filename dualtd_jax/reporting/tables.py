@@ -4,7 +4,9 @@ import numpy as np
 import pandas
 
 from dualtd_jax.reporting.comparison import Comparison
-from dualtd_jax.reporting.text import estimate, number
+from dualtd_jax.reporting.text import estimate, number, symbol
+
+_VALUES = {"greedy_value": "Greedy value", "optimal_value": "Optimal"}
 
 
 def best(comparison: Comparison) -> pandas.DataFrame:
@@ -14,8 +16,14 @@ def best(comparison: Comparison) -> pandas.DataFrame:
             "Learner": row.learner,
             "λ": f"{row.lam:.3g}",
             "α": "default" if np.isnan(row.step_size) else f"{row.step_size:.3g}",
+            **{symbol(x): _extra(getattr(row, x)) for x in comparison.extras},
             f"{comparison.metric.title()} error": estimate(row.score, row.high)
             + f" ({row.diverged:,}/{row.seeds:,})" * (row.diverged > 0),
+            **{
+                name: number(getattr(row, x), ".5g")
+                for x, name in _VALUES.items()
+                if hasattr(row, x)
+            },
             "Diverged": f"{row.grid_diverged:,}/{row.grid_runs:,}",
         }
         for row in comparison.best.itertuples()
@@ -23,9 +31,15 @@ def best(comparison: Comparison) -> pandas.DataFrame:
     return pandas.DataFrame(rows)
 
 
+def _extra(setting: float) -> str:
+    return "" if np.isnan(setting) else f"{setting:.3g}"
+
+
 def best_notes(comparison: Comparison) -> list[str]:
     table, notes = comparison.best, ["± is half of the 95% interval."]
     notes.append("Diverged counts the runs of the whole grid, and brackets those that score.")
+    if "greedy_value" in table:
+        notes.append("Greedy value is the last greedy policy's exact return from the start.")
     if (table["held_out"] & (table["grid_settings"] > 1)).any():
         notes.append("Every other seed chose each learner's setting, and the rest score it.")
     for flags, note in [

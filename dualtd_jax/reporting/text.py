@@ -86,6 +86,10 @@ def for_matplotlib(label: Any, width: int = 60) -> str:
     return f" {text}" if text.startswith("_") else text
 
 
+def symbol(setting: str) -> str:
+    return {"beta": "β", "epsilon": "ε", "eta": "η"}.get(setting, setting)
+
+
 def estimate(mean: float, high: float) -> str:
     """With the digits that its interval supports."""
     if not math.isfinite(high) or not high > mean:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from dualtd_jax.results.frame import Frame, Piece
+from dualtd_jax.results.frame import CONTROL_VALUES, Frame, Piece
 
 if TYPE_CHECKING:
     import xarray
@@ -47,7 +47,10 @@ class Assembly:
         if runs.weights is not None:
             self._weights[rows[chosen]] = runs.weights[chosen]
         values = runs._asdict() | {"diverged": np.isinf(runs.error[..., -1]), "ran": True}
-        for name, array in self.per_run.items():
+        if runs.greedy_value is not None:
+            for name in (x for x in CONTROL_VALUES if x not in self.per_run):
+                self.per_run.setdefault(name, np.full(len(self._weights), np.nan))
+        for name, array in list(self.per_run.items()):
             array[rows[chosen]] = np.broadcast_to(values[name], rows.shape)[chosen]
 
     def dataset(self) -> "xarray.Dataset":

@@ -30,7 +30,7 @@ from dualtd_jax.results.holdings import Holdings
 from dualtd_jax.results.share import CHECKPOINTS, PIECES, REQUEST, Share
 
 _SMALL_FILES_BYTES = 10**5
-_UNLESS_STATED = {"the error": "rms", "the number of weights kept": "0"}
+_UNLESS_STATED = {"the error": "rms", "the number of weights kept": "0", "the task": "prediction"}
 
 
 class Folder:

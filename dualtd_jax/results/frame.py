@@ -12,6 +12,15 @@ if TYPE_CHECKING:
     import xarray
 
 SETTINGS = "learner", "gamma", "lam", "step_size"
+CONTROL_VALUES = "greedy_value", "optimal_value"
+# What results, their files, their tables and `Hyper` already use, so that no extra axis may.
+RESERVED = frozenset(
+    """learner seed episode step weight weights error initial_error diverged ran updates precision
+    kernel greedy_value optimal_value place order wanted provenance file allow_pickle row mean low
+    high score seeds metric held_out at_edge grid_settings grid_runs grid_diverged count index Index
+    replace traceless unchecked""".split()  # noqa: SIM905
+)
+_EXTRA = {"role": "setting"}  # marks the coordinate of an extra setting
 MOST_ERRORS = 2**32
 MOST_RUNS = 2**28
 BYTES_PER_RUN = 20  # apart from its errors
@@ -28,6 +37,8 @@ class Runs(NamedTuple):
     precision: Any  # 0 for a run that is not there
     kernel: Any
     weights: Any = None  # if they are kept, with a third axis
+    greedy_value: Any = None  # this and the next, for control
+    optimal_value: Any = None
 
 
 class Piece(NamedTuple):
@@ -37,7 +48,7 @@ class Piece(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Frame:
-    """A place is an index into the flattened settings. NaN stands for the default step size."""
+    """A place is an index into the flattened settings. NaN stands for a default, or for none."""
 
     settings: dict[str, np.ndarray]
     seeds: np.ndarray
@@ -49,7 +60,8 @@ class Frame:
 
     @classmethod
     def of(cls, results: "xarray.Dataset") -> "Frame":
-        settings = {x: results[x].values if x in results else np.array([np.nan]) for x in SETTINGS}
+        axes = setting_axes(results)
+        settings = {x: results[x].values if x in results else np.array([np.nan]) for x in axes}
         settings["learner"] = settings["learner"].astype(str)
         time = "episode" if "episode" in results else "step"
         wanted = results["wanted"].values.ravel() if "wanted" in results else True
@@ -83,9 +95,11 @@ class Frame:
 
     def locate(self, labels: Labels) -> tuple[np.ndarray, np.ndarray]:
         """The places and the seeds' positions, with −1 for those that are not wanted here."""
-        *indices, seeds = (index.get_indexer(labels[axis]) for axis, index in self._indices.items())
+        *indices, seeds = (x.get_indexer(_on(axis, labels)) for axis, x in self._indices.items())
         places = np.ravel_multi_index(indices, self.shape, "clip")
         wanted = np.broadcast_to(self.wanted, self.size[0])[places]
+        for axis in labels.keys() - self._indices.keys():
+            wanted &= np.isnan(labels[axis])
         return np.where(wanted & (np.min(indices, 0) >= 0), places, -1), seeds
 
     def shares(self, count: int) -> np.ndarray:
@@ -102,9 +116,11 @@ class Frame:
 
     def extended(self, others: Sequence[Labels]) -> "Frame":
         """The frame with room for these runs too. An axis that gains numbers is sorted."""
-        axes = self.settings | {"seed": self.seeds}
+        extras = sorted(set(self.settings).union(*others) - {*SETTINGS, "seed"})
+        axes = {x: self.settings.get(x, np.array([np.nan])) for x in (*SETTINGS, *extras)}
+        axes["seed"] = self.seeds
         for axis, own in axes.items():
-            found = np.concatenate([own, *(labels[axis] for labels in others)])
+            found = np.concatenate([own, *(_on(axis, labels) for labels in others)])
             _, first = np.unique(found, return_index=True)
             as_they_come = axis == "learner" or len(first) == len(own)
             axes[axis] = found[np.sort(first) if as_they_come else first]
@@ -115,7 +131,8 @@ class Frame:
         """The coordinates, with no step size if every learner has its default."""
         import xarray  # slow to import, and it reads files
 
-        coordinates = self.settings | {"seed": self.seeds, self.time: self.times}
+        coordinates: dict[str, Any] = self.settings | {"seed": self.seeds, self.time: self.times}
+        coordinates |= {x: (x, coordinates[x], _EXTRA) for x in self.settings.keys() - SETTINGS}
         if np.isnan(self.settings["step_size"]).all():
             del coordinates["step_size"]
         return xarray.Dataset(coords=coordinates)
@@ -129,6 +146,16 @@ class Frame:
         for index in indices.values():
             index.get_indexer(index[:1])  # builds its table now: threads must not race to
         return indices
+
+
+def setting_axes(results: Any) -> list[str]:
+    """The usual axes, and those of a dataset's extra settings."""
+    extras = (str(x) for x in results.coords if _EXTRA.items() <= results[x].attrs.items())
+    return [*SETTINGS, *sorted(extras)]
+
+
+def _on(axis: str, labels: Labels) -> np.ndarray:
+    return labels[axis] if axis in labels else np.full(len(labels["learner"]), np.nan)
 
 
 def require_within_limits(runs: int, records: int) -> None:

@@ -4,7 +4,7 @@ import json
 import shutil
 import uuid
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
@@ -84,17 +84,19 @@ class Checkpoint:
 
 def heads(paths: Sequence[Path]) -> Iterator[tuple[Path, Labels, dict[str, str]]]:
     """Each piece's labels and provenance. A damaged one is removed, to be computed again."""
-    axes = [*SETTINGS, "seed"]
     for path in paths:
-        if found := _load(path, [*axes, "provenance"]):
-            yield path, dict(zip(axes, found, strict=False)), json.loads(str(found[-1]))
+        labels = _named(path, lambda name: name not in Runs._fields)
+        if {*SETTINGS, "seed", "provenance"} <= labels.keys():
+            provenance = json.loads(str(labels.pop("provenance")))
+            yield path, labels, provenance
         else:
             path.unlink(missing_ok=True)  # or it has just been merged
 
 
 def read_runs(path: Path) -> Runs:
-    if fields := _load(path, Runs._fields) or _load(path, Runs._fields[:-1]):  # without weights
-        return Runs(*fields)
+    fields = _named(path, Runs._fields.__contains__)
+    if {*Runs._fields} - Runs._field_defaults.keys() <= fields.keys():
+        return Runs(**fields)
     path.unlink()
     raise ValueError(f"{path} was damaged and has been removed; run the sweep again to replace it")
 
@@ -105,8 +107,14 @@ def _save(path: Path, *arrays: Any, **named: Any) -> None:
 
 
 def _load(path: Path, names: Sequence[str]) -> list[np.ndarray] | None:
+    found = _named(path, set(names).__contains__)
+    return [found[name] for name in names] if len(found) == len(names) else None
+
+
+def _named(path: Path, wanted: Callable[[str], bool]) -> dict[str, np.ndarray]:
+    """Some of a file's arrays, or none if it is damaged or gone."""
     try:
         with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
-            return [archive[name] for name in names] if {*names} <= archive.keys() else None
+            return {name: archive[name] for name in archive if wanted(name)}
     except _UNREADABLE:
-        return None
+        return {}

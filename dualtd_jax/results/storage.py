@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     import xarray
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # which only adds to 1: extra axes, and the values of control
 
 
 def save(results: "xarray.Dataset", path: Path) -> None:
@@ -29,7 +29,7 @@ def opened(path: Path) -> "xarray.Dataset":
         raise
     except (OSError, ValueError) as error:
         raise ValueError(f"{path} is damaged or is not netCDF ({error}); move it away") from None
-    if (version := results.attrs.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+    if (version := results.attrs.get("format_version", FORMAT_VERSION)) not in (1, FORMAT_VERSION):
         results.close()
         raise ValueError(f"{path} has the format version {version}; upgrade dualtd-jax to open it")
     return results

@@ -1,5 +1,7 @@
 """Random words as a function of a key and a counter."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,6 +17,18 @@ def key_words(key: jax.Array) -> jax.Array:
     """Two uint32 words, hashed from a JAX key of any kind so that its other uses share no bits."""
     data = jax.random.key_data(key)
     return jnp.stack(threefry((data[0], data[1]), (~data[-2], ~data[-1])))
+
+
+def one_key(key: Any) -> jax.Array:
+    """The words of a single JAX key, (2,)."""
+    dtype, shape = getattr(key, "dtype", None), np.shape(key)
+    typed = dtype is not None and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
+    if not (shape == () if typed else dtype == np.uint32 and len(shape) == 1):
+        raise ValueError(
+            f"key is a {type(key).__name__} of shape {shape}; pass one key, "
+            "jax.random.key(seed), and use jax.vmap for more"
+        )
+    return key_words(key)
 
 
 def seed_words(seeds: np.ndarray) -> np.ndarray:

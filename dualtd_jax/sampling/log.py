@@ -45,6 +45,12 @@ class Log:
         needed = np.r_[self.steps.state, self.steps.next_state[~self.steps.terminated]]
         return np.bincount(needed, minlength=len(self.state_labels)) == 0
 
+    def require_labels(self, labels: Any) -> None:
+        """Refuse the labels of a learner that numbers the log's states in another way."""
+        if self.labels is not None:
+            cure = "load it with states=, and whatever the learner was built from"
+            self.require_numbered_like(labels, "the learner", cure)
+
     def require_numbered_like(self, labels: Any, other: str, cure: str) -> None:
         """Refuse labels that give the log's states other numbers. None has nothing to compare."""
         if labels is not None and self.states is not None:

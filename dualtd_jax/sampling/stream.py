@@ -1,16 +1,15 @@
 """Runs drawn by XLA, a block of steps at a time."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from dualtd_jax.problems.problem import Problem, require_problem
 from dualtd_jax.sampling import walk
-from dualtd_jax.sampling.bits import key_words
+from dualtd_jax.sampling.bits import one_key
 from dualtd_jax.sampling.budget import Budget
 from dualtd_jax.sampling.transition import Transition
 from dualtd_jax.xla import any_in_batch
@@ -59,18 +58,6 @@ def sample(
     return _sample(problem, one_key(key), budget)
 
 
-def one_key(key: Any) -> jax.Array:
-    """The words of a single JAX key, (2,)."""
-    dtype, shape = getattr(key, "dtype", None), np.shape(key)
-    typed = dtype is not None and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
-    if not (shape == () if typed else dtype == np.uint32 and len(shape) == 1):
-        raise ValueError(
-            f"key is a {type(key).__name__} of shape {shape}; pass one key, "
-            "jax.random.key(seed), and use jax.vmap for more"
-        )
-    return key_words(key)
-
-
 @partial(jax.jit, static_argnames="budget")
 def _sample(problem: Problem, key: jax.Array, budget: Budget) -> Transition:
     _, blocks = lax.scan(
@@ -89,11 +76,15 @@ def start(problem: Problem, keys: jax.Array, budget: Budget) -> Stream:
     return Stream(position, jnp.zeros((), jnp.uint32))
 
 
+def block_clock(blocks: jax.Array, budget: Budget) -> walk.Clock:
+    """The clock of each step in the block that follows so many."""
+    size = budget.block_size  # a power of two, so that a block shares its clock's high word
+    return blocks >> (33 - size.bit_length()), blocks * size + jnp.arange(size, dtype=jnp.uint32)
+
+
 def next_block(problem: Problem, stream: Stream, budget: Budget) -> tuple[Stream, Block]:
     """Walk all the runs together: one chain alone would wait on memory at every step."""
-    size = budget.block_size  # a power of two, so that a block shares its clock's high word
-    high = stream.blocks >> (33 - size.bit_length())
-    lows = stream.blocks * size + jnp.arange(size, dtype=jnp.uint32)
+    size, (high, lows) = budget.block_size, block_clock(stream.blocks, budget)
 
     def step(carry: tuple[walk.Position, jax.Array], drawn: tuple) -> tuple[tuple, jax.Array]:
         (position, length), (low, words) = carry, drawn

@@ -1,5 +1,6 @@
 """Checks on transitions that come from outside. JAX would clamp a bad index silently."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -9,8 +10,16 @@ import numpy as np
 from dualtd_jax import checks
 from dualtd_jax.sampling.transition import Transition
 
+_MEANINGS = (
+    "one step, and use learn for many, or init(streams=) for parallel ones",
+    "an entry per step",
+    "an entry per step and stream",
+)
 
-def checked_log(steps: Transition, states: int | None) -> tuple[Transition, int]:
+
+def checked_log(
+    steps: Transition, states: int | None, streams: tuple[int, ...] = ()
+) -> tuple[Transition, int]:
     """Many steps, checked and as arrays, and their number. A long log is not copied."""
     if not isinstance(steps, Transition):
         raise ValueError(f"steps is a {type(steps).__name__}; pass one dtd.Transition of arrays")
@@ -26,13 +35,13 @@ def checked_log(steps: Transition, states: int | None) -> tuple[Transition, int]
     if not fields:
         raise ValueError("steps holds a single step; pass arrays, or use learner.update")
     count = len(fields[0])
-    steps = checked_steps(steps, states, (count,))
+    steps = checked_steps(steps, states, (count, *streams))
     for name, field in steps._asdict().items():
         for leaf in jax.tree.leaves(field):
             if np.ndim(leaf) and len(leaf) != count:
                 raise ValueError(f"{name} has {len(leaf)} entries; pass {count}, one per step")
     if not steps.reward.ndim:
-        steps = steps._replace(reward=jnp.full(count, steps.reward))
+        steps = steps._replace(reward=jnp.full((count, *streams), steps.reward))
     return jax.tree.map(lambda x: x if isinstance(x, jax.Array) else np.asanyarray(x), steps), count
 
 
@@ -53,13 +62,26 @@ def checked_steps(steps: Transition, states: int | None, shape: tuple[int, ...] 
     if not checks.is_traced(steps.ratio):
         checks.require(steps.ratio >= 0, "ratio", steps.ratio, "π/μ must not be negative")
     if states is None:
+        for leaf in jax.tree.leaves((steps.state, steps.next_state)):
+            if np.ndim(leaf) and np.shape(leaf)[: len(shape)] != shape:
+                meaning = "an observation per step and stream"
+                checks.require_shape(
+                    "state", leaf, (*shape, *np.shape(leaf)[len(shape) :]), meaning
+                )
         _check_observations("state", steps.state, valid)
         _check_observations("next_state", steps.next_state, valid > steps.terminated)
         return steps
 
-    for name in ("state", "next_state"):
-        index = _numbers(name, getattr(steps, name), shape, valid, dtype=None)
-        index, in_range = _index(name, index, states)
+    return checked_indices(steps, ("state", "next_state"), states, shape)
+
+
+def checked_indices(
+    steps: Transition, names: Sequence[str], count: int, shape: tuple[int, ...]
+) -> Transition:
+    """`steps` with these fields as indices below `count`."""
+    for name in names:
+        index = _numbers(name, getattr(steps, name), shape, steps.valid, dtype=None)
+        index, in_range = checked_index(name, index, count)
         steps = steps._replace(**{name: index})
         if checks.is_traced(in_range):
             steps = steps._replace(ratio=jnp.where(in_range, steps.ratio, jnp.nan))
@@ -68,7 +90,7 @@ def checked_steps(steps: Transition, states: int | None, shape: tuple[int, ...] 
 
 def checked_entry(table: Any, observation: Any) -> jax.Array:
     """A state's row of `table`, or NaN for a traced state that is out of range."""
-    index, in_range = _index("observation", observation, len(table))
+    index, in_range = checked_index("observation", observation, len(table))
     entry = jnp.asarray(table, float)[index]
     return jnp.where(jnp.reshape(in_range, index.shape + (1,) * (table.ndim - 1)), entry, jnp.nan)
 
@@ -81,7 +103,7 @@ def _check_observations(name: str, observations: Any, used: Any) -> None:
             checks.require_finite(name, np.where(used, np.asarray(leaf).T, 0).T)
 
 
-def _index(name: str, value: Any, states: int) -> tuple[Any, Any]:
+def checked_index(name: str, value: Any, states: int) -> tuple[Any, Any]:
     """`value` as int32, and whether it is a state."""
     traced = checks.is_traced(value)
     if not traced:
@@ -93,7 +115,8 @@ def _index(name: str, value: Any, states: int) -> tuple[Any, Any]:
         value = value.astype(np.float32)
     in_range = (value >= 0) & (value < states) & (value == value.round())
     if not traced:
-        checks.require(in_range, name, value, f"states are whole numbers from 0 to {states - 1}")
+        kind = "actions" if "action" in name else "states"
+        checks.require(in_range, name, value, f"{kind} are whole numbers from 0 to {states - 1}")
     return value.astype(np.int32), in_range
 
 
@@ -113,7 +136,7 @@ def _numbers(name: str, value: Any, shape: tuple[int, ...], valid: Any, dtype: A
     read = checks.real_array if checks.is_traced(valid) else checks.real_view
     array = jnp.asarray(value) if checks.is_traced(value) else read(name, value)
     if array.shape not in ((), shape):
-        meaning = "an entry per step" if shape else "one step, and use learn for many"
+        meaning = _MEANINGS[len(shape)]
         checks.require_shape(name, array, shape, meaning)
     if checks.is_traced((array, valid)):
         if not checks.is_traced(array) and not array.ndim:

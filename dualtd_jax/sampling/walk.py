@@ -19,7 +19,7 @@ from dualtd_jax.sampling.transition import Transition
 Clock = tuple[Any, Any]  # the high and low words of a step's number
 
 # The top bits of the clock say what its words are for, so that no two uses share any.
-_RESTART, _FIRST_START = np.uint32(1 << 31), np.uint32(1 << 30)
+_RESTART, _FIRST_START, _CHOICE = np.uint32(1 << 31), np.uint32(1 << 30), np.uint32(1 << 29)
 # A step's code is its outcome, plus these flags.
 _ENDED, _DUE = np.int32(-(1 << 31)), np.int32(1 << 30)
 
@@ -56,19 +56,38 @@ def words(position: Position, clock: Clock) -> Words:
     return threefry(position.key, clock)
 
 
+def all_words(acts: bool, key: Words, clock: Clock) -> tuple[jax.Array, ...]:
+    """A step's `words` and, if its learner `acts`, two more for choosing the next action."""
+    choice = threefry(key, (clock[0] | _CHOICE, clock[1])) if acts else ()
+    return *threefry(key, clock), *choice
+
+
+def first_words(position: Position, clock: Clock | None) -> Words:
+    """For choosing the first action of the episode that follows this step, or of the run."""
+    high, low = (_FIRST_START, np.uint32(0)) if clock is None else (clock[0] | _RESTART, clock[1])
+    return threefry(position.key, (high | _CHOICE, low))
+
+
 def cell(problem: Problem, position: Position, word: jax.Array) -> jax.Array:
     """The sampler's cell for a step's first word. Its second word picks the outcome."""
     sampler = problem.outcome_sampler
     return sampler.cell(lookup(sampler.handles, position.state), word)
 
 
-def draw(problem: Problem, position: Position, words: Words) -> jax.Array:
+def draw(problem: Problem, position: Position, words: Words, action: Any = None) -> jax.Array:
+    """An outcome. With an action, the problem is one from `sampled_by_pair`."""
+    if action is not None:
+        position = position._replace(state=position.state * problem.actions + action)
     return problem.outcome_sampler.item(cell(problem, position, words[0]), words[1])
 
 
 def move(problem: Problem, position: Position, low: jax.Array, outcome: jax.Array) -> Move:
     next_state = lookup(problem.outcomes.next_state, outcome)
-    ended = (lookup(problem.outcome_sampler.handles, next_state) == 0) | (position.deadline == low)
+    if len(handles := problem.outcome_sampler.handles) == problem.states:
+        terminated = lookup(handles, next_state) == 0  # which the next step reads anyway
+    else:
+        terminated = lookup(problem.outcomes.terminated, outcome)
+    ended = terminated | (position.deadline == low)
     return Move(outcome, next_state, ended, ended | _is_due(position, ended, low))
 
 

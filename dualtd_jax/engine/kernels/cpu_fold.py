@@ -14,7 +14,6 @@ from dualtd_jax.translator import native
 from dualtd_jax.translator.arithmetic import larger, smaller
 from dualtd_jax.translator.code import INT32, INT64, Value
 from dualtd_jax.translator.llvm import Assembly
-from dualtd_jax.translator.program import assign
 
 
 class Arguments(NamedTuple):
@@ -114,13 +113,8 @@ class _Lanes:
         self.run.record(time, self.arguments.errors, self.row * records)
 
     def _keep_state_if(self, condition: Value) -> None:
-        if self.arguments.states is not None:
-            with self.code.when(condition):
-                own = jax.tree.map(lambda x: x.at(self.row), self.arguments.states)
-                assign(self.code, own, self.run.state)
-        if self.arguments.weights is not None:
-            with self.code.when(condition, rare=True):
-                assign(self.code, self.arguments.weights.at(self.row), self.run.final_weights())
+        with self.code.when(condition, rare=True):
+            self.run.keep(self.arguments.states, self.arguments.weights, self.row)
 
 
 def _task(arguments: Arguments, layout: Layout, bundle: Value) -> Task:

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from dualtd_jax.engine import scan
+from dualtd_jax.engine.acting import acts
 from dualtd_jax.engine.batches import Batch
 from dualtd_jax.engine.collector import Collector
 from dualtd_jax.engine.kernels import gpu_thread
@@ -57,8 +58,9 @@ def kernel_for(problem: Problem, batch: Batch, budget: Budget) -> Kernel | None:
         return None
     given = problem, budget.limits, batch.start, _bundles(batch).shapes(), any_length(_TRIAL_KEYS)
     results = (Shape((1,), dtype) for dtype in (INT64, batch.dtype, batch.dtype, INT64, INT32))
+    actions = Shape((1, problem.states), INT32) if acts(batch.task.learner) else None
     with batch.precision():
-        kernel = _kernel(gpu_thread.Arguments(*given, *results))
+        kernel = _kernel(gpu_thread.Arguments._make([*given, *results, actions]))
     if kernel is not None and kernel.agrees is None:
         kernel.agrees = _succeeds(_try_out, kernel, problem, batch, budget)
     return kernel if kernel is not None and kernel.agrees else None
@@ -130,6 +132,7 @@ def _launch(
     given, constants = jax.tree.map(upload, (given, code.constants))
     results = [cupy.empty(count * size, batch.dtype) for size in (budget.records, 1)]
     results += [cupy.empty(count, dtype) for dtype in (INT64, INT32)]
+    results += [cupy.empty(collector.actions.shape, INT32)] if collector.actions.size else [None]
     memory = {x.name: cupy.empty(math.ceil(count / WARP) * x.span, x.dtype) for x in code.slotted}
     clock, results, memory = monitor.resumed(kernel.source, (np.int64(0), results, memory))
     if clock:
@@ -151,7 +154,9 @@ def _launch(
     seed, setting = np.divmod(np.arange(count), len(settings))
     rows = collector.rows(setting) + seed
     collector.errors[rows], collector.initial_error[rows] = errors.reshape(count, -1), initial_error
-    collector.updates[seed] = updates
+    collector.count_updates(rows, updates)
+    if collector.actions.size:
+        collector.actions[rows] = cupy.asnumpy(results[-1])
 
 
 def _try_out(cupy: Any, kernel: Kernel, problem: Problem, batch: Batch, real: Budget) -> None:
@@ -162,7 +167,8 @@ def _try_out(cupy: Any, kernel: Kernel, problem: Problem, batch: Batch, real: Bu
     budget = Budget(_TRIAL_EPISODES, None, _TRIAL_STEPS, None if real.limits.every is None else 2)
     if real.episodes is None:
         budget = Budget(None, budget.most_steps, _TRIAL_STEPS, _TRIAL_STEPS)
-    ours, theirs = (Collector(settings, _TRIAL_KEYS, budget, batch.dtype) for _ in "ab")
+    states = problem.states * acts(batch.task.learner)
+    ours, theirs = (Collector(settings, _TRIAL_KEYS, budget, batch.dtype, 0, states) for _ in "ab")
     _launch(cupy, kernel, problem, batch, batch.places, ours, Monitor())
     scan.fill(problem, batch, theirs)
 

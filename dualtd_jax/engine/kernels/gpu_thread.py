@@ -1,16 +1,14 @@
 """The GPU's kernel: each thread samples and learns one run, with the time loop inside."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
-import jax
-import numpy as np
-
-from dualtd_jax.engine.kernels.run import Run, Step
-from dualtd_jax.problems import Problem
+from dualtd_jax.engine.acting import acts
+from dualtd_jax.engine.kernels.walker import Walker, halves
 from dualtd_jax.sampling import walk
-from dualtd_jax.translator.code import INT32, INT64, Value
+from dualtd_jax.translator.code import INT64
 from dualtd_jax.translator.cuda import WARP, Source
-from dualtd_jax.translator.program import Program, assign, call
+from dualtd_jax.translator.program import assign, call
 
 
 class Arguments(NamedTuple):
@@ -26,6 +24,7 @@ class Arguments(NamedTuple):
     initial_error: Any
     updates: Any
     records: Any
+    actions: Any = None  # the last greedy ones, of a learner that acts
 
 
 def write(code: Source, arguments: Arguments) -> None:
@@ -33,52 +32,26 @@ def write(code: Source, arguments: Arguments) -> None:
     count, settings, clock, stop = (code.load(arguments.numbers, (i,)) for i in range(4))
     with code.when(thread < count):
         seed, setting = thread // settings, thread % settings
-        task = arguments.bundles.task_at(setting // WARP, setting % WARP)
-        given, key = (arguments.problem, arguments.limits), arguments.keys.at(seed)
-        start = Program.trace(walk.start, *given, key)
-        position = jax.tree.map(lambda x: code.temporary(x.dtype, ()), start.results)
-        saved = jax.tree.map(lambda x: code.lasting(code.thread, x.dtype, (), 1), start.results)
-        taken = code.temporary(INT32, ()), code.temporary(INT32, ())  # a step's code and state
-        run = Run(code, code.thread, task, arguments.start, (given[0], *taken), _step_at, False)
-
+        task, key = (
+            arguments.bundles.task_at(setting // WARP, setting % WARP),
+            arguments.keys.at(seed),
+        )
+        walker = Walker(code, arguments, task, key, lambda: thread, code.thread, False, True)
         with code.when(clock <= 0):
-            assign(code, position, start(code, *given, key))
-            assign(code, arguments.initial_error.at(thread), run.begin(measure=True))
+            walker.begin(arguments.initial_error)
         with code.when(clock > 0):
-            assign(code, position, saved)
-            run.resume()
+            walker.resume()
 
+        position, all_words = walker.position, partial(walk.all_words, acts(task.learner))
         records, now = code.load(arguments.limits.records), code.variable(clock)
-        words = [code.variable(x[()]) for x in call(code, walk.words, position, _halves(clock))]
+        ahead = [code.variable(x[()]) for x in call(code, all_words, position.key, halves(clock))]
         with code.forever() as leave_if:
-            time = code.load(now)
+            time, words = code.load(now), [code.load(word) for word in ahead]
             leave_if((time >= stop) | (code.load(position.records) >= records))
             code.store(now, (), time + 1)
-            outcome = call(code, walk.draw, given[0], position, words)
-            move = call(code, walk.move, given[0], position, _halves(time)[1], outcome)
             # Made a step ahead, the words fill the time that the thread waits on memory.
-            assign(code, words, call(code, walk.words, position, _halves(time + 1)))
-            assign(code, [taken, position.state], [(outcome, position.state), move.next_state])
+            assign(code, ahead, call(code, all_words, position.key, halves(time + 1)))
+            walker.step(time, words, lambda last: None)
 
-            unused, eventful = code.constant(0), move.eventful[()]
-            with code.when(~eventful):
-                run.step(unused, eventful=False)
-            with code.when(eventful):
-                settled = call(code, walk.settle, *given, position, move, _halves(time))
-                assign(code, [position, taken[0]], settled[:2])
-                run.step(unused, eventful=True)
-                run.record(unused, arguments.errors, thread * code.convert(records, INT64))
-                assign(code, arguments.updates.at(thread), time + 1)
-
-        run.pause()
-        assign(code, [saved, arguments.records.at(thread)], [position, position.records])
-
-
-def _halves(time: Value) -> walk.Clock:
-    return time.code.convert(time // 2**32, np.uint32), time.code.convert(time, np.uint32)
-
-
-def _step_at(source: tuple[Problem, jax.Array, jax.Array], time: jax.Array) -> Step:
-    problem, code, state = source
-    step = walk.decode(problem, code)._replace(state=state)
-    return Step(step, walk.is_eventful(code), walk.is_due(code))
+        walker.pause()
+        assign(code, arguments.records.at(thread), position.records)

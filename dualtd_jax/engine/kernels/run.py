@@ -111,8 +111,16 @@ class Run:
             assign(code, self._tally, [scale, code.constant(0), code.constant(False, bool)])
         return error and error[()]
 
-    def final_weights(self) -> Any:
-        return call(self._code, Task.final_weights, self._task, self.state)
+    def call(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Write `function(task, state, *args)`."""
+        return call(self._code, function, self._task, self.state, *args)
+
+    def keep(self, states: Any, weights: Buffer | None, row: Value) -> None:
+        """Store the state and the final weights in a row of those buffers that are not None."""
+        if states is not None:
+            assign(self._code, jax.tree.map(lambda x: x.at(row), states), self.state)
+        if weights is not None:
+            assign(self._code, weights.at(row), self.call(Task.final_weights))
 
     def resume(self) -> None:
         assign(self._code, self._places, self._homes)

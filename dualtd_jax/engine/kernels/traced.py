@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from dualtd_jax.engine import threads
+from dualtd_jax.engine.acting import acts
 from dualtd_jax.engine.batches import Batch
 from dualtd_jax.engine.collector import Collector
-from dualtd_jax.engine.kernels import cpu
+from dualtd_jax.engine.kernels import cpu, cpu_acting
 from dualtd_jax.engine.kernels.cache import any_length, once_per_structure
 from dualtd_jax.engine.kernels.run import Run, logged_step
 from dualtd_jax.engine.monitor import Monitor
@@ -41,12 +42,13 @@ def can_simulate(budget: Budget, *args: Any) -> bool:
 def simulate(budget: Budget, problem: Problem, task: Task, state: Any, keys: jax.Array) -> Any:
     """The last state and the errors, over (settings, keys), for a task like a batch's."""
     runs, dtype = (task.settings, len(keys)), jnp.result_type(float)
+    choices = problem.states * acts(task.learner)  # the callback must not hold on to tracers
     can_simulate(budget, problem, task, state, keys)  # translates now, while JAX is tracing anyway
 
     def run(results: Any, *args: Any) -> None:
         states, errors = jax.tree.map(lambda x: x.reshape(math.prod(runs), *x.shape[2:]), results)
         plan, workers = _plan(budget, dtype, states, *args)
-        collector = Collector(runs[0], args[-1], budget, dtype)
+        collector = Collector(runs[0], args[-1], budget, dtype, 0, choices)
 
         def job(tile: Tile, report: threads.Report) -> None:
             rows, seeds = collector.rows(tile.places), range(tile.seeds[0], tile.seeds[-1] + 1)
@@ -66,7 +68,8 @@ def _plan(
 ) -> tuple[Any, int]:
     """The plan, or None, and how many workers it is for."""
     long = task.settings * len(keys) * budget.most_steps >= _FEWEST_STEPS_FOR_THREADS
-    plan, workers = cpu.Plan(problem, budget, dtype, dtype), threads.cores() if long else 1
+    kind: Any = cpu_acting.Plan if acts(task.learner) else cpu.Plan
+    plan, workers = kind(problem, budget, dtype, dtype), threads.cores() if long else 1
     batch = Batch(task, state, np.arange(task.settings), dtype)
     return plan if plan.add(batch, math.ceil(len(keys) / workers), states) else None, workers
 

@@ -1,0 +1,116 @@
+"""Runs whose learner chooses the actions, so that each has a trajectory of its own."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from dualtd_jax import pytrees
+from dualtd_jax.exact.control import check_optimal_discount
+from dualtd_jax.hyper import Hyper
+from dualtd_jax.learners.adapter import for_problem
+from dualtd_jax.learners.contract import Learner
+from dualtd_jax.learners.controller import Controller
+from dualtd_jax.problems import Problem
+from dualtd_jax.problems.pairs import offered_actions
+from dualtd_jax.sampling.bits import Words
+from dualtd_jax.sampling.transition import Transition
+
+
+class Acting(NamedTuple):
+    learned: Any
+    action: jax.Array  # to be taken next
+
+    @property
+    def weights(self) -> jax.Array:
+        return self.learned.weights
+
+
+@pytrees.register
+@dataclass(frozen=True, eq=False)
+class Actor(Learner):
+    """A controller as the engine runs it. Its values are those of the pairs, and each step's
+    `next_action` holds two random words, from which it chooses that action before it learns."""
+
+    original: Controller
+
+    def init(self) -> Acting:
+        return acting(self.original.init())
+
+    def update(self, state: Acting, step: Transition, hyper: Hyper) -> Acting:
+        following = self.original.choose(state.learned, step.next_state, step.next_action, hyper)
+        step = step._replace(action=state.action, next_action=following)
+        return Acting(self.original.update_unchecked(state.learned, step, hyper), following)
+
+    update_unchecked = update
+
+    def arrived(self, state: Acting, at: jax.Array, words: Words, hyper: Hyper) -> Acting:
+        """The state with an episode's first action."""
+        return state._replace(action=self.original.choose(state.learned, at, words, hyper))
+
+    def policy(self, state: Acting, hyper: Hyper) -> jax.Array:
+        """The greedy actions if the experiment ended now."""
+        return self.original.policy(self.finalize(state).learned, hyper)
+
+    def values(self, state: Acting, hyper: Hyper) -> jax.Array:
+        return self.original.pairs.values(state.learned, hyper)
+
+    def finalize(self, state: Acting) -> Acting:
+        return state._replace(learned=self.original.finalize(state.learned))
+
+    def uncompensated(self, state: Acting) -> Acting:
+        return state._replace(learned=self.original.uncompensated(state.learned))
+
+    def magnitude(self, state: Acting, hyper: Hyper) -> jax.Array:
+        return self.original.magnitude(state.learned, hyper)
+
+    def setting_defaults(self) -> Mapping[str, float]:
+        return self.original.setting_defaults()
+
+    def takes_step_size(self) -> bool:
+        return self.original.takes_step_size()
+
+    def check(self, hyper: Hyper) -> None:
+        self.original.check(hyper)
+
+    def least_step_size(self, hyper: Hyper, steps: int, distribution: np.ndarray) -> float:
+        return self.original.least_step_size(hyper, steps, distribution)
+
+    def feature_table(self) -> Any:
+        return self.original.pairs.feature_table()
+
+    def with_feature_table(self, features: Any) -> "Actor":
+        return Actor(replace(self.original, pairs=self.original.pairs.with_feature_table(features)))
+
+
+def acting(learned: Any) -> Acting:
+    return Acting(learned, jnp.zeros((), jnp.int32))
+
+
+def acts(learner: Any) -> bool:
+    return isinstance(learner, Actor)
+
+
+def ready_to_run(learner: Any, problem: Problem) -> Learner:
+    """`for_problem`, and a controller becomes an actor that keeps to the problem's actions."""
+    learner = for_problem(learner, problem)
+    if not isinstance(learner, Controller):
+        return learner
+    if learner.actions != problem.actions:
+        raise ValueError(
+            f"learner was built for {learner.actions} actions and the problem has "
+            f"{problem.actions}; build it from this problem"
+        )
+    return Actor(replace(learner, offered=offered_actions(problem)))
+
+
+def check_discount(problem: Problem, learner: Learner, gamma: Any) -> None:
+    (check_optimal_discount if acts(learner) else Problem.check_discount)(problem, gamma)
+
+
+def like_a_step(learner: Learner, step: Transition) -> Transition:
+    """The step with the fields that a run gives this learner, for tracing it."""
+    return step._replace(next_action=(np.uint32(0),) * 2) if acts(learner) else step

@@ -1,0 +1,222 @@
+"""Sarsa(λ) and Q-learning, in primal and dual form, on tables and on features."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from dualtd_jax import checks, pytrees
+from dualtd_jax.learners.adapter import as_pytree
+from dualtd_jax.learners.controller import Controller
+from dualtd_jax.learners.incremental import Schedule
+from dualtd_jax.learners.linear import dual_td, td
+from dualtd_jax.learners.options import shared_options
+from dualtd_jax.learners.rules import Rule
+from dualtd_jax.learners.tables import OccupancyTable, require_matrix_fits, tabular_td
+from dualtd_jax.learners.vectors import row
+from dualtd_jax.problems import Problem
+from dualtd_jax.problems.pairs import offered_actions, pair_rewards
+
+
+def sarsa(
+    problem: Problem | tuple[int | None, int],
+    features: Any = None,
+    *,
+    schedule: Schedule | None = None,
+    rule: Rule | None = None,
+    optimizer: Any = None,
+    weights: Any = None,
+) -> Controller:
+    """Learn q by Sarsa(λ), acting ε-greedily. ε is the extra setting `epsilon`, 0.1 by default.
+
+    Args:
+      problem: a problem, or the numbers of states and of actions. With function features, the
+        first number may be None.
+      features: None for a table. Else (S, A, k) or (S·A, k), or a JAX function from an observation
+        to (A, k). Features of states alone, (S, k) or (k,), get a copy for each action.
+      weights: where to start. For a table, (S, A) or one number for all. Default: 0.
+
+    The other arguments are those of `td`.
+
+    >>> import dualtd_jax as dtd
+    >>> learner, hyper = sarsa((2, 2)), dtd.Hyper(gamma=0.9, step_size=0.5)
+    >>> step = dtd.Transition(0, reward=1, next_state=1, action=1, next_action=0)
+    >>> learner.action_values(learner.update(learner.init(), step, hyper), hyper).tolist()
+    [[0.0, 0.5], [0.0, 0.0]]
+    """
+    return _primal(problem, features, False, (schedule, rule, optimizer), weights)
+
+
+def q_learning(
+    problem: Problem | tuple[int | None, int],
+    features: Any = None,
+    *,
+    schedule: Schedule | None = None,
+    rule: Rule | None = None,
+    optimizer: Any = None,
+    weights: Any = None,
+) -> Controller:
+    """Learn q* by Q-learning, acting ε-greedily. The arguments are those of `sarsa`.
+
+    With λ > 0 it is Watkins's Q(λ): an action that is not greedy clears the trace.
+    """
+    return _primal(problem, features, True, (schedule, rule, optimizer), weights)
+
+
+def dual_sarsa(
+    problem: Problem | tuple[int | None, int],
+    features: Any = None,
+    project: str | int | None = "step",
+    *,
+    schedule: Schedule | None = None,
+    rule: Rule | None = None,
+    optimizer: Any = None,
+    weights: Any = None,
+) -> Controller:
+    """Learn H by Sarsa(λ), and act ε-greedily on q = Hr/(1−γ).
+
+    Args:
+      features: None for the table H, (S·A, S·A). Else Γ, (S·A, k), from `dual_features` of bases
+        for `problem.over_pairs()`; or (S, A, k), or a function from an observation to (A, k).
+      project: as in `dual_td`. A table needs none.
+      weights: where to start. A table starts with every row on a terminal pair, so that q starts
+        at 0, or uniform if the problem has none.
+
+    The other arguments are those of `sarsa`.
+    """
+    return _dual(problem, features, False, project, (schedule, rule, optimizer), weights)
+
+
+def dual_q_learning(
+    problem: Problem | tuple[int | None, int],
+    features: Any = None,
+    project: str | int | None = "step",
+    *,
+    schedule: Schedule | None = None,
+    rule: Rule | None = None,
+    optimizer: Any = None,
+    weights: Any = None,
+) -> Controller:
+    """Learn the H of an optimal policy by Q-learning. The arguments are those of `dual_sarsa`."""
+    return _dual(problem, features, True, project, (schedule, rule, optimizer), weights)
+
+
+def _primal(problem: Any, features: Any, greedy: bool, options: Any, weights: Any) -> Controller:
+    (states, actions), named = _sizes(problem, features), _named(options)
+    if features is not None:
+        pairs: Any = td(_of_pairs(problem, features, copies=True), **named, weights=weights)
+        return _controller(problem, pairs, actions, greedy)
+    if weights is not None:
+        weights = checks.finite_array("weights", weights)
+        if weights.ndim == 2:
+            weights = _padded(problem, weights)
+            checks.require_shape("weights", weights, (states, actions), "a value for each action")
+        weights = weights.ravel() if weights.ndim else weights + np.zeros(states * actions)
+    return _controller(
+        problem, tabular_td(states * actions, **named, weights=weights), actions, greedy
+    )
+
+
+def _dual(
+    problem: Any, features: Any, greedy: bool, project: Any, options: Any, weights: Any
+) -> Controller:
+    (states, actions), named = _sizes(problem, features), _named(options)
+    if features is not None:
+        features = _of_pairs(problem, features, copies=False)
+        return _controller(
+            problem, dual_td(features, project, **named, weights=weights), actions, greedy
+        )
+    require_matrix_fits(states * actions, "pairs of a state and an action")
+    known: Any = None, None
+    if isinstance(problem, Problem):
+        known = pair_rewards(problem).ravel(), problem.terminal.repeat(actions)
+    table = PairOccupancies(*shared_options(weights, **named), states * actions, *known)
+    return _controller(problem, table, actions, greedy)
+
+
+def _named(options: Any) -> dict[str, Any]:
+    return dict(zip(("schedule", "rule", "optimizer"), options, strict=True))
+
+
+def _controller(problem: Any, pairs: Any, actions: int, greedy: bool) -> Controller:
+    if not isinstance(problem, Problem):
+        return Controller(pairs, None, actions, greedy)
+    return Controller(pairs, offered_actions(problem), actions, greedy, problem.labels.states)
+
+
+def _sizes(problem: Any, features: Any) -> tuple[Any, int]:
+    if isinstance(problem, Problem):
+        return problem.states, problem.actions
+    if not isinstance(problem, tuple | list) or len(problem) != 2:
+        raise ValueError(
+            f"problem is a {type(problem).__name__}; pass a problem, or (states, actions)"
+        )
+    actions = checks.whole_number("the number of actions", problem[1])
+    if problem[0] is None and callable(features):
+        return None, actions
+    most = checks.LARGEST_COUNT // actions
+    return checks.whole_number("the number of states", problem[0], most=most), actions
+
+
+def _padded(problem: Any, rows: Any) -> Any:
+    return problem.padded(rows) if isinstance(problem, Problem) else rows
+
+
+def _of_pairs(problem: Any, features: Any, copies: bool) -> Any:
+    """Features as a row for each pair, or as a function of an observation and an action."""
+    states, actions = _sizes(problem, features)
+    if callable(features):
+        return _PairFunction(as_pytree(features), actions, copies)
+    given = checks.finite_array("features", features)
+    if given.ndim == 2 and len(given) == states * actions:
+        return given
+    features = _padded(problem, given)
+    if features.ndim == 2 and copies and len(features) == states:
+        features = _for_each_action(features, actions)
+    if features.shape[:-1] != (states, actions):
+        of_states = f", or ({states}, k) for states alone" * copies
+        raise ValueError(
+            f"features has shape {given.shape}; pass ({states * actions}, k) or "
+            f"({states}, {actions}, k), a row for each pair of a state and an action{of_states}"
+        )
+    return features.reshape(states * actions, -1)
+
+
+def _for_each_action(features: Any, actions: int) -> Any:
+    """(..., k) as (..., A, A·k), where each action has weights of its own."""
+    copies = np.eye(actions, dtype=np.float32)[:, :, None] * features[..., None, None, :]
+    return copies.reshape(*features.shape[:-1], actions, -1)
+
+
+@pytrees.register
+@dataclass(frozen=True, eq=False)
+class _PairFunction:
+    function: Any
+    actions: int = field(metadata=pytrees.STATIC)
+    copies: bool = field(metadata=pytrees.STATIC)
+
+    def __call__(self, pair: tuple[Any, Any]) -> jax.Array:
+        features = jnp.asarray(self.function(pair[0]), float)
+        if features.ndim == 1 and self.copies:
+            features = _for_each_action(features, self.actions)
+        if features.shape[:-1] != (self.actions,):
+            raise ValueError(
+                f"features returned shape {features.shape}; "
+                f"return ({self.actions}, k), a row for each action"
+            )
+        return row(features, pair[1])
+
+
+@pytrees.register
+@dataclass(frozen=True, eq=False, repr=False)
+class PairOccupancies(OccupancyTable):
+    """H. Uniform rows would start q far below q* where some steps cost much, and stop exploring."""
+
+    def _default_weights(self, observation: Any) -> jax.Array:
+        uniform = super()._default_weights(observation)
+        if self.terminal is None:
+            return uniform
+        ending = jnp.arange(self.states) == jnp.argmax(self.terminal)
+        return jnp.where(self.terminal[:, None] | ~self.terminal.any(), uniform, ending)

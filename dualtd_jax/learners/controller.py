@@ -1,0 +1,189 @@
+"""A learner that chooses its actions: a prediction learner whose states are state-action pairs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from dualtd_jax import checks, pytrees
+from dualtd_jax.hyper import Hyper, check_unit_interval, one_setting
+from dualtd_jax.learners import streams as parallel
+from dualtd_jax.learners.choices import are_greedy, epsilon_greedy, first_greedy
+from dualtd_jax.learners.contract import Learner
+from dualtd_jax.learners.incremental import checked_update
+from dualtd_jax.learners.state import LearnerState, Streams
+from dualtd_jax.learners.vectors import row, when
+from dualtd_jax.sampling.bits import Words, one_key
+from dualtd_jax.sampling.transition import Transition
+from dualtd_jax.sampling.validation import checked_index, checked_indices
+
+
+@pytrees.register
+@dataclass(frozen=True, eq=False, repr=False)
+class Controller(Learner):
+    """What `sarsa`, `q_learning` and their dual forms return.
+
+    The pair of state s and action a has the number s·A + a in the weights of a table.
+    """
+
+    pairs: Any  # an Incremental. With function features, its observations are tuples (s, a)
+    offered: Any  # (S, A), or None if every state offers every action
+    actions: int = field(metadata=pytrees.STATIC)
+    greedy: bool = field(metadata=pytrees.STATIC)  # whether it bootstraps from the best action
+    labels: Any = field(default=None, metadata=pytrees.UNSEEN)
+
+    def __repr__(self) -> str:
+        kind = "QLearning" if self.greedy else "Sarsa"
+        return f"{kind}(actions={self.actions}, pairs={self.pairs})"
+
+    def init(
+        self, weights: Any = None, observation: Any = None, streams: int | None = None
+    ) -> LearnerState:
+        """The state before any learning. The arguments are those of any learner's `init`."""
+        return self.pairs.init(weights, None if observation is None else (observation, 0), streams)
+
+    def update(self, state: LearnerState, step: Transition, hyper: Hyper) -> LearnerState:
+        """The state after a transition with its `action` and, for Sarsa, its `next_action`."""
+        return checked_update(self, state, step, hyper)
+
+    def act(self, state: LearnerState, observation: Any, key: Any, hyper: Hyper) -> jax.Array:
+        """An ε-greedy action, with ties broken at random."""
+        hyper = one_setting(hyper, self.setting_defaults())
+        self.check(hyper)
+        if (states := self.state_count()) is not None:
+            checks.require_shape("observation", observation, (), "one state, and use jax.vmap")
+            observation, _ = checked_index("observation", observation, states)
+        return _act(self, state, observation, tuple(one_key(key)), hyper)
+
+    def action_values(self, state: LearnerState, hyper: Hyper) -> jax.Array:
+        """The estimate of q, (S, A), with −inf for an action that a state does not offer."""
+        values = self.pairs.values(state, hyper).reshape(-1, self.actions)
+        return values if self.offered is None else jnp.where(self.offered, values, -jnp.inf)
+
+    def action_value(self, state: LearnerState, observation: Any, hyper: Hyper) -> jax.Array:
+        """One observation's action values, (A,)."""
+        if (states := self.state_count()) is None:
+            return self._row(state, observation, hyper)
+        index, in_range = checked_index("observation", observation, states)
+        found = jnp.vectorize(lambda at: self._row(state, at, hyper), signature="()->(a)")(index)
+        return jnp.where(jnp.asarray(in_range)[..., None], found, jnp.nan)
+
+    def policy(self, state: LearnerState, hyper: Hyper) -> jax.Array:
+        """Each state's greedy action, (S,). Of several, it is the first."""
+        return first_greedy(self.action_values(state, hyper))
+
+    def values(self, state: LearnerState, hyper: Hyper) -> jax.Array:
+        """Each state's largest action value, (S,)."""
+        return self.action_values(state, hyper).max(-1)
+
+    def value(self, state: LearnerState, observation: Any, hyper: Hyper) -> jax.Array:
+        """One observation's largest action value."""
+        return self.action_value(state, observation, hyper).max(-1)
+
+    def choose(self, state: LearnerState, observation: Any, words: Words, hyper: Hyper) -> Any:
+        """`act`, unchecked, from two random words."""
+        offered = None if self.offered is None else row(jnp.asarray(self.offered), observation)
+        epsilon = hyper.with_defaults(self.setting_defaults()).epsilon
+        return epsilon_greedy(self._row(state, observation, hyper), offered, epsilon, words)
+
+    def update_unchecked(self, state: LearnerState, step: Transition, hyper: Hyper) -> LearnerState:
+        over_pairs = partial(self._over_pairs, hyper.with_defaults(self.setting_defaults()))
+        if isinstance(state, Streams):
+            return parallel.update(self.pairs, state, step, hyper, over_pairs)
+        return self.pairs.update_unchecked(*over_pairs(state, step), hyper)
+
+    def checked_actions(self, steps: Transition, shape: tuple[int, ...]) -> Transition:
+        names = ["action"] if self.greedy else ["action", "next_action"]
+        for name in names:
+            if getattr(steps, name) is None:
+                cure = "give each step one" + ", or use Q-learning" * (name == "next_action")
+                raise ValueError(f"{name} is missing; {cure}")
+        return checked_indices(steps, names, self.actions, shape)
+
+    def setting_defaults(self) -> Mapping[str, float]:
+        return {"epsilon": 0.1, **self.pairs.setting_defaults()}
+
+    def check(self, hyper: Hyper) -> None:
+        check_unit_interval("epsilon", hyper.with_defaults(self.setting_defaults()).epsilon)
+        self.pairs.check(hyper)
+
+    def check_log(self, log: Any) -> None:
+        log.require_labels(self.labels)
+
+    def state_count(self) -> int | None:
+        pairs = self.pairs.state_count()
+        return pairs and pairs // self.actions
+
+    def on_states(self, states: int) -> "Controller":
+        if self.state_count() is not None:
+            self._require_states(states)
+            return self
+        every = jnp.divmod(jnp.arange(states * self.actions), self.actions)
+        return replace(self, pairs=self.pairs.tabulated(every))
+
+    def init_for(self, observation: Any) -> LearnerState:
+        return self.init(observation=observation)
+
+    def finalize(self, state: LearnerState) -> LearnerState:
+        return self.pairs.finalize(state)
+
+    def takes_step_size(self) -> bool:
+        return self.pairs.takes_step_size()
+
+    def checked_state(self, state: LearnerState) -> LearnerState:
+        return self.pairs.checked_state(state)
+
+    def restarted(self, state: LearnerState, hyper: Hyper) -> LearnerState:
+        return self.pairs.restarted(state, hyper)
+
+    def magnitude(self, state: LearnerState, hyper: Hyper) -> jax.Array:
+        return self.pairs.magnitude(state, hyper)
+
+    def uncompensated(self, state: LearnerState) -> LearnerState:
+        return self.pairs.uncompensated(state)
+
+    def least_step_size(self, hyper: Hyper, steps: int, distribution: np.ndarray) -> float:
+        # Its own choices may put every visit on one pair.
+        return self.pairs.least_step_size(hyper, steps, np.ceil(distribution))
+
+    def _over_pairs(
+        self, hyper: Hyper, state: LearnerState, step: Transition
+    ) -> tuple[LearnerState, Transition]:
+        following = step.next_action
+        if self.greedy:
+            following = first_greedy(self._row(state, step.next_state, hyper))
+            # Watkins's Q(λ): what follows another action says nothing of the greedy policy.
+            explored = ~row(are_greedy(self._row(state, step.state, hyper)), step.action)
+            restart = partial(self.pairs.rule.restart, hyper=hyper)
+            state = state._replace(memory=when(explored & step.valid, restart, state.memory))
+        pairs = self._pair(step.state, step.action), self._pair(step.next_state, following)
+        # q(s, a) takes the action as given, so its ratio does not apply. NaN marks a bad index.
+        return state, step._replace(state=pairs[0], next_state=pairs[1], ratio=0 * step.ratio + 1)
+
+    def _pair(self, observation: Any, action: Any) -> Any:
+        if self.state_count() is None:
+            return observation, action
+        return observation * self.actions + action
+
+    def _row(self, state: LearnerState, observation: Any, hyper: Hyper) -> jax.Array:
+        if self.state_count() is None:
+            each = jax.vmap(lambda action: self.pairs.value(state, (observation, action), hyper))
+            values = each(jnp.arange(self.actions))
+        else:
+            values = self.pairs.block_values(state, observation * self.actions, self.actions, hyper)
+        if self.offered is None:
+            return values
+        return jnp.where(row(jnp.asarray(self.offered), observation), values, -jnp.inf)
+
+
+def is_controller(learner: Any) -> bool:
+    return isinstance(getattr(learner, "original", learner), Controller)
+
+
+@jax.jit
+def _act(learner: Controller, state: Any, observation: Any, words: Words, hyper: Hyper) -> Any:
+    return learner.choose(learner.checked_state(state), observation, words, hyper)

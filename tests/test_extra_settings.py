@@ -1,0 +1,90 @@
+"""A rule's own settings as axes of sweeps, folders and reports."""
+
+import jax
+import numpy as np
+import pytest
+import xarray
+
+import dualtd_jax as dtd
+
+RUNS = {"gamma": 0.8, "lam": 0.5, "seeds": 4, "episodes": 20, "max_steps": 5}
+
+
+@pytest.fixture
+def learners(features):
+    rules = {"td": dtd.TD(), "tdrc": dtd.TDRC(), "lstd": dtd.LSTD()}
+    return {name: dtd.td(features, rule=rule) for name, rule in rules.items()}
+
+
+def test_each_learner_lies_on_only_its_own_axes(problem, learners):
+    own = learners | {"lstd": (learners["lstd"], {"ridge": [0.1, 10]})}
+    results = dtd.sweep(problem, own, step_size=[0.01, 0.1], eta=[4, 1, 2], **RUNS)
+    assert results["ran"].dims == ("learner", "gamma", "lam", "step_size", "eta", "ridge", "seed")
+    assert results["ran"].groupby("learner").sum(...).to_series().to_dict() == {
+        "lstd": 8,
+        "td": 8,
+        "tdrc": 24,
+    }
+    nowhere = dict.fromkeys(["step_size", "eta", "ridge"], np.nan)
+    for name, setting in [("tdrc", {"step_size": 0.1, "eta": 4}), ("lstd", {"ridge": 10})]:
+        hyper = dtd.Hyper(0.8, 0.5, **setting)
+        run = dtd.simulate(problem, learners[name], hyper, jax.random.key(3), 20, 5)
+        found = results["error"].sel(nowhere | setting).sel(learner=name, seed=3).squeeze()
+        np.testing.assert_allclose(found, run.error, rtol=1e-4)
+
+    comparison = dtd.compare(results)
+    scores = results["error"].mean("episode").sel(learner="tdrc", seed=[0, 2]).mean("seed")
+    best = comparison.best.set_index("learner")
+    assert scores.sel(best.loc["tdrc", [*nowhere]].to_dict()).item() == scores.min()
+    assert best["grid_settings"].tolist() == [2, 6, 2]
+    assert len(dtd.compare(results.sel(eta=4)).settings) == 2
+
+
+def test_a_folder_gains_an_axis_and_still_serves_the_earlier_request(problem, learners, tmp_path):
+    def sweep(out=tmp_path, **axes):
+        return dtd.sweep(problem, learners, step_size=0.1, **RUNS, **axes, out=out).drop_attrs()
+
+    first = sweep()
+    for shard in (0, 2), (1, 2):
+        sweep(beta=[0, 3], shard=shard)
+    dtd.merge(tmp_path)
+    xarray.testing.assert_allclose(sweep(beta=[0, 3]), sweep(None, beta=[0, 3]))
+    xarray.testing.assert_equal(sweep(), first)
+    assert xarray.load_dataset(tmp_path / "results.nc")["ran"].sum() == 4 * (3 + 2)
+    assert "β" in dtd.report(tmp_path).read_text("utf-8")
+
+
+def test_a_log_is_swept_over_them_too(problem, learners):
+    log = dtd.Log.from_steps(dtd.sample(problem, jax.random.key(0), 50, 5), problem)
+
+    def score(learner, state, hyper):
+        return state.weights[0]
+
+    found = dtd.sweep_log(log, learners["lstd"], gamma=0.8, ridge=[0.1, 10], score=score)
+    expected = [dtd.learn(learners["lstd"], log, dtd.Hyper(0.8, ridge=x)) for x in (0.1, 10)]
+    np.testing.assert_allclose(
+        found["error"].squeeze()[:, -1], [x.weights[0] for x in expected], 1e-4
+    )
+
+
+class Scored(dtd.TD):
+    extra_settings = {"score": 1.0}  # noqa: RUF012
+
+
+@pytest.mark.parametrize(
+    ("name", "own", "shared", "message"),
+    [
+        ("td", {}, {"eta": 1}, "no axis 'eta'.*extra_settings"),
+        ("tdrc", {}, {"etta": 1}, "did you mean 'eta'"),
+        ("tdrc", {}, {"alpha": 1}, "did you mean 'step_size'"),
+        ("td", {"eta": 1}, {}, "learner 'td': there is no axis 'eta'"),
+        ("tdrc", {}, {"eta": [1, np.nan]}, r"eta\[1\] is nan"),
+        ("tdrc", {}, {"eta": [1, 0]}, r"eta\[1\] is 0"),
+        ("lstd", {"step_size": 0.1}, {}, "it has no step size"),
+        ("scored", {}, {"score": 1}, "cannot have an axis 'score'"),
+    ],
+)
+def test_mistakes_are_named(problem, learners, name, own, shared, message):
+    learner = learners.get(name, dtd.tabular_td(problem, rule=Scored()))
+    with pytest.raises(ValueError, match=message):
+        dtd.sweep(problem, {name: (learner, own)}, **RUNS, **shared)
