@@ -14,7 +14,18 @@ import joblib
 import suites
 import tables
 
-PEERS = {"cpu": ["numba_loops", "numba_simd", "numba_log", "plain_jax"], "gpu": ["plain_jax"]}
+PEERS = {
+    "cpu": [
+        "numba_loops",
+        "numba_simd",
+        "numba_log",
+        "numba_rules",
+        "numba_control",
+        "plain_jax",
+        "plain_control",
+    ],
+    "gpu": ["plain_jax", "plain_control"],
+}
 
 
 def _pattern(text: str) -> re.Pattern:

@@ -8,8 +8,10 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
+import optax
 
 import dualtd_jax as dtd
+from dualtd_jax.experiments.learners import RULES
 from peers.workload import Workload
 
 CHECKED_SEEDS = 200  # more would only make the comparison with a peer slow
@@ -41,13 +43,20 @@ def _prepare(works: tuple[Workload, ...]):
 
 
 def _learner(work: Workload):
+    kind = getattr(dtd, work.learner)
+    if work.acts:
+        return kind(work.problem, work.features if work.linear else None)
     if not work.linear:
-        return getattr(dtd, work.learner)(work.problem)
-    return dtd.dual_td(work.features, work.project) if work.dual else dtd.td(work.features)
+        return kind(work.problem)
+    options = (
+        {"optimizer": optax.adam(1.0)} if work.rule == "adam" else {"rule": RULES[work.rule]()}
+    )
+    return kind(work.features, *[work.project] * work.dual, **options)
 
 
 def _axes(work: Workload) -> dict[str, list[float]]:
-    return {"gamma": [*work.gammas], "lam": [*work.lams], "step_size": [*work.step_sizes]}
+    sizes = {} if work.rule == "lstd" else {"step_size": [*work.step_sizes]}
+    return {"gamma": [*work.gammas], "lam": [*work.lams], **sizes}
 
 
 def _hyper(work: Workload) -> dtd.Hyper:
@@ -58,11 +67,16 @@ def _sweep(*works: Workload):
     learners = {work.learner: (_learner(work), _axes(work)) for work in works}
     problem, first = works[0].problem, works[0]
     size = {"seeds": first.seeds, "episodes": first.episodes, "max_steps": first.steps}
+    if first.acts:
+        length = {"total_steps": first.episodes * first.steps, "record_every": first.steps}
+        size = {"seeds": first.seeds, **length}
 
     def read(results):
         if results["diverged"].any():
             raise RuntimeError("a run diverged, so there is nothing to compare; lower step_sizes")
         errors = results["error"].isel(seed=slice(CHECKED_SEEDS)).transpose("seed", ...)
+        if "step_size" not in errors.dims:  # LSTD has none
+            errors = errors.expand_dims(step_size=[*first.step_sizes], axis=-2)
         learned = [errors.sel(learner=work.learner).sel(_axes(work)).values for work in works]
         precision = ", ".join(str(bits) for bits in np.unique(results["precision"]) if bits)
         path = "kernel" if (results["kernel"] == results["ran"]).all() else "scan"

@@ -8,7 +8,7 @@ import numpy as np
 import processes
 import product
 from agreement import require_same_learning, require_same_weights
-from peers import plain_jax
+from peers import plain_control, plain_jax
 from peers.workload import Workload
 from suites import FASTEST, PER_EPISODE, Case, Target
 
@@ -16,6 +16,7 @@ LEAST_SEEDS = 30  # for a test of agreement
 TRIAL_SHARE = 30  # a peer's trial has one in this many episodes
 PLAIN_STEPS = 400_000  # over all seeds, in a trial that only shows whether plain_jax is the fastest
 FINAL_MARGIN = 2  # a peer that is within this factor of the best trial is timed in full
+PLAIN = plain_jax, plain_control
 DTYPES = {"32": "float32", "64": "float64"}
 
 Works = tuple[Workload, ...]
@@ -47,13 +48,13 @@ def measure(case: Case, peers: dict, repeats: int) -> dict:
 
         runs, rates = {"ours": partial(ours, case.works)}, {}
         for name, peer in peers.items():
-            brief = peer is plain_jax and name not in named and len(peers) > 1
+            brief = peer in PLAIN and name not in named and len(peers) > 1
             runs[name], rates[name] = checked(name, _trial(case.works, brief))
         best_trial = max(rates.values())
         for name, peer in peers.items():
             if name not in named and rates[name] < best_trial / FINAL_MARGIN:
                 del runs[name]
-            elif peer is not plain_jax:  # its rate is steady, and low
+            elif peer not in PLAIN:  # its rate is steady, and low
                 runs[name], _ = checked(name, case.works)
         if PER_EPISODE in named:
             # Longer, so that the fixed costs of a call weigh no more on it than on the case.

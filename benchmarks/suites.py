@@ -53,6 +53,24 @@ PRIMAL = Workload("td", step_sizes=(0.01,))
 OV, OM = Workload("tabular_td", lams=(0.0,)), Workload("dual_tabular_td", lams=(0.0,))
 GRID, STEP_GRID = grid(DUAL, 3, 8, 16), grid(STEP, 3, 8, 16)
 SIX = OV, OM, PRIMAL._replace(lams=(0.0, 0.5)), DUAL._replace(lams=(0.0, 0.5))
+RULES = {
+    "replacing traces": "replacing", "true online": "true_online", "emphatic": "emphatic",
+    "GTD2": "gtd2", "TDC": "tdc", "TDRC": "tdrc", "LSTD": "lstd", "Adam": "adam",
+}  # fmt: skip
+CONTROL = Workload("sarsa", (0.99,), (0.0,), k=0, steps=10_000, control="cliff_walking")
+OVER_PLAIN_CONTROL = Target(20, "plain_control")
+
+
+def _control(name: str, problem: str, primal: int, dual: int) -> list[Case]:
+    """The four tables on one problem, given the records of each form."""
+    work, targets = CONTROL._replace(control=problem), [OVER_PLAIN_CONTROL, PAR]
+    return [
+        case(
+            f"{learner}, {name}", work, learner=learner, targets=targets,
+            episodes=dual if "dual" in learner else primal, quick=(name, learner) == ("cliff", "sarsa"),
+        )
+        for learner in ("sarsa", "q_learning", "dual_sarsa", "dual_q_learning")
+    ]  # fmt: skip
 
 
 def _with_k(k: int, single: int, step: int, on_grid: int, step_grid: int) -> list[Case]:
@@ -121,6 +139,18 @@ CPU = [
     case("float32, k=256, per step", STEP, k=256, dtype="float32", episodes=50),
     case("float64, 3×8×16", GRID, dtype="float64", episodes=60),
     case("float64", DUAL, dtype="float64", episodes=1500),
+    # Other rules
+    *(case(name, PRIMAL, rule=rule, quick=rule == "tdrc") for name, rule in RULES.items()),
+    case("dual true online, per step", STEP, rule="true_online"),
+    case("dual TDC, per step", STEP, rule="tdc"),
+    case("TDC, k=50", PRIMAL, rule="tdc", k=50, step_sizes=(0.001,), episodes=400),
+    case("LSTD, k=50", PRIMAL, rule="lstd", k=50, episodes=30),
+    # Control
+    *_control("cliff", "cliff_walking", 200, 60),
+    *_control("car", "mountain_car", 200, 30),
+    case("sarsa, car, k=5", CONTROL, control="mountain_car", k=5, step_sizes=(0.001,), episodes=90),
+    case("dual_q_learning, cliff, k=5", CONTROL, learner="dual_q_learning", k=5, step_sizes=(0.001,),
+         episodes=60),
     # Other calls
     case("simulate under jit(vmap)", DUAL, call="simulate", targets=[OVER_PLAIN], quick=True),
     case("simulate, 1 run", DUAL, call="simulate", seeds=1, episodes=30_000, targets=[]),

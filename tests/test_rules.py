@@ -79,26 +79,23 @@ def inverse_time(count):
 
 
 @pytest.mark.parametrize("name", RULES)
-def test_a_rule_reaches_its_limit(problem, sparse_features, name):
+def test_a_rule_reaches_its_limit(problem, name):
     rule, _, settings = RULES[name]
     options = {"rule": rule, "schedule": None if name == "lstd" else inverse_time}
-    # These dual features put the unconstrained solution off the simplex, and the limit inside.
-    dual_features = sparse_features - 0.3 * (sparse_features != 0)
-    learners = {
-        "linear": dtd.td(sparse_features, **options),
-        "dual": dtd.dual_td(dual_features, **options),
-    }
+    features = np.array([[1, 0, 0], [0, -1, 0], [0, 1, -1], [0, 0, 1], [-1, 0, 1], [0, 0, 0]])
+    learners = {"linear": dtd.td(features, **options), "dual": dtd.dual_td(features, **options)}
     hyper = dtd.Hyper(GAMMA, 0.7, **settings)
-    budget = {"total_steps": 4_000_000, "max_steps": 4, "record_every": 4_000_000, "seeds": 4}
+    budget = {"total_steps": 4_000_000, "max_steps": 4, "record_every": 4_000_000, "seeds": 8}
     grid = {"gamma": GAMMA, "lam": 0.7, "step_size": 0.02, **settings}
     weights = dtd.sweep(problem, learners, **grid, **budget, keep_weights=True)["weights"]
-    for key, learner in learners.items():
+    for key, plain in ("linear", dtd.td(features)), ("dual", dtd.dual_td(features)):
         found = weights.sel(learner=key).mean("seed").squeeze()
-        limit = dtd.exact.fixed_point(problem, learner, hyper, 4)
+        limit = dtd.exact.fixed_point(problem, learners[key], hyper, 4)
         np.testing.assert_allclose(found, limit, atol=0.004)
-        if name in ("replacing", "emphatic") or (key == "dual" and name != "true online"):
-            plain = dtd.td(sparse_features) if key == "linear" else dtd.dual_td(dual_features)
-            assert np.abs(dtd.exact.fixed_point(problem, plain, hyper, 4) - limit).max() > 0.01
+        # Where the limit is not TD's, it is far enough away for the line above to tell.
+        differs = name in ("replacing", "emphatic") or (key == "dual" and name != "true online")
+        gap = np.abs(dtd.exact.fixed_point(problem, plain, hyper, 4) - limit).max()
+        assert gap > 0.008 if differs else gap < 1e-9
 
 
 @pytest.mark.parametrize("rule", [dtd.ReplacingTD(), dtd.EmphaticTD()], ids=repr)
@@ -119,10 +116,11 @@ def test_on_bairds_star_td_diverges_and_the_off_policy_rules_do_not():
     np.testing.assert_allclose(features @ np.transpose(limits[1:]), 0, atol=1e-7)
 
     del learners["EmphaticTD()"]  # its mean converges, but its variance is infinite
-    results = dtd.sweep(star, learners, gamma=0.99, step_size=0.005, seeds=2, episodes=30)
+    runs = {"gamma": 0.99, "step_size": 0.005, "seeds": 2, "episodes": 30}
+    results = dtd.sweep(star, learners, **runs, error="bellman")
     final = results["error"].isel(episode=-1).max(["gamma", "lam", "step_size", "seed"]).values
     assert np.isinf(final[0])
-    assert (final[1:] < 0.5 * results["initial_error"].max().item()).all()
+    assert (final[1:] < 0.02 * results["initial_error"].max().item()).all()
 
 
 def test_the_simplex_bounds_the_dual_form_on_the_star_with_rewards():

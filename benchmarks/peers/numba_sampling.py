@@ -35,7 +35,7 @@ def alias_tables(model: Model, real: type) -> tuple[np.ndarray, ...]:
 
 
 @inline
-def _bits(seed, counter):
+def bits(seed, counter):
     x = (u64(seed) << u64(40) | u64(counter)) * u64(0x9E3779B97F4A7C15)
     x = (x ^ x >> u64(30)) * u64(0xBF58476D1CE4E5B9)
     x = (x ^ x >> u64(27)) * u64(0x94D049BB133111EB)
@@ -43,19 +43,19 @@ def _bits(seed, counter):
 
 
 @inline
-def _below(bits, count):
-    return (bits >> u64(32)) * u64(count) >> u64(32)
+def _below(word, count):
+    return (word >> u64(32)) * u64(count) >> u64(32)
 
 
 @inline
 def start(starts, seed, episode):
-    return u64(starts[_below(_bits(seed + 2**20, episode), len(starts))])
+    return u64(starts[_below(bits(seed + 2**20, episode), len(starts))])
 
 
 @inline
 def step(threshold, state, paid, rewards, seed, counter, s):
     """The reward and the next state."""
-    x = _bits(seed, counter)
+    x = bits(seed, counter)
     i = _below(x, threshold.shape[1])
     side = u64(np.uint32(x) >= threshold[s, i])
     return rewards[paid[s, i, side]], u64(state[s, i, side])

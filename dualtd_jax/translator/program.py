@@ -9,6 +9,7 @@ import numpy as np
 from jax.extend import core
 
 from dualtd_jax.translator import arrays
+from dualtd_jax.translator.arithmetic import LIBRARY
 from dualtd_jax.translator.arrays import Array, filled, read
 from dualtd_jax.translator.code import Buffer, Code, UntranslatableError, Value, require_plain
 from dualtd_jax.translator.primitives import OPTIONS, PRIMITIVES, elementwise, iota
@@ -23,6 +24,7 @@ _CALLS = {
     "xla_metadata_call": "jaxpr",
 }
 _IDENTITIES = {"copy", "device_put", "optimization_barrier", "stop_gradient"}
+_FROM_LIBRARY = LIBRARY | {"logistic", "pow"}
 _DEEPEST = 64  # asking for an element recurses through its operations
 
 
@@ -62,6 +64,11 @@ class Program:
         """The inputs that some outputs depend on, all by their places among the leaves."""
         needed = self._needed([self._outputs[place] for place in outputs])
         return {place for place, node in enumerate(self._inputs) if node in needed}
+
+    def library_calls(self) -> int:
+        """How many numbers it takes `exp` or the like of, which a CPU kernel does one by one."""
+        firsts = (nodes[0] for nodes in self._nodes.values() if nodes[0].equation)
+        return sum(x.aval.size for x in firsts if x.equation.primitive.name in _FROM_LIBRARY)
 
     def passes_on(self, source: int, output: int) -> bool:
         return self._inputs[source] is self._outputs[output]

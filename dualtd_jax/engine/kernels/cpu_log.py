@@ -61,6 +61,7 @@ def _compiled(shapes: Arguments, lanes: int) -> native.Function:
         place = code.load(rows, (bundle, lane))
         own, task = jax.tree.map(lambda x: x.at(place), states), bundles.task_at(bundle, lane)
         run = Run(code, code.constant(0), task, own, (steps, numbers), step_at, whole=True)
+        run.require_few_library_calls()
         run.begin(measure=False)
         run.advance(stop - first, lambda time: None)
         assign(code, own, run.state)

@@ -91,6 +91,7 @@ def _log_kernel(shapes: Any) -> native.Function:
     code = Assembly(native.vector_bytes())
     task, state, steps, stop, last_state = arguments = code.parameters((*shapes, shapes[1]))
     run = Run(code, code.constant(0), task, state, steps, logged_step, whole=True)
+    run.require_few_library_calls()
     run.begin(measure=False)
     run.advance(code.load(stop), lambda time: None)
     assign(code, last_state, run.state)
