@@ -16,6 +16,7 @@ from dualtd_jax.hyper import Hyper, TracelessHyper
 from dualtd_jax.learners.contract import Learner
 from dualtd_jax.pytrees import in_current_precision
 from dualtd_jax.sampling.budget import Budget
+from dualtd_jax.translator.native import aligned_copy
 
 _NUMBERS_AT_ONCE = 2**24
 
@@ -118,7 +119,7 @@ def batch_of(task: Task, places: np.ndarray, dtype: np.dtype, observation: Any =
         if isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.extended):
             return leaf
         leaf = np.asarray(leaf)
-        return leaf.astype(dtype, order="C") if leaf.dtype.kind == "f" else leaf
+        return aligned_copy(leaf, dtype) if leaf.dtype.kind == "f" else leaf
 
     batch = Batch(jax.tree.map(cast, task), None, places, dtype)
     with batch.precision():

@@ -16,7 +16,7 @@ from dualtd_jax.learners.rules import (
     empty_trace,
     td_error,
 )
-from dualtd_jax.learners.vectors import dot
+from dualtd_jax.learners.vectors import dense, dot
 
 MOST_FEATURES = 30_000  # the inverse then takes 3.6 GB in float32
 
@@ -54,7 +54,7 @@ class LSTD(Rule):
         slope = sample.features - hyper.gamma * sample.next_features
         gain = dot(trace, memory.matrix)
         gain = gain * (1 / (hyper.ridge + dot(slope, gain)))  # Sherman and Morrison's formula
-        matrix = memory.matrix - dot(slope, memory.matrix.T)[:, None] * gain
+        matrix = memory.matrix - (memory.matrix * dense(slope)).sum(1, keepdims=True) * gain
         return Increment(gain, td_error(weights, sample, hyper)), Inverse(kept, matrix)
 
     def restart(self, memory: Inverse, hyper: Hyper) -> Inverse:

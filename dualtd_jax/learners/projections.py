@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from dualtd_jax.learners.vectors import largest_size
+from dualtd_jax.learners.vectors import larger, largest_size
 from dualtd_jax.xla import translating
 
 _LARGEST_NETWORK = 16
@@ -58,8 +58,8 @@ def onto_simplex(weights: jax.Array) -> tuple[jax.Array, jax.Array]:
     if size <= _LARGEST_NETWORK:
         top, *rest = entries = _sort_by_network([weights[..., i : i + 1] for i in range(size)])
         sums = accumulate((entry - top for entry in rest), initial=jnp.full_like(top, -1))
-        shift = reduce(_larger, (total * (1 / j) for j, total in enumerate(sums, 1)))
-        largest = _larger(top, -entries[-1])[..., 0]
+        shift = reduce(larger, (total * (1 / j) for j, total in enumerate(sums, 1)))
+        largest = larger(top, -entries[-1])[..., 0]
     elif translating.value and weights.ndim == 1:
         largest = largest_size(weights)
         # Small entries need no centring, and behind a branch the search need not wait for it.
@@ -67,10 +67,10 @@ def onto_simplex(weights: jax.Array) -> tuple[jax.Array, jax.Array]:
         shift = _shift_by_elimination(weights - top)
     else:
         ordered = jnp.sort(weights, descending=True)
-        top, largest = ordered[..., :1], _larger(ordered[..., 0], -ordered[..., -1])
+        top, largest = ordered[..., :1], larger(ordered[..., 0], -ordered[..., -1])
         counts = jax.lax.broadcasted_iota(weights.dtype, weights.shape, weights.ndim - 1) + 1
         shift = ((jnp.cumsum(ordered - top, -1) - 1) / counts).max(-1, keepdims=True)
-    return _larger(jnp.zeros_like(weights), weights - top - shift), largest
+    return larger(jnp.zeros_like(weights), weights - top - shift), largest
 
 
 def _shift_by_elimination(centred: jax.Array) -> jax.Array:
@@ -85,13 +85,8 @@ def _shift_by_elimination(centred: jax.Array) -> jax.Array:
         count = kept.sum(dtype=f"int{8 * zero.dtype.itemsize}").astype(zero.dtype)
         return (jnp.where(kept, centred, 0).sum() - 1) / count
 
-    guesses = zero - jnp.inf, _larger(zero - _SMALL - 1, (centred.sum() - 1) * (1 / len(centred)))
+    guesses = zero - jnp.inf, larger(zero - _SMALL - 1, (centred.sum() - 1) * (1 / len(centred)))
     return jax.lax.while_loop(lambda x: x[1] > x[0], lambda x: (x[1], improved(x[1])), guesses)[1]
-
-
-def _larger(first: jax.Array, second: jax.Array) -> jax.Array:
-    """One instruction, where `jnp.maximum` takes three. It keeps a NaN in `second`."""
-    return jax.lax.select(first > second, first, second)
 
 
 def _sort_by_network(entries: list[jax.Array]) -> list[jax.Array]:

@@ -96,6 +96,11 @@ def with_row(table: jax.Array, index: Any, value: Any) -> jax.Array:
     return lax.dynamic_update_index_in_dim(table, value, _unsigned(index), 0)
 
 
+def larger(first: jax.Array, second: jax.Array) -> jax.Array:
+    """One instruction, where `jnp.maximum` takes three. It keeps a NaN in `second`."""
+    return lax.select(first > second, first, second)
+
+
 def largest_size(*arrays: jax.Array) -> jax.Array:
     """The largest |entry|, or NaN if there is one. It has no derivative.
 

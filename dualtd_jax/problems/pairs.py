@@ -43,7 +43,10 @@ def offered_actions(problem: "Problem") -> Any:
 
 
 def sampled_by_pair(problem: "Problem") -> "Problem":
-    """The problem with a sampler that has a row for each pair, for runs that choose actions."""
+    """The problem with a sampler that has a row for each pair, for runs that choose actions.
+
+    The sampler has no cells if each pair is known to have one outcome, which then has its number.
+    """
     state, action, _, probability, *_ = outcomes = problem.outcomes
     row = state * problem.actions + action, problem.terminal[state]
     pairs, cells = problem.states * problem.actions, 6 * len(state)
@@ -57,6 +60,8 @@ def sampled_by_pair(problem: "Problem") -> "Problem":
     if checks.is_traced((outcomes, problem.terminal)):
         like = jnp.zeros(pairs + cells, jnp.int32)
         found: Any = on_host(words, like, *row, jax.lax.stop_gradient(probability))
+    elif np.array_equal(row[0], np.arange(pairs)):
+        return replace(problem, outcome_sampler=AliasTable(np.int32(~row[1]), None), behavior=None)
     else:
         found = words(*map(np.asarray, (*row, probability)))
     return replace(problem, outcome_sampler=AliasTable(found[:pairs], found[pairs:]), behavior=None)

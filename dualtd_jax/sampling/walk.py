@@ -78,6 +78,8 @@ def draw(problem: Problem, position: Position, words: Words, action: Any = None)
     """An outcome. With an action, the problem is one from `sampled_by_pair`."""
     if action is not None:
         position = position._replace(state=position.state * problem.actions + action)
+        if problem.outcome_sampler.cells is None:
+            return position.state
     return problem.outcome_sampler.item(cell(problem, position, words[0]), words[1])
 
 

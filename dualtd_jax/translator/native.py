@@ -94,6 +94,13 @@ def run(calls: Sequence[Call], rounds: int = 1) -> None:
     repeat(table.ctypes.data, len(calls), rounds)
 
 
+def aligned_copy(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """A vector that straddles two cache lines costs as much as two."""
+    copy = _aligned(array.size, dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
 def _aligned(size: int, dtype: np.dtype) -> np.ndarray:
     """Flat memory that starts a cache line and shares none with another thread's."""
     raw = np.zeros(size * dtype.itemsize + 2 * ALIGNMENT, np.uint8)

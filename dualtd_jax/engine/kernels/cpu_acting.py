@@ -28,7 +28,7 @@ from dualtd_jax.translator.program import assign, call
 _LIMIT = Limit(2**26, 5e8)
 _CHUNK = 64  # steps whose random words are made together
 _MOST_SLOTS = 8
-_SLOTS_BYTES = 2**19  # of the runs that take turns, and so must share the cache
+_SLOTS_BYTES = 2**21  # of the runs that take turns, and so must share the cache
 _BY_ROWS = "keys", "runs", "errors", "initial_error", "updates", "actions", "states", "weights"
 
 
@@ -181,7 +181,8 @@ def _prepare(code: Assembly, arguments: Arguments, slot: _Slot) -> None:
     with code.when(code.load(slot.busy)):
         key = arguments.keys.at(code.load(slot.run, (1,)))
         words = call(code, _words, key, *halves(code.load(slot.clock)))
-        assign(code, [slot.words.at(i) for i in range(len(words))], words)
+        used = range(2 * (arguments.problem.outcome_sampler.cells is None), len(words))
+        assign(code, [slot.words.at(i) for i in used], [words[i] for i in used])
 
 
 def _take_turn(

@@ -41,9 +41,9 @@ class Walker:
         self.position = self._saved
         if many_steps:
             self.position = jax.tree.map(lambda x: code.temporary(x.dtype, ()), self._saved)
-        self._code_and_state = code.temporary(INT32, ()), code.temporary(INT32, ())
+        self._taken = [code.temporary(INT32, ()) for _ in range(3)]  # its code and two states
         self._choice = tuple(code.temporary(np.dtype(np.uint32), ()) for _ in range(2 * self._acts))
-        source = arguments.problem, *self._code_and_state, self._choice
+        source = arguments.problem, *self._taken, self._choice
         self.run = Run(code, slot, task, arguments.start, source, _step_at, whole, many_steps)
 
     def begin(self, initial_error: Buffer | None) -> None:
@@ -67,15 +67,17 @@ class Walker:
         clock, action = halves(time), run.state.action if self._acts else None
         outcome = call(code, walk.draw, problem, position, words[:2], action)
         move = call(code, walk.move, problem, position, clock[1], outcome)
-        places = [self._code_and_state, position.state, self._choice]
-        assign(code, places, [(outcome, position.state), move.next_state, words[2:]])
+        places = [self._taken, position.state, self._choice]
+        assign(
+            code, places, [(outcome, position.state, move.next_state), move.next_state, words[2:]]
+        )
 
         unused, eventful = code.constant(0), move.eventful[()]
         with code.when(~eventful):
             run.step(unused, eventful=False)
         with code.when(eventful):
             after, flagged, last = call(code, walk.settle, *self._given, position, move, clock)
-            assign(code, [position, self._code_and_state[0]], [after, flagged])
+            assign(code, [position, self._taken[0]], [after, flagged])
             run.step(unused, eventful=True)
             with code.when(move.ended[()]):
                 self._choose_first_action(clock)
@@ -106,7 +108,8 @@ def _first_action(task: Task, state: Any, position: walk.Position, clock: Any) -
     return task.arrived(state, position, clock).action
 
 
-def _step_at(source: tuple[Problem, jax.Array, jax.Array, Any], time: jax.Array) -> Step:
-    problem, code, state, choice = source
-    step = walk.decode(problem, code)._replace(state=state, next_action=choice or None)
+def _step_at(source: Any, time: jax.Array) -> Step:
+    problem, code, state, next_state, choice = source
+    step = walk.decode(problem, code)._replace(state=state, next_state=next_state)
+    step = step._replace(next_action=choice or None)
     return Step(step, walk.is_eventful(code), walk.is_due(code))
