@@ -58,19 +58,18 @@ RULES = {
     "GTD2": "gtd2", "TDC": "tdc", "TDRC": "tdrc", "LSTD": "lstd", "Adam": "adam",
 }  # fmt: skip
 CONTROL = Workload("sarsa", (0.99,), (0.0,), k=0, steps=10_000, control="cliff_walking")
+LINEAR_CONTROL = CONTROL._replace(k=5, step_sizes=(0.001,))
 OVER_PLAIN_CONTROL = Target(20, "plain_control")
 
 
 def _control(name: str, problem: str, primal: int, dual: int) -> list[Case]:
     """The four tables on one problem, given the records of each form."""
     work, targets = CONTROL._replace(control=problem), [OVER_PLAIN_CONTROL, PAR]
+    records = {"sarsa": primal, "q_learning": primal, "dual_sarsa": dual, "dual_q_learning": dual}
     return [
-        case(
-            f"{learner}, {name}", work, learner=learner, targets=targets,
-            episodes=dual if "dual" in learner else primal, quick=(name, learner) == ("cliff", "sarsa"),
-        )
-        for learner in ("sarsa", "q_learning", "dual_sarsa", "dual_q_learning")
-    ]  # fmt: skip
+        case(f"{learner}, {name}", work, learner=learner, episodes=count, targets=targets)
+        for learner, count in records.items()
+    ]
 
 
 def _with_k(k: int, single: int, step: int, on_grid: int, step_grid: int) -> list[Case]:
@@ -148,9 +147,8 @@ CPU = [
     # Control
     *_control("cliff", "cliff_walking", 200, 60),
     *_control("car", "mountain_car", 200, 30),
-    case("sarsa, car, k=5", CONTROL, control="mountain_car", k=5, step_sizes=(0.001,), episodes=90),
-    case("dual_q_learning, cliff, k=5", CONTROL, learner="dual_q_learning", k=5, step_sizes=(0.001,),
-         episodes=60),
+    case("sarsa, car, k=5", LINEAR_CONTROL, control="mountain_car", episodes=150, quick=True),
+    case("dual_q_learning, cliff, k=5", LINEAR_CONTROL, learner="dual_q_learning", episodes=80),
     # Other calls
     case("simulate under jit(vmap)", DUAL, call="simulate", targets=[OVER_PLAIN], quick=True),
     case("simulate, 1 run", DUAL, call="simulate", seeds=1, episodes=30_000, targets=[]),

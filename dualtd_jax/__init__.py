@@ -16,7 +16,9 @@ from dualtd_jax.files.problems import load_features, load_policy, load_problem
 from dualtd_jax.hyper import Hyper
 from dualtd_jax.learners.contract import Learner
 from dualtd_jax.learners.control import dual_q_learning, dual_sarsa, q_learning, sarsa
+from dualtd_jax.learners.controller import Controller
 from dualtd_jax.learners.gradient_rules import GTD2, TDC, TDRC
+from dualtd_jax.learners.incremental import Incremental
 from dualtd_jax.learners.increments import Increment
 from dualtd_jax.learners.least_squares import LSTD
 from dualtd_jax.learners.linear import dual_td, td
@@ -47,9 +49,11 @@ __all__ = [
     "TDC",
     "TDRC",
     "ControlRun",
+    "Controller",
     "EmphaticTD",
     "Hyper",
     "Increment",
+    "Incremental",
     "Learner",
     "LearnerState",
     "Log",

@@ -10,6 +10,8 @@ from jax.tree_util import Partial
 from dualtd_jax import checks
 from dualtd_jax.problems.problem import Problem, require_problem
 
+__all__ = ["aggregation", "baird", "binary", "boyan", "fourier", "random", "tile_coding"]
+
 MOST_ENTRIES = 2**31 - 1
 MOST_FOURIER_FEATURES = 10**6
 

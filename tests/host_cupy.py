@@ -31,10 +31,10 @@ cuda = SimpleNamespace(Device=contextlib.nullcontext)
 asarray = asnumpy = np.array
 
 
-def empty(size, dtype):
+def empty(shape, dtype):
     """Memory that holds rubbish, as a device's may, and has more of it on either side."""
-    raw = np.full(size * np.dtype(dtype).itemsize + 2 * MARGIN, 0xFF, np.uint8)
-    return raw[MARGIN:-MARGIN].view(dtype)
+    raw = np.full(np.prod(shape) * np.dtype(dtype).itemsize + 2 * MARGIN, 0xFF, np.uint8)
+    return raw[MARGIN:-MARGIN].view(dtype).reshape(shape)
 
 
 def RawKernel(source, name, options):

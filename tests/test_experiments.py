@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+import jax
 import numpy as np
 import optax
 import pytest
@@ -10,6 +11,7 @@ import xarray
 
 import dualtd_jax as dtd
 from dualtd_jax import cli
+from test_examples import REPRODUCTIONS
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 SMALL = """
@@ -43,7 +45,9 @@ def sweep(tmp_path, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in EXAMPLES.glob("*.toml")))
+@pytest.mark.parametrize(
+    "name", sorted({path.stem for path in EXAMPLES.glob("*.toml")} - REPRODUCTIONS)
+)
 def test_in_every_example_some_learner_learns(name, tmp_path, capsys):
     assert cli.main(["sweep", str(EXAMPLES / f"{name}.toml"), "--out", str(tmp_path)]) == 0
     results = xarray.load_dataset(tmp_path / "results.nc")
@@ -163,3 +167,39 @@ def test_the_first_format_still_opens_and_grows(tmp_path, capsys):
     assert cli.main(["sweep", str(path), "--out", str(folder)]) == 0
     assert capsys.readouterr().out.startswith("9 runs, of which 6 are stored")
     xarray.testing.assert_equal(xarray.load_dataset(folder / "results.nc").sel(seed=[0, 1]), old)
+
+
+def test_the_second_format_still_opens_and_grows(tmp_path, capsys):
+    folder = shutil.copytree(Path(__file__).parent / "stored" / "format_2", tmp_path / "old")
+    old, path = xarray.load_dataset(folder / "results.nc"), folder / "experiment.toml"
+    assert dtd.compare(folder).best["optimal_value"].tolist() == pytest.approx([-1.9, -1.9])
+    path.write_text(path.read_text().replace("seeds = 2", "seeds = 3"))
+    assert cli.main(["sweep", str(path), "--out", str(folder)]) == 0
+    assert capsys.readouterr().out.startswith("9 runs, of which 6 are stored")
+    xarray.testing.assert_equal(xarray.load_dataset(folder / "results.nc").sel(seed=[0, 1]), old)
+
+
+def test_rules_optimizers_and_bases_of_pairs_are_those_of_python(tmp_path):
+    (path := tmp_path / "control.toml").write_text("""
+        seeds = 2
+        total_steps = 300
+        problem.name = "cliff_walking"
+        grid = { gamma = 0.9, lam = 0.5, step_size = 0.01 }
+        learners.a = { kind = "sarsa", features.name = "tile_coding", rule = "true_online" }
+        [learners.b]
+        kind = "dual_q_learning"
+        bases = "powers"
+        optimizer = { name = "adam", b1 = 0 }
+    """)
+    assert cli.main(["sweep", str(path), "--out", str(tmp_path)]) == 0
+    cliff = dtd.problems.cliff_walking()
+    with jax.enable_x64(True):
+        features = dtd.dual_features(dtd.bases.powers(cliff.over_pairs()), cliff.over_pairs())
+        learners = {
+            "a": dtd.sarsa(cliff, dtd.features.tile_coding(cliff), rule=dtd.TrueOnlineTD()),
+            "b": dtd.dual_q_learning(cliff, features, optimizer=optax.adam(1.0, b1=0)),
+        }
+    expected = dtd.sweep(
+        cliff, learners, gamma=0.9, lam=0.5, step_size=0.01, seeds=2, total_steps=300
+    )
+    xarray.testing.assert_allclose(xarray.load_dataset(tmp_path / "results.nc"), expected)

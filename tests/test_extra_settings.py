@@ -68,7 +68,7 @@ def test_a_log_is_swept_over_them_too(problem, learners):
 
 
 class Scored(dtd.TD):
-    extra_settings = {"score": 1.0}  # noqa: RUF012
+    extra_settings = {"score": 1.0}
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ from dualtd_jax.engine.kernels import gpu
 from dualtd_jax.engine.task import Task
 from dualtd_jax.engine.tiling import Limit
 from dualtd_jax.xla import translating
+from test_contract import LEARNERS
 from test_extending import Awkward, PlainTable, ResidualGradient
 
 # Enough runs for several blocks, in a number that fills no warp.
@@ -177,3 +178,13 @@ def test_a_users_matrix_product_is_not_rounded_to_tf32():
     program = jax.jit(Task.update).lower(task, learner.init(), step).as_text()
     (product,) = re.findall("dot_general.*", program)
     assert "HIGHEST" in product
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["replacing", "emphatic", "gtd2", "lstd", "adam", "sarsa", "q_learning", "dual_q_learning"],
+)
+def test_other_rules_and_control(problem, features, sources, name):
+    error = {"error": "regret"} if name == "q_learning" else {}
+    learner, runs = LEARNERS[name](problem, features), {"episodes": 50, "dtype": "float64"}
+    assert_kernel_matches_scan(problem, learner, sources, **runs, **error)

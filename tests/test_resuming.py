@@ -15,7 +15,7 @@ import xarray
 import dualtd_jax as dtd
 import host_cupy
 from dualtd_jax.engine import monitor, paths, threads
-from dualtd_jax.engine.kernels import cpu, gpu
+from dualtd_jax.engine.kernels import cpu, cpu_acting, gpu
 from dualtd_jax.engine.tiling import Limit
 from dualtd_jax.results import folder, results_file, share, storage
 from test_extending import PlainTable
@@ -125,19 +125,21 @@ class Noisy(dtd.Rule):
         return memory
 
 
-@pytest.mark.parametrize("path", ["kernel", "scan", "gpu", "log"])
+@pytest.mark.parametrize("path", ["kernel", "scan", "gpu", "log", "control"])
 def test_a_long_run_goes_on_from_its_checkpoint(path, problem, features, tmp_path, monkeypatch):
     monkeypatch.setattr(monitor, "SECONDS_BETWEEN_CHECKPOINTS", 0)
     monkeypatch.setattr(threads, "cores", lambda: 1)
     monkeypatch.setattr(cpu, "paced", lambda first: itertools.repeat(1))
     monkeypatch.setattr(gpu, "paced", lambda first: itertools.repeat(4096))
-    monkeypatch.setattr(paths, "on_cpu", lambda: path == "kernel")
+    monkeypatch.setattr(paths, "on_cpu", lambda: path in ("kernel", "control"))
+    monkeypatch.setattr(cpu_acting, "paced", lambda first: itertools.repeat(50))
     if path == "scan":
         monkeypatch.setattr(gpu, "cuda_device", lambda: None)
     elif path == "gpu" and gpu.cuda_device() is None:
         monkeypatch.setitem(sys.modules, "cupy", host_cupy)
         monkeypatch.setattr(gpu, "cuda_device", lambda: 0)
     learner = dtd.dual_td(features, rule=Noisy() if path == "scan" else None)
+    learner = dtd.sarsa(problem) if path == "control" else learner
     grid = {"gamma": 0.9, "lam": 0.5, "step_size": [0.01, 0.02], "learners": learner}
     log = dtd.Log.from_arrays(np.arange(999) % 5, np.cos(np.arange(999)))
 

@@ -82,7 +82,7 @@ def inverse_time(count):
 def test_a_rule_reaches_its_limit(problem, name):
     rule, _, settings = RULES[name]
     options = {"rule": rule, "schedule": None if name == "lstd" else inverse_time}
-    features = np.array([[1, 0, 0], [0, -1, 0], [0, 1, -1], [0, 0, 1], [-1, 0, 1], [0, 0, 0]])
+    features = np.array([[-1, 0, -1], [0, 1, 0], [0, 1, 1], [-1, -1, 0], [1, 0, -1], [0, 0, 0]])
     learners = {"linear": dtd.td(features, **options), "dual": dtd.dual_td(features, **options)}
     hyper = dtd.Hyper(GAMMA, 0.7, **settings)
     budget = {"total_steps": 4_000_000, "max_steps": 4, "record_every": 4_000_000, "seeds": 8}

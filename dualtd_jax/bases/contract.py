@@ -13,6 +13,8 @@ MOST_MATRIX_STATES = 10_000
 
 
 class Bases(ABC):
+    """k matrices Υ⁽ⁱ⁾, known by their products with a reward."""
+
     @property
     @abstractmethod
     def states(self) -> int: ...

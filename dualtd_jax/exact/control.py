@@ -109,7 +109,8 @@ def check_optimal_discount(problem: Problem, gamma: Any) -> None:
 
 def with_every_action(problem: Problem) -> Problem:
     """The problem under the uniform policy, which reaches whatever any policy can."""
-    offered = offers(problem := jax.device_get(problem))
+    problem = replace(jax.device_get(problem), labels=problem.labels)
+    offered = offers(problem)
     return problem.with_policy(*[offered / offered.sum(1, keepdims=True)] * 2)
 
 

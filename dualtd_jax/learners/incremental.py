@@ -30,7 +30,10 @@ MOST_STREAMS = 2**24
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Incremental(Learner):
-    """A rule on a representation. Subclasses give the features, signal, constraint and read-out."""
+    """What `td`, `dual_td` and the tables return: a rule on a representation.
+
+    Subclasses give the features, signal, constraint and read-out.
+    """
 
     start: Any  # the first weights, or None for the representation's own
     rule: Rule = field(metadata=pytrees.STATIC)

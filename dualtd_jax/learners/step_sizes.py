@@ -64,7 +64,7 @@ class NormalizedStep:
 class RootStep:
     """For gradient rules, whose curvature is about the square of TD's, too small for c/t.
 
-    1/α = 4E[x]·√(1 + t/1000k), and at least this step's x, the rule's reach.
+    1/α = 4E[x]·√(1 + t/20k), and at least this step's x, the rule's reach.
     """
 
     def init(self, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -76,7 +76,7 @@ class RootStep:
         (count, mean), reach = state.statistics, rule._reach(state.memory, sample, hyper)
         time = count.astype(mean.dtype)
         mean += (reach - mean) / (time + 1)
-        inverse = 4 * mean * jnp.sqrt(1 + time * (1 / (1000 * len(state.weights))))
+        inverse = 4 * mean * jnp.sqrt(1 + time * (1 / (20 * len(state.weights))))
         statistics = when(step.valid, lambda _: (count_up(count), mean), state.statistics)
         return 1 / _unless_zero(jnp.maximum(inverse, reach)), statistics
 

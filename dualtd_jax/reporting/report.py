@@ -26,6 +26,7 @@ from dualtd_jax.results import stored_problem
 from dualtd_jax.results.share import PROVENANCE
 
 MOST_DISCOUNTS_DRAWN = 4
+_SMALL_LEGEND: Any = {"ncols": 2, "fontsize": 5.5, "frameon": False, "columnspacing": 0.8}
 _STYLE: Any = {
     "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
     "font.size": 9,
@@ -162,10 +163,10 @@ def _error_figures(page: Page, comparison: Comparison, gamma: float) -> None:
         )
         page.figure(f"heat-maps-{suffix}", figure, caption)
     if names := list(sizes.index[(sizes > 1).all(axis=1)]):
-        figure, panels = _panels(len(names), 3.6, 3.2)
+        figure, panels = _panels(len(names), 3.6, 3.8)
         for name, ax in zip(names, panels, strict=True):
             curves.sensitivity(comparison, ax, gamma=gamma, learner=name)
-            ax.legend(fontsize="x-small", framealpha=0.6)
+            ax.legend(loc="upper center", bbox_to_anchor=(0.45, -0.2), **_SMALL_LEGEND)
         caption = "Each learner's score against the step size, for up to eight of its λ."
         page.figure(f"lambda-curves-{suffix}", figure, caption)
     if 0 < math.comb(len(rows), 2) <= 66:

@@ -9,7 +9,6 @@ import numpy as np
 from dualtd_jax.engine.acting import acts
 from dualtd_jax.engine.kernels.run import Run, Step
 from dualtd_jax.engine.task import Task
-from dualtd_jax.problems import Problem
 from dualtd_jax.sampling import walk
 from dualtd_jax.translator.code import INT32, INT64, Buffer, Code, Value
 from dualtd_jax.translator.program import Program, assign, call
