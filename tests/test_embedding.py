@@ -110,9 +110,10 @@ def layer(matrix, observation, size):
     [
         lambda matrix: Network(matrix, jnp.tanh),
         lambda matrix: partial(layer, matrix, size=3),
+        lambda matrix: jax.tree_util.Partial(Network.__call__, Network(matrix, jnp.tanh)),
         lambda matrix: dtd.features.fourier(matrix[0], matrix[0] + 1, 1),
     ],
-    ids=["pytree", "partial", "fourier"],
+    ids=["pytree", "partial", "Partial", "fourier"],
 )
 def test_new_parameters_of_function_features_compile_nothing(function, compilations):
     step = dtd.Transition(np.array([0.2, 0.5]), 1.0, np.array([0.1, 0.3]))
@@ -197,3 +198,44 @@ def test_a_gradient_through_a_long_log_keeps_few_states():
     column = np.zeros(10**6 + 7, np.int32)
     compiled = jax.jit(jax.grad(error)).lower(0.5, dtd.Transition(column, 1.0, column)).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 10**8  # every trace would take 4 GB
+
+
+def test_unused_observations_may_be_missing_even_under_grad():
+    points = np.random.default_rng(0).random((5, 4, 2))
+    ends, valid = np.eye(4, k=1, dtype=bool), ~np.eye(4, k=-2, dtype=bool)
+
+    def total(scale, missing):
+        learner = dtd.td(lambda x: jnp.sin(scale * x))
+        seen = (
+            np.where(valid[..., None], points[:-1], missing),
+            np.where(ends[..., None], missing, points[1:]),
+        )
+        steps = dtd.Transition(seen[0], 1.0, seen[1], ends, valid=valid)
+        return dtd.learn(
+            learner, steps, HYPER, learner.init(observation=points[0, 0], streams=4)
+        ).weights.sum()
+
+    slope = jax.value_and_grad(total)
+    np.testing.assert_allclose(slope(2.0, np.nan), slope(2.0, 0.5), equal_nan=False)
+
+
+def test_anchors_do_not_follow_the_episodes_period():
+    time = np.arange(5120) % 10
+    bases = dtd.bases.kernel(
+        dtd.Transition(time, 1.0 * (time == 9), time + 1, time == 9), [0.9], [0.05]
+    )
+    found = jax.vmap(dtd.dual_features(bases))(jnp.arange(10))[:, 0] / (1 - 0.9)
+    np.testing.assert_allclose(found, 0.9 ** np.arange(9, -1, -1), rtol=1e-4)
+
+
+def test_kernel_bases_ignore_padding_and_units():
+    points = np.random.default_rng(0).random((41, 2))
+    steps, valid = dtd.Transition(points[:-1], points[:-1, 0], points[1:]), np.arange(40) % 3 > 0
+
+    def features(unit, steps):
+        steps = steps._replace(state=unit * steps.state, next_state=unit * steps.next_state)
+        return dtd.bases.kernel(steps, [0.8], [0.3]).apply()(unit * points[0])[0]
+
+    padded, slope = jax.value_and_grad(features)(3.0, steps._replace(valid=valid))
+    unpadded = features(1.0, dtd.Transition(*(field[valid] for field in steps[:3])))
+    np.testing.assert_allclose([padded, slope], [unpadded, 0], atol=1e-5)

@@ -13,6 +13,7 @@ from dualtd_jax import checks, pytrees
 from dualtd_jax.bases.chains import checked_discounts, listed
 from dualtd_jax.features import flat_observation
 from dualtd_jax.hyper import check_positive
+from dualtd_jax.learners.vectors import safe_root
 from dualtd_jax.sampling.log import Log
 from dualtd_jax.sampling.transition import Transition
 from dualtd_jax.sampling.validation import checked_log
@@ -32,7 +33,7 @@ def kernel(
       steps: of the policy to evaluate, or with their `ratio`. They need not follow each other.
       gammas: discounts below 1. Give some on either side of the one to be learned.
       widths: of the Gaussian, in standard deviations of each coordinate.
-      anchors: how many of the valid steps to use, evenly spaced.
+      anchors: how many of the valid steps to use, spread over them all.
 
     >>> steps = Transition(state=[0.0, 1.0], reward=[3, 0], next_state=[1.0, 0.0])
     >>> print(kernel(steps, gammas=[0, 0.5], widths=[0.1]).apply()(0.1).round(4))
@@ -86,13 +87,19 @@ class KernelBases:
 @jax.jit
 def _built(steps: Transition, gammas: Any, widths: Any, numbers: jax.Array) -> KernelBases:
     usable = jnp.cumsum(steps.valid & (steps.ratio > 0))
-    spaced = ((numbers + 0.5) * (usable[-1] / len(numbers))).astype(usable.dtype)
+    # One from each stretch, at random: even steps could all fall on one phase of an episode.
+    places = numbers + jax.random.uniform(jax.random.key(0), numbers.shape, jnp.float32)
+    spaced = (places * (usable[-1] / len(numbers))).astype(usable.dtype)
+    spaced = jnp.minimum(jnp.where(usable[-1] > len(numbers), spaced, numbers), usable[-1] - 1)
     steps = jax.tree.map(lambda x: x[jnp.searchsorted(usable, spaced + 1)], steps)
+    distinct = numbers < usable[-1]  # any further anchors repeat the last, and get no weight
     points, following = (jax.vmap(flat_observation)(x) for x in (steps.state, steps.next_state))
     following = jnp.where(steps.terminated[:, None], points, following)  # which may be NaN
-    scale = lax.stop_gradient(points.std(0))
+    scale = safe_root(points.var(0, where=distinct[:, None]))
     varies = scale > 10 * jnp.finfo(scale.dtype).eps * jnp.abs(points).max(0)
-    steps = Transition(points, steps.reward, following, steps.terminated, ratio=steps.ratio)
+    steps = Transition(
+        points, steps.reward, following, steps.terminated, ratio=steps.ratio * distinct
+    )
     return KernelBases(steps.broadcast(), jnp.where(varies, scale, 1), gammas, widths)
 
 

@@ -66,8 +66,6 @@ def learn(
         state = learner.checked_state(state)
         return (state, jnp.zeros(0)) if td_errors else state
     keep_trace = hyper.traceless and not checks.is_traced((state, steps))
-    if streams and keep_trace:
-        hyper, keep_trace = hyper.with_traces(), False
     task, errors = Task(Noting(learner) if td_errors else learner, hyper), []
     for part in [steps] if checks.is_traced((task, state, steps)) else _parts(steps, count):
         part = jax.tree.map(jnp.asarray, part)
@@ -96,7 +94,8 @@ def _learn(task: Task, state: Any, steps: Transition, keep_trace: bool) -> Any:
     # At λ=0 only the last step leaves a trace, which matters if learning goes on at another λ.
     last = jnp.int32(count - 1)
     if steps.valid.ndim:
-        last = jnp.where(steps.valid, jnp.arange(count, dtype=jnp.int32), 0).max()
+        valid = steps.valid.reshape(count, -1).any(1)
+        last = jnp.where(valid, jnp.arange(count, dtype=jnp.int32), 0).max()
     state = _fold(task, state, steps, last)
     return task._replace(hyper=task.hyper.with_traces()).update(state, steps.at(last))
 
@@ -110,10 +109,15 @@ def _fold(task: Task, state: Any, steps: Transition, stop: jax.Array) -> Any:
 
 
 def by_scan(task: Task, state: Any, steps: Transition, stop: jax.Array) -> Any:
-    def step(state: Any, inputs: Any) -> tuple[Any, None]:
-        taken, time = inputs
-        return task.update(state, taken._replace(valid=taken.valid & (time < stop))), None
+    leaves, structure = jax.tree.flatten(steps)
 
-    count = len(steps.reward)
-    steps = jax.tree.map(lambda x: x if x.ndim else jnp.full(count, x), steps)
-    return scan.in_stretches(step, state, (steps, jnp.arange(count, dtype=jnp.int32)))[0]
+    def step(carry: Any, own: list[Any]) -> tuple[Any, None]:
+        state, time = carry
+        taken = structure.unflatten(a if b is None else b for a, b in zip(leaves, own, strict=True))
+        return (
+            task.update(state, taken._replace(valid=taken.valid & (time < stop))),
+            time + 1,
+        ), None
+
+    per_step = [leaf if leaf.ndim else None for leaf in leaves]
+    return scan.in_stretches(step, (state, jnp.int32(0)), per_step)[0][0]

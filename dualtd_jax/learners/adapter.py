@@ -33,14 +33,18 @@ def as_learner(learner: Any) -> Learner:
 
 def as_pytree(function: Callable[..., Any]) -> Callable[..., Any]:
     """A function whose JAX arrays are data, so that new ones do not recompile what calls it."""
-    if isinstance(function, Partial):
+    if isinstance(function, Partial) and not any(map(callable, jax.tree.leaves(function))):
         return function
     holder = function
     if type(function) is partial:
         holder = Partial(function.func, *function.args, **function.keywords)
     leaves, structure = jax.tree.flatten(holder)
     traced = [isinstance(leaf, jax.Array) for leaf in leaves]
-    return _Function(*_parted(structure, leaves, traced)) if any(traced) else Partial(function)
+    return (
+        _Function(*_parted(structure, leaves, traced))
+        if any(traced) or isinstance(function, Partial)
+        else Partial(function)
+    )
 
 
 def _parted(structure: Any, leaves: list[Any], traced: list[bool]) -> tuple[list[Any], "_Static"]:

@@ -98,6 +98,8 @@ class Incremental(Learner):
         rule, statistics = self.rule, state.statistics
         hyper, size = hyper.with_defaults(rule.extra_settings), hyper.step_size
         features = self._features(step.state)
+        if not isinstance(features, Sparse):
+            checks.require_shape("state.weights", state.weights, features.shape, "one per feature")
         next_features = self._next_features(step)
         signal = self._signal(state, step, hyper)
         sample = Sample(features, next_features, signal, step.ratio, step.truncated)
@@ -216,11 +218,14 @@ class Incremental(Learner):
         return factor * jnp.asarray(self.schedule(state.steps), state.weights.dtype)
 
     def _fits_rule_and_optimizer(self, state: LearnerState) -> bool:
-        if (state.optimizer_state is None) != (self.optimizer is None):
-            return False
         is_ours = type(self.rule).__module__.startswith("dualtd_jax.")
-        own = jax.eval_shape(self.rule.init, state.weights) if is_ours else state.memory
-        return len({jax.tree.structure(memory) for memory in (own, state.memory)}) == 1
+        own = (
+            jax.eval_shape(self.rule.init, state.weights) if is_ours else state.memory,
+            self.optimizer and jax.eval_shape(self.optimizer.init, state.weights),
+        )
+        return (
+            len({jax.tree.structure(x) for x in (own, (state.memory, state.optimizer_state))}) == 1
+        )
 
     def _check_discount(self, hyper: Hyper) -> None:
         pass

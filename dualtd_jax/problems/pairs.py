@@ -53,8 +53,8 @@ def sampled_by_pair(problem: "Problem") -> "Problem":
 
     def words(pair: np.ndarray, absorbs: np.ndarray, probability: np.ndarray) -> np.ndarray:
         # In float32, so that a problem gives the same table whether or not `jit` has rounded it.
-        chance = np.maximum(probability.astype(np.float32), 1e-37 * (probability > 0), dtype=float)
-        table = AliasTable.build(np.where(absorbs, -1, pair), chance, pairs)
+        chance = np.maximum(probability.astype(np.float32), 1e-37, dtype=float)
+        table = AliasTable.build(np.where(absorbs | (probability == 0), -1, pair), chance, pairs)
         return np.concatenate([*table, np.zeros(cells - len(table.cells), np.int32)])
 
     if checks.is_traced((outcomes, problem.terminal)):

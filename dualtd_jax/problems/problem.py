@@ -177,7 +177,7 @@ class Problem:
     @classmethod
     def stack(cls, problems: Sequence["Problem"]) -> "Problem":
         """Problems with the same states and actions, along a first axis for `jax.vmap` to map."""
-        for problem in problems:
+        for problem in (problems := list(problems)):
             require_problem(problem)
         return stacking.stacked(problems)
 

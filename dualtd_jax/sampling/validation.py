@@ -68,9 +68,10 @@ def checked_steps(steps: Transition, states: int | None, shape: tuple[int, ...] 
                 checks.require_shape(
                     "state", leaf, (*shape, *np.shape(leaf)[len(shape) :]), meaning
                 )
-        _check_observations("state", steps.state, valid)
-        _check_observations("next_state", steps.next_state, valid > steps.terminated)
-        return steps
+        return steps._replace(
+            state=_observations("state", steps.state, valid),
+            next_state=_observations("next_state", steps.next_state, valid > steps.terminated),
+        )
 
     return checked_indices(steps, ("state", "next_state"), states, shape)
 
@@ -95,12 +96,23 @@ def checked_entry(table: Any, observation: Any) -> jax.Array:
     return jnp.where(jnp.reshape(in_range, index.shape + (1,) * (table.ndim - 1)), entry, jnp.nan)
 
 
-def _check_observations(name: str, observations: Any, used: Any) -> None:
-    for leaf in jax.tree.leaves(observations):
-        if checks.is_traced((leaf, used)) or np.shape(leaf)[: np.ndim(used)] != np.shape(used):
-            continue
-        if jnp.issubdtype(jnp.result_type(leaf), jnp.floating):
-            checks.require_finite(name, np.where(used, np.asarray(leaf).T, 0).T)
+def _observations(name: str, observations: Any, used: Any) -> Any:
+    """Those that are not used may be NaN, which would still reach a derivative, so it becomes 0."""
+
+    def checked(leaf: Any) -> Any:
+        fits = np.shape(leaf)[: np.ndim(used)] == np.shape(used)
+        if not (fits and jnp.issubdtype(jnp.result_type(leaf), jnp.floating)):
+            return leaf
+        module: Any = jnp if checks.is_traced((leaf, used)) else np
+        if np.isfinite(leaf).all() if module is np else used is True:
+            return leaf
+        kept = module.reshape(used, np.shape(used) + (1,) * (np.ndim(leaf) - np.ndim(used)))
+        leaf = module.where(kept | module.isfinite(leaf), leaf, 0)
+        if module is np:
+            checks.require_finite(name, leaf)
+        return leaf
+
+    return jax.tree.map(checked, observations)
 
 
 def checked_index(name: str, value: Any, states: int) -> tuple[Any, Any]:
