@@ -1,5 +1,7 @@
 """Exact control, the learners' equations, their choices, and the policies that they find."""
 
+from pathlib import Path
+
 import gymnasium
 import jax
 import jax.numpy as jnp
@@ -17,6 +19,7 @@ from dualtd_jax.engine.kernels import cpu_acting
 pytestmark = pytest.mark.usefixtures("x64")
 GAMMA = 0.8
 CLIFF = dtd.problems.cliff_walking()
+MACHINE = dtd.load_problem(Path(__file__).parents[1] / "examples" / "machine.csv")
 
 
 @pytest.fixture(scope="module")
@@ -68,6 +71,8 @@ def test_undiscounted_optima_terminate_or_are_refused():
     paid_loop = dtd.Problem.from_outcomes(0, [0, 1], [0, 1], 1, 1, [False, True])
     with pytest.raises(ValueError, match="can gain without terminating"):
         exact.policy_iteration(paid_loop, 1)
+    with pytest.raises(ValueError, match="can gain without terminating"):
+        dtd.simulate(paid_loop, dtd.sarsa(paid_loop), dtd.Hyper(1), jax.random.key(0), 1)
     with pytest.raises(ValueError, match="can gain without terminating"):
         dtd.sweep(paid_loop, dtd.sarsa(paid_loop), gamma=1, episodes=1)
 
@@ -211,6 +216,7 @@ def sweep(learners, problem=CLIFF, **options):
         (lambda: sweep(dtd.sarsa(CLIFF), error="bellman"), "for control, choose from"),
         (lambda: sweep(dtd.tabular_td(CLIFF), error="regret"), "for prediction, choose from"),
         (lambda: dtd.dual_sarsa(CLIFF, np.ones((48, 5))), r"pass \(192, k\)"),
+        (lambda: update(dtd.q_learning(MACHINE), action=2), "its state does not offer"),
         (lambda: dtd.sarsa(48), r"or \(states, actions\)"),
     ],
 )
@@ -222,3 +228,38 @@ def test_mistakes_are_named(call, message):
 def test_a_traced_action_out_of_range_is_not_clamped():
     found = jax.jit(lambda action: update(dtd.q_learning(CLIFF), action=action))(7)
     assert np.isnan(found.weights).any()
+
+
+def test_a_free_loop_is_not_optimal_where_only_ending_counts():
+    loop = dtd.Problem.from_outcomes(0, [0, 1], [0, 1], 1, [0, -1], [False, True])
+    assert (
+        exact.value_iteration(loop, 1).values[0] == exact.policy_iteration(loop, 1).values[0] == -1
+    )
+    results = sweep(dtd.q_learning(loop), loop, gamma=1, episodes=20, error="regret")
+    assert (results["greedy_value"] == -np.inf).all()
+    assert (results["error"][..., -1] == 1).all()
+
+
+def test_the_regret_looks_past_short_episodes_and_q_star_is_found_on_a_long_chain():
+    state, action = np.divmod(np.arange(600), 2)
+    following = np.maximum(state + 2 * action - 1, 0)
+    reward = 0.001 * (following == 0) + 100 * (following == 300)
+    chain = dtd.Problem.from_outcomes(state, action, following, 1, reward, following == 300)
+    results = sweep(dtd.sarsa(chain), chain, gamma=0.999, max_steps=5, seeds=1, error="regret")
+    best = 100 * (0.999 ** np.arange(300)).mean()
+    assert results["optimal_value"].item() == pytest.approx(best)
+    assert results["error"].item() == pytest.approx(best - results["greedy_value"].item())
+
+
+def test_a_logs_actions_are_numbered_as_the_problems(tmp_path):
+    rows = "failing,sell,5,scrap,true", "new,run,10,worn,false", "worn,service,-4,new,false"
+    (path := tmp_path / "log.csv").write_text(
+        "\n".join(["state,action,reward,next_state,terminated", *rows])
+    )
+    learner, hyper = dtd.q_learning(MACHINE), dtd.Hyper(0, step_size=1)
+    q = learner.action_values(dtd.learn(learner, dtd.load_log(path, MACHINE), hyper), hyper)
+    assert MACHINE.action_labels.tolist() == ["run", "service", "sell"]
+    assert [q[0, 0], q[1, 1], q[2, 2]] == [10, -4, 5]
+    np.testing.assert_array_equal(learner.action_values(learner.init(q), hyper), q)
+    with pytest.raises(ValueError, match="numbers its actions in another way"):
+        dtd.learn(learner, dtd.load_log(path, MACHINE.state_labels), hyper)

@@ -54,6 +54,7 @@ def test_a_folder_gains_an_axis_and_still_serves_the_earlier_request(problem, le
     assert "β" in dtd.report(tmp_path).read_text("utf-8")
 
 
+@pytest.mark.usefixtures("x64")
 def test_a_log_is_swept_over_them_too(problem, learners):
     log = dtd.Log.from_steps(dtd.sample(problem, jax.random.key(0), 50, 5), problem)
 
@@ -75,6 +76,7 @@ class Scored(dtd.TD):
     ("name", "own", "shared", "message"),
     [
         ("td", {}, {"eta": 1}, "no axis 'eta'.*extra_settings"),
+        ("td", {}, {"seed": 1}, "did you mean 'seeds'"),
         ("tdrc", {}, {"etta": 1}, "did you mean 'eta'"),
         ("tdrc", {}, {"alpha": 1}, "did you mean 'step_size'"),
         ("td", {"eta": 1}, {}, "learner 'td': there is no axis 'eta'"),

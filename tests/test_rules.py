@@ -26,9 +26,9 @@ RULES = {
 
 @pytest.fixture(scope="module")
 def sparse_features(features):
-    """With zeros, so that replacing traces last, and a largest entry of 1, as LSTD's loop takes."""
+    """With zeros, so that replacing traces last, and largest entries of 1, as LSTD's loop takes."""
     kept = features * (np.abs(features) > 0.45)
-    return kept / np.abs(kept).max()
+    return kept / np.abs(kept).max(0)
 
 
 @pytest.mark.parametrize("form", ["table", "dual table", "linear", "dual"])
@@ -137,14 +137,16 @@ def test_the_simplex_bounds_the_dual_form_on_the_star_with_rewards():
     assert results["error"].sel(learner="step").max() < 2 / (1 - 0.99)
 
 
-@pytest.mark.parametrize("scale", [1e-6, 1e6])
-def test_lstd_does_not_depend_on_the_features_units(problem, features, scale):
-    steps, hyper = dtd.sample(problem, jax.random.key(0), 100, 5), dtd.Hyper(GAMMA, 0.5)
-    expected = dtd.learn(dtd.td(features, rule=dtd.LSTD()), steps, hyper).weights
-    with jax.enable_x64(False):
-        steps = jax.tree.map(np.asarray, steps)
-        found = dtd.learn(dtd.td(scale * features, rule=dtd.LSTD()), steps, hyper).weights
-    np.testing.assert_allclose(scale * np.asarray(found), expected, rtol=1e-3)
+@pytest.mark.parametrize("double", [False, True])
+def test_lstd_does_not_depend_on_the_features_units(problem, features, double):
+    with jax.enable_x64(double):
+        steps, hyper = dtd.sample(problem, jax.random.key(0), 100, 5), dtd.Hyper(GAMMA, 0.5)
+        plain, *scaled = (
+            scale
+            * np.asarray(dtd.learn(dtd.td(scale * features, rule=dtd.LSTD()), steps, hyper).weights)
+            for scale in (1, 1e-6, np.array([1, 1e6, 1e-3]))
+        )
+    np.testing.assert_allclose(scaled, [plain, plain], rtol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -171,3 +173,24 @@ def step(rule, state=None, **settings):
     return learner.update(
         state or learner.init(), dtd.Transition(0, 1, 0), dtd.Hyper(0.5, **settings)
     )
+
+
+@pytest.mark.parametrize("kind", ["tiles", "more than states", "function"])
+def test_lstd_bears_dependent_features_in_float32(kind):
+    grid, hyper = dtd.problems.gridworld(), dtd.Hyper(0.99 if kind == "more than states" else 0.9)
+    table = dtd.features.tile_coding(grid) if kind == "tiles" else dtd.features.random(grid, 30)
+    steps = jax.tree.map(np.asarray, dtd.sample(grid, jax.random.key(0), 200))
+    exact = dtd.learn(dtd.tabular_td(grid, rule=dtd.LSTD()), steps, hyper).weights
+    features = (lambda s: jax.numpy.asarray(np.float32(table))[s]) if kind == "function" else table
+    with jax.enable_x64(False):
+        weights = dtd.learn(dtd.td(features, rule=dtd.LSTD()), steps, hyper).weights
+    sampling_error = np.abs(exact - dtd.exact.values(grid, hyper.gamma)).max()
+    assert np.abs(table @ np.asarray(weights) - exact).max() < sampling_error / 4
+
+
+def test_the_emphatic_tables_default_step_allows_for_the_emphasis():
+    grid = dtd.problems.gridworld()
+    learners = {repr(x): dtd.tabular_td(grid, rule=x) for x in (dtd.TD(), dtd.EmphaticTD())}
+    results = dtd.sweep(grid, learners, gamma=0.99, total_steps=10**6, seeds=8)
+    plain, emphatic = results["error"].isel(step=-1).mean("seed").squeeze().values
+    assert emphatic < 2 * plain

@@ -73,6 +73,9 @@ class Actor(Learner):
     def takes_step_size(self) -> bool:
         return self.original.takes_step_size()
 
+    def prefers_float64(self) -> bool:
+        return self.original.prefers_float64()
+
     def check(self, hyper: Hyper) -> None:
         self.original.check(hyper)
 

@@ -63,6 +63,7 @@ def batches(
             double = yardstick.stalls_in_float32(
                 settings.gamma, least, budget.most_steps, floored=measure.kind == "rms"
             )
+            double |= learner.prefers_float64()
         for precision, among in ("float32", ~double), ("float64", double):
             for hyper, chosen in by_kind_of_step(learner, settings, among):
                 gamma = hyper.gamma if np.ptp(hyper.gamma) else hyper.gamma[:1]

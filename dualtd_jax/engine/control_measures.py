@@ -12,6 +12,8 @@ from dualtd_jax.hyper import Hyper
 from dualtd_jax.problems import Problem
 
 MOST_SUCCESSORS = 10**8  # pairs × the most outcomes that one of them has
+_FADED = 1e-12
+_LEAST_STEPS, _MOST_STEPS = 1000, 10**6
 
 
 def widest(problem: Problem) -> int | None:
@@ -39,13 +41,16 @@ def for_regret(
     optimal, taken = (x.reshape(problem.policy.shape) for x in (optimal, taken))
     best = jnp.where(taken.any(1), jnp.where(taken, optimal, -jnp.inf).max(1), 0)
     gaps = jnp.where(taken, best[:, None] - optimal, 0).ravel()
-    # Undiscounted, going round for ever has no gaps, and forgoes whatever was to be won.
-    forgone = jnp.where(gamma == 1, jnp.maximum(best, 0), 0)
-    return successors, chances, gaps, forgone, jnp.asarray(problem.initial), jnp.int32(steps)
+    # Undiscounted, going round for ever may have no gaps, so not having terminated costs too.
+    stake = jnp.maximum(jnp.abs(best).max(), jnp.abs(problem.outcomes.reward).max())
+    forgone = jnp.where((gamma == 1) & taken.any(1), stake, 0)
+    horizon = jnp.where(gamma < 1, jnp.log(_FADED) / jnp.log(gamma) + 1, max(steps, _LEAST_STEPS))
+    horizon = jnp.minimum(horizon, _MOST_STEPS).astype(jnp.int32)
+    return successors, chances, gaps, forgone, jnp.asarray(problem.initial), horizon
 
 
 def regret(numbers: Any, actor: Any, state: Any, hyper: Hyper, scale: Any) -> jax.Array:
-    """v* less the greedy policy's value, as the discounted gaps v*(s) − q*(s, a) of an episode.
+    """v* less the greedy policy's value, as the discounted gaps v*(s) − q*(s, a) that it meets.
 
     Nothing cancels in that sum, so an optimal policy's is 0.
     """

@@ -1,5 +1,6 @@
 """The learners, settings and seeds that a sweep was asked for."""
 
+import difflib
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ from dualtd_jax.learners.contract import Learner
 from dualtd_jax.results.frame import RESERVED
 
 _DEFAULT = np.array([np.nan])
+# A mistyped argument of `sweep` arrives as an axis.
+_ARGUMENTS = "seeds", "episodes", "max_steps", "total_steps", "record_every", "keep_weights"
 
 
 @dataclass(frozen=True)
@@ -117,10 +120,12 @@ def _taken(learner: Learner, entry: Entry) -> dict[str, np.ndarray]:
 
 
 def _require_known_axes(names: Iterable[str], known: Collection[str]) -> None:
-    try:
-        checks.require_known("axis", names, known)
-    except ValueError as error:
-        raise ValueError(f"{error} A rule declares its own in extra_settings") from None
+    for name in (name for name in names if name not in known):
+        nearest = difflib.get_close_matches(name, [*known, *_ARGUMENTS], n=1)
+        cure = "no learner here takes it, and a rule's own must be in its extra_settings"
+        raise ValueError(
+            f"there is no axis {name!r}; {f'did you mean {nearest[0]!r}?' if nearest else cure}"
+        )
 
 
 def _all_coordinates(entries: dict[str, Entry]) -> dict[str, np.ndarray]:

@@ -112,8 +112,8 @@ def by_scan(task: Task, state: Any, steps: Transition, stop: jax.Array) -> Any:
     leaves, structure = jax.tree.flatten(steps)
 
     def step(carry: Any, own: list[Any]) -> tuple[Any, None]:
-        state, time = carry
-        taken = structure.unflatten(a if b is None else b for a, b in zip(leaves, own, strict=True))
+        (state, time), both = carry, zip(leaves, own, strict=True)
+        taken = jax.tree.unflatten(structure, (a if b is None else b for a, b in both))
         return (
             task.update(state, taken._replace(valid=taken.valid & (time < stop))),
             time + 1,

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from dualtd_jax import exact
+from dualtd_jax import checks, exact
 from dualtd_jax.engine import scan
 from dualtd_jax.engine.acting import Actor, acting, acts, check_discount, like_a_step, ready_to_run
 from dualtd_jax.engine.dispatch import (
@@ -105,7 +105,10 @@ def simulate(
     if step_shape(state):
         raise ValueError("state has parallel streams; pass learner.init(weights=state.weights)")
     sampled = sampled_by_pair(problem) if acts(learner) else problem
-    return _simulate(sampled, learner, hyper, one_key(key), state, measure.sized(problem), budget)
+    run = _simulate(sampled, learner, hyper, one_key(key), state, measure.sized(problem), budget)
+    if acts(learner) and not checks.is_traced(run) and hyper.gamma == 1:
+        control.require_bounded(run.optimal_value)
+    return run
 
 
 @partial(jax.jit, static_argnames="budget")

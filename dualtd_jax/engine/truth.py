@@ -51,7 +51,8 @@ class Truth:
         if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(prepared)):
             named = " and ".join(f"{name}={value:g}" for name, value in setting.items())
             raise ValueError(
-                f"at {named} its weights never settle, so it has no limit; "
+                f"at {named} its weights never settle, or do so in states beyond max_steps, "
+                "so it has no known limit; "
                 "choose another error, or leave that setting out"
             )
         return prepared

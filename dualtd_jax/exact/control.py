@@ -21,6 +21,7 @@ from dualtd_jax.problems.reachability import endless, reachable
 from dualtd_jax.xla import on_host
 
 MOST_UNDISCOUNTED_ITERATIONS = 10**6
+_MOST_DOUBLINGS = 12
 
 
 class Solution(NamedTuple):
@@ -90,7 +91,8 @@ def value_iteration(
 ) -> Solution:
     """Repeat q ← r + γP max q from 0 or, with `dual`, H ← (1−γ)I + γPΠH from I, with Π greedy.
 
-    The policy takes all of a state's best actions alike.
+    The policy takes all of a state's best actions alike. At γ=1, q starts from the uniform
+    policy's. Unlike `policy_iteration`, it has no reverse derivative.
 
     Args:
       iterations: the most to make. Default: until only rounding is left.
@@ -125,7 +127,7 @@ def optimum(problem: Problem, gamma: jax.Array) -> tuple[jax.Array, jax.Array, j
     starts = problem.initial > 0
     seen = on_host(found, starts.astype(jnp.int32), starts, state, next_state, probability > 0)
     taken = ((seen > 0) & ~problem.terminal)[:, None] & offers(problem)
-    solution = _policy_iteration(problem, gamma, False)
+    solution = _policy_iteration(problem, gamma, False, look_ahead=True)
     best = problem.initial @ jnp.where(starts, solution.values, 0)
     return jnp.where(taken, solution.action_values, 0).ravel(), taken.ravel(), best
 
@@ -220,12 +222,32 @@ def _read_out(problem: Problem, gamma: jax.Array, occupancy: jax.Array) -> jax.A
     return _where_offered(problem, paid / (1 - gamma))
 
 
+def _uniform(problem: Problem) -> jax.Array:
+    offered = offers(problem).astype(float)
+    return offered / offered.sum(1, keepdims=True)
+
+
+def _first_action_values(problem: Problem, gamma: jax.Array) -> jax.Array:
+    """0, or at γ=1 those of a policy that terminates: from above, a loop could keep its value."""
+    zeros = jnp.zeros(problem.policy.shape)
+
+    def of_uniform() -> jax.Array:
+        found = _backed_up(problem, gamma, _evaluated(problem, gamma, _uniform(problem)))
+        return jnp.where(offers(problem), found, 0)
+
+    return lax.cond(gamma == 1, of_uniform, lambda: zeros)
+
+
 def _mean_under(policy: jax.Array, action_values: jax.Array) -> jax.Array:
     return (policy * jnp.where(policy > 0, action_values, 0)).sum(1)
 
 
-@partial(jax.jit, static_argnums=2)
-def _policy_iteration(problem: Problem, gamma: jax.Array, dual: bool) -> Solution:
+@partial(jax.jit, static_argnames=("dual", "look_ahead"))
+def _policy_iteration(
+    problem: Problem, gamma: jax.Array, dual: bool, look_ahead: bool = False
+) -> Solution:
+    """To `look_ahead` ever further saves most evaluations where gains spread along a chain."""
+
     def solved(problem: Problem, gamma: jax.Array, policy: jax.Array, count: Any) -> Solution:
         occupancy = _pair_occupancy(problem, gamma, policy) if dual else None
         if occupancy is None:
@@ -242,11 +264,16 @@ def _policy_iteration(problem: Problem, gamma: jax.Array, dual: bool) -> Solutio
         # Only a clear gain changes an action: among equal ones, some may never terminate.
         margin = jnp.finfo(now.dtype).eps ** 0.75 * jnp.nanmax(jnp.abs(now))
         better = (found.max(1) > now + margin) & (jnp.nansum(now - earlier) > 0)
-        greedy = jax.nn.one_hot(first_greedy(found), problem.actions)
-        return jnp.where(better[:, None], greedy, policy), now, count + 1, better.any()
+        changed = better
+        if look_ahead:  # but not at γ=1, where it makes a loop look as good as the way out
+            far = (fixed[1] < 1) & better.any()
+            backups = far * (1 << jnp.minimum(count, _MOST_DOUBLINGS))
+            found = lax.fori_loop(0, backups, lambda _, q: _backed_up(*fixed, q.max(1)), found)
+            changed |= far
+        greedy = jax.nn.one_hot(found.argmax(1), problem.actions)
+        return jnp.where(changed[:, None], greedy, policy), now, count + 1, better.any()
 
-    offered = offers(problem).astype(float)
-    start = offered / offered.sum(1, keepdims=True), jnp.full(problem.states, -jnp.inf, float)
+    start = _uniform(problem), jnp.full(problem.states, -jnp.inf, float)
     policy, _, count, _ = lax.while_loop(lambda x: x[3], improve, (*start, jnp.int32(0), True))
     return solved(problem, gamma, policy, count)
 
@@ -265,14 +292,15 @@ def _value_iteration(problem: Problem, gamma: jax.Array, dual: bool, most: int |
             new = kept + gamma * jnp.matmul(moves, ahead, precision="highest")
         else:
             new = jnp.where(offers(problem), _backed_up(problem, gamma, read(estimate).max(1)), 0)
-        return new, count + 1, jnp.abs(new - estimate).max() <= rounding * jnp.abs(new).max()
+        change = jnp.nanmax(jnp.abs(new - estimate))
+        return new, count + 1, change <= rounding * jnp.nanmax(jnp.abs(new))
 
     if dual:
         moves, kept = _moves(problem), _kept(problem, gamma)
     enough = jnp.where(
         gamma < 1, 1 + jnp.log(rounding) / jnp.log(gamma), MOST_UNDISCOUNTED_ITERATIONS
     )
-    start = jnp.eye(problem.policy.size) if dual else jnp.zeros(problem.policy.shape)
+    start = jnp.eye(problem.policy.size) if dual else _first_action_values(problem, gamma)
     estimate, count, settled = lax.while_loop(
         lambda x: ~x[2] & (x[1] < (enough if most is None else most)),
         advance,

@@ -24,7 +24,7 @@ from dualtd_jax.exact.traces import following, trace_times
 from dualtd_jax.hyper import Hyper, one_setting
 from dualtd_jax.learners.adapter import for_problem
 from dualtd_jax.learners.gradient_rules import GTD2, TDC, TDRC, GradientRule
-from dualtd_jax.learners.least_squares import LSTD
+from dualtd_jax.learners.least_squares import LSTD, units
 from dualtd_jax.learners.linear import DualLinear, Linear
 from dualtd_jax.learners.projections import project_simplex
 from dualtd_jax.learners.rules import TD
@@ -151,12 +151,12 @@ def _flow_on_simplex(
 
     if not isinstance(rule, GradientRule | LSTD):
         return moments(centred, learner.features.mean(1))
-    directions, used = whitening(learner.features, update_weights(problem, steps))
+    directions, used = _directions(problem, learner, steps)
     if isinstance(rule, LSTD):  # it heads straight for the unconstrained solution
-        span = jnp.linalg.qr(lax.stop_gradient(directions))[0] * used
-        return -span @ span.T, span @ span.T @ _unconstrained(
-            problem, learner, hyper, steps, start
-        )[0]
+        weighted = update_weights(problem, steps)[:, None] * learner.features
+        pull = directions @ (learner.features @ directions).T @ weighted
+        pull = jnp.where(used.sum() == len(start), jnp.eye(len(start)), pull)
+        return -pull, pull @ _unconstrained(problem, learner, hyper, steps, start)[0]
     # Once h has settled, w moves by (βI − Aᵀ)h.
     matrix, offset = moments(
         lambda x: x @ directions, learner.features.mean(1), centred(learner.features)
@@ -187,12 +187,21 @@ def whitening(features: jax.Array, distribution: jax.Array) -> tuple[jax.Array, 
     return directions + moving, used
 
 
+def _directions(
+    problem: Problem, learner: Linear, steps: int | None
+) -> tuple[jax.Array, jax.Array]:
+    """The learner's `whitening`. LSTD measures each weight in its feature's own unit."""
+    scale = units(learner.extent) if isinstance(learner.rule, LSTD) else jnp.ones(1)
+    directions, used = whitening(learner.features / scale, update_weights(problem, steps))
+    return directions / scale[:, None], used
+
+
 def _unconstrained(
     problem: Problem, learner: Linear, hyper: Hyper, steps: int | None, start: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """The solution of Aw + b = 0 that updates can reach from `start`, and whether they go there."""
     features = learner.features
-    directions, used = whitening(features, update_weights(problem, steps))
+    directions, used = _directions(problem, learner, steps)
     moments = partial(_moments, problem, learner, hyper, steps, lambda x: x @ directions)
     matrix, offset = moments(features @ start)
     matrix -= jnp.diag(~used)

@@ -10,11 +10,12 @@ import jax
 import numpy as np
 
 from dualtd_jax import checks
-from dualtd_jax.files.labels import examples, listed, numbered
+from dualtd_jax.files.labels import examples, listed, numbered, places_of
 from dualtd_jax.files.reading import read_arrays
 from dualtd_jax.files.sheets import Sheet
 from dualtd_jax.learners.adapter import as_learner
 from dualtd_jax.learners.state import LearnerState, step_shape
+from dualtd_jax.problems import Problem
 from dualtd_jax.problems.labels import distinct_texts
 from dualtd_jax.results import storage
 from dualtd_jax.sampling.log import Log
@@ -36,7 +37,7 @@ def load_log(path: str | PathLike[str], states: Any = None) -> Log:
     Args:
       states: how to number the states: as a problem, another log or a saved state's file does, or
         by a list of labels or a count. Default: whole numbers stand for themselves, and other
-        labels are sorted.
+        labels are sorted. A problem or a log numbers the actions too.
     """
     labels = None if states is None else _labels_of(states)
     with checks.naming(path := Path(path)):
@@ -52,10 +53,10 @@ def load_log(path: str | PathLike[str], states: Any = None) -> Log:
         }
         if "ratio" in sheet:
             sheet.require(~(columns["ratio"] < 0), "ratio", "π/μ must not be negative")
+        actions = None
         if "action" in sheet:
-            columns["action"] = numbered(
-                sheet, "action", _own_labels([sheet.text("action")]), _MISSING
-            )
+            actions = _action_labels(_own_labels([sheet.text("action")]), states)
+            columns["action"] = numbered(sheet, "action", actions, _MISSING)
         if "episode" in sheet:  # a spreadsheet may name it only in its first row
             names = sheet.text("episode")
             columns["episode"] = names[np.maximum.accumulate(np.arange(len(names)) * (names != ""))]
@@ -64,7 +65,7 @@ def load_log(path: str | PathLike[str], states: Any = None) -> Log:
         count = getattr(states, "states", len(labels))  # a problem may have a hidden state
         log = Log.from_arrays(**columns, states=count)
     numbers = np.array_equal(labels.astype(str), np.arange(len(labels)).astype(str))
-    return Log(log.steps, sheet.rows[log.rows], count, None if numbers else labels)
+    return Log(log.steps, sheet.rows[log.rows], count, None if numbers else labels, actions)
 
 
 def save_state(path: str | PathLike[str], state: Any, log: Log | None = None) -> None:
@@ -133,6 +134,21 @@ def _labels_of(states: Any) -> np.ndarray:
     if np.ndim(states):
         return distinct_texts("states", states)
     return np.arange(checks.whole_number("states", states, most=10**8))
+
+
+def _action_labels(own: np.ndarray, source: Any) -> np.ndarray:
+    """The actions of a problem or another log, and after them any others that this log has."""
+    known = (
+        source.labels.actions
+        if isinstance(source, Problem)
+        else getattr(source, "action_labels", None)
+    )
+    if known is None:
+        return own
+    known, own = known.astype(str).astype(object), own.astype(str).astype(object)
+    others = own[places_of(own, known) < 0]
+    are_numbers = len(others) == len(own) and all(label.isdecimal() for label in own)
+    return own if are_numbers else np.concatenate([known, others])
 
 
 def _own_labels(columns: list[np.ndarray]) -> np.ndarray:

@@ -121,6 +121,7 @@ class _Adapted(_Parted, Learner):
     setting_defaults = _forwarded("setting_defaults")
     takes_step_size = _forwarded("takes_step_size")
     checked_actions = _forwarded("checked_actions")
+    prefers_float64 = _forwarded("prefers_float64")
     check = _forwarded("check")
     checked_state = _forwarded("checked_state")
     restarted = _forwarded("restarted")

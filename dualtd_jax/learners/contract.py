@@ -96,6 +96,10 @@ class Learner(ABC):
         """The smallest α of a run that visits states by `distribution`. Zero if it is unknown."""
         return 0.0
 
+    def prefers_float64(self) -> bool:
+        """Whether float32 can show in its errors at any step size, so that sweeps avoid it."""
+        return False
+
     def shares_trace(self) -> bool:
         """Whether runs that differ only in their step size keep the same memory. A hint."""
         return False

@@ -9,9 +9,9 @@ import numpy as np
 
 from dualtd_jax import checks, pytrees
 from dualtd_jax.learners.adapter import as_pytree
-from dualtd_jax.learners.controller import Controller
+from dualtd_jax.learners.controller import Controller, by_pair
 from dualtd_jax.learners.incremental import Schedule
-from dualtd_jax.learners.linear import dual_td, td
+from dualtd_jax.learners.linear import checked_timing, dual_td, td
 from dualtd_jax.learners.options import shared_options
 from dualtd_jax.learners.rules import Rule
 from dualtd_jax.learners.tables import OccupancyTable, require_matrix_fits, tabular_td
@@ -108,12 +108,9 @@ def _primal(problem: Any, features: Any, greedy: bool, options: Any, weights: An
     if features is not None:
         pairs: Any = td(_of_pairs(problem, features, copies=True), **named, weights=weights)
         return _controller(problem, pairs, actions, greedy)
-    if weights is not None:
-        weights = checks.finite_array("weights", weights)
-        if weights.ndim == 2:
-            weights = _padded(problem, weights)
-            checks.require_shape("weights", weights, (states, actions), "a value for each action")
-        weights = weights.ravel() if weights.ndim else weights + np.zeros(states * actions)
+    weights = by_pair(
+        _padded(problem, weights) if np.ndim(weights) == 2 else weights, states, actions
+    )
     return _controller(
         problem, tabular_td(states * actions, **named, weights=weights), actions, greedy
     )
@@ -128,6 +125,7 @@ def _dual(
         return _controller(
             problem, dual_td(features, project, **named, weights=weights), actions, greedy
         )
+    checked_timing(project)
     require_matrix_fits(states * actions, "pairs of a state and an action")
     known: Any = None, None
     if isinstance(problem, Problem):
@@ -143,7 +141,7 @@ def _named(options: Any) -> dict[str, Any]:
 def _controller(problem: Any, pairs: Any, actions: int, greedy: bool) -> Controller:
     if not isinstance(problem, Problem):
         return Controller(pairs, None, actions, greedy)
-    return Controller(pairs, offered_actions(problem), actions, greedy, problem.labels.states)
+    return Controller(pairs, offered_actions(problem), actions, greedy, problem.labels)
 
 
 def _sizes(problem: Any, features: Any) -> tuple[Any, int]:

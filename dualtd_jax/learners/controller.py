@@ -16,7 +16,9 @@ from dualtd_jax.learners.choices import are_greedy, epsilon_greedy, first_greedy
 from dualtd_jax.learners.contract import Learner
 from dualtd_jax.learners.incremental import checked_update
 from dualtd_jax.learners.state import LearnerState, Streams
+from dualtd_jax.learners.tables import OccupancyTable, ValueTable
 from dualtd_jax.learners.vectors import row, when
+from dualtd_jax.problems.labels import Labels
 from dualtd_jax.sampling.bits import Words, one_key
 from dualtd_jax.sampling.transition import Transition
 from dualtd_jax.sampling.validation import checked_index, checked_indices
@@ -34,7 +36,7 @@ class Controller(Learner):
     offered: Any  # (S, A), or None if every state offers every action
     actions: int = field(metadata=pytrees.STATIC)
     greedy: bool = field(metadata=pytrees.STATIC)  # whether it bootstraps from the best action
-    labels: Any = field(default=None, metadata=pytrees.UNSEEN)
+    labels: Labels = field(default=Labels(), metadata=pytrees.UNSEEN)
 
     def __repr__(self) -> str:
         kind = "QLearning" if self.greedy else "Sarsa"
@@ -44,6 +46,8 @@ class Controller(Learner):
         self, weights: Any = None, observation: Any = None, streams: int | None = None
     ) -> LearnerState:
         """The state before any learning. The arguments are those of any learner's `init`."""
+        if isinstance(self.pairs, ValueTable) and not isinstance(self.pairs, OccupancyTable):
+            weights = by_pair(weights, self.pairs.states // self.actions, self.actions)
         return self.pairs.init(weights, None if observation is None else (observation, 0), streams)
 
     def update(self, state: LearnerState, step: Transition, hyper: Hyper) -> LearnerState:
@@ -51,13 +55,14 @@ class Controller(Learner):
         return checked_update(self, state, step, hyper)
 
     def act(self, state: LearnerState, observation: Any, key: Any, hyper: Hyper) -> jax.Array:
-        """An ε-greedy action, with ties broken at random."""
+        """An ε-greedy action, with ties broken at random. A traced state out of range gets −1."""
         hyper = one_setting(hyper, self.setting_defaults())
         self.check(hyper)
+        in_range = True
         if (states := self.state_count()) is not None:
             checks.require_shape("observation", observation, (), "one state, and use jax.vmap")
-            observation, _ = checked_index("observation", observation, states)
-        return _act(self, state, observation, tuple(one_key(key)), hyper)
+            observation, in_range = checked_index("observation", observation, states)
+        return jnp.where(in_range, _act(self, state, observation, tuple(one_key(key)), hyper), -1)
 
     def action_values(self, state: LearnerState, hyper: Hyper) -> jax.Array:
         """The estimate of q, (S, A), with −inf for an action that a state does not offer."""
@@ -100,9 +105,12 @@ class Controller(Learner):
         names = ["action"] if self.greedy else ["action", "next_action"]
         for name in names:
             if getattr(steps, name) is None:
-                cure = "give each step one" + ", or use Q-learning" * (name == "next_action")
+                cure = "give each step one" + ", or use Q-learning, as on a Log" * (
+                    name != "action"
+                )
                 raise ValueError(f"{name} is missing; {cure}")
-        return checked_indices(steps, names, self.actions, shape)
+        steps = checked_indices(steps, names, self.actions, shape)
+        return steps if self.offered is None else self._only_offered(steps, names)
 
     def setting_defaults(self) -> Mapping[str, float]:
         return {"epsilon": 0.1, **self.pairs.setting_defaults()}
@@ -112,7 +120,15 @@ class Controller(Learner):
         self.pairs.check(hyper)
 
     def check_log(self, log: Any) -> None:
-        log.require_labels(self.labels)
+        log.require_labels(self.labels.states)
+        if log.action_labels is not None and self.labels.actions is not None:
+            ours, theirs = (list(map(str, x)) for x in (self.labels.actions, log.action_labels))
+            are_numbers = not {*ours} & {*theirs} and all(map(str.isdecimal, theirs))
+            if ours[: len(theirs)] != theirs and not are_numbers:
+                raise ValueError(
+                    "the log numbers its actions in another way than the learner; "
+                    "load it with states=, and the problem that the learner was built from"
+                )
 
     def state_count(self) -> int | None:
         pairs = self.pairs.state_count()
@@ -134,6 +150,9 @@ class Controller(Learner):
     def takes_step_size(self) -> bool:
         return self.pairs.takes_step_size()
 
+    def prefers_float64(self) -> bool:
+        return self.pairs.prefers_float64()
+
     def checked_state(self, state: LearnerState) -> LearnerState:
         return self.pairs.checked_state(state)
 
@@ -149,6 +168,20 @@ class Controller(Learner):
     def least_step_size(self, hyper: Hyper, steps: int, distribution: np.ndarray) -> float:
         # Its own choices may put every visit on one pair.
         return self.pairs.least_step_size(hyper, steps, np.ceil(distribution))
+
+    def _only_offered(self, steps: Transition, names: list[str]) -> Transition:
+        """Refuse an action that its state does not offer. Under `jit`, its ratio becomes NaN."""
+        ends = [(steps.state, steps.valid), (steps.next_state, steps.valid > steps.terminated)]
+        for name, (state, used) in zip(names, ends, strict=False):
+            action = getattr(steps, name)
+            if checks.is_traced((self.offered, state, action, used)):
+                fits = jnp.asarray(self.offered)[state, action] >= used
+                steps = steps._replace(ratio=jnp.where(fits, steps.ratio, jnp.nan))
+            else:
+                fits = np.asarray(self.offered)[np.int32(state), np.int32(action)] >= used
+                actions = np.broadcast_to(action, fits.shape)
+                checks.require(fits, name, actions, "its state does not offer that action")
+        return steps
 
     def _over_pairs(
         self, hyper: Hyper, state: LearnerState, step: Transition
@@ -178,6 +211,20 @@ class Controller(Learner):
         if self.offered is None:
             return values
         return jnp.where(row(jnp.asarray(self.offered), observation), values, -jnp.inf)
+
+
+def by_pair(weights: Any, states: int, actions: int) -> Any:
+    """A table's weights as a vector, from (S, A) or from one number. −inf marks no action."""
+    if weights is None:
+        return None
+    module: Any = jnp if checks.is_traced(weights) else np
+    weights = (
+        jnp.asarray(weights, float) if module is jnp else checks.real_array("weights", weights)
+    )
+    if weights.ndim > 1:
+        checks.require_shape("weights", weights, (states, actions), "a value for each action")
+        return module.where(weights == -np.inf, 0, weights).ravel()
+    return weights if weights.ndim else module.full(states * actions, weights)
 
 
 def is_controller(learner: Any) -> bool:

@@ -197,6 +197,9 @@ class Incremental(Learner):
     def uncompensated(self, state: LearnerState) -> LearnerState:
         return state._replace(residue=None)
 
+    def prefers_float64(self) -> bool:
+        return not self.takes_step_size()  # a solution squares the features' condition number
+
     def shares_trace(self) -> bool:
         return type(self.rule) is TD
 

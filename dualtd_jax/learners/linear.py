@@ -69,6 +69,12 @@ def dual_td(
     >>> learner.update(learner.init(), Transition(0, 1.5, 0), hyper).weights.tolist()
     [0.75, 0.25]
     """
+    project = checked_timing(project)
+    options = shared_options(weights, rule, schedule, optimizer)
+    return DualLinear(*options, *_read_features(features), project)
+
+
+def checked_timing(project: Any) -> str | int | None:
     if isinstance(project, str):
         if project not in ("step", "episode", "end"):
             raise ValueError(
@@ -76,8 +82,7 @@ def dual_td(
             )
     elif project is not None:
         project = checks.whole_number("project", project)
-    options = shared_options(weights, rule, schedule, optimizer)
-    return DualLinear(*options, *_read_features(features), project)
+    return project
 
 
 def _read_features(features: Any) -> tuple[Any, Any]:

@@ -32,7 +32,7 @@ def for_features(rule: Rule, on_simplex: bool) -> Any:
 
 def for_table(rule: Rule) -> Any:
     if type(rule) in _ALONG_A_TRACE:
-        return VisitStep()
+        return VisitStep(emphatic=type(rule) is EmphaticTD)
     return RootStep() if rule.reads_step_size else VisitStep(is_td=False)
 
 
@@ -159,6 +159,7 @@ class VisitStep(NamedTuple):
     """
 
     is_td: bool = True  # otherwise c is 10, and nothing is clipped
+    emphatic: bool = False  # then the trace is divided by the mean emphasis
 
     def init(self, weights: jax.Array) -> Visits:
         return Visits(jnp.zeros(len(weights), jnp.int32), *[jnp.zeros((), jnp.int32)] * 3)
@@ -184,6 +185,9 @@ class VisitStep(NamedTuple):
             return jnp.minimum(sized, 1) if self.is_td else sized
 
         direction = increment.direction
+        if self.emphatic:
+            follow_on = (steps.astype(dtype) + 2) / lost(hyper.gamma, endings)
+            direction = direction * (1 / (hyper.lam + (1 - hyper.lam) * follow_on))
         if isinstance(direction, Sparse):
             entries = ((i, scaled(value, row(counts, i), i)) for i, value in direction.entries)
             direction = Sparse(direction.size, tuple(entries))

@@ -22,6 +22,7 @@ class Log:
     rows: np.ndarray  # where each step was in the input; incomplete rows are left out
     states: int | None  # or None if they are observations and not indices
     labels: np.ndarray | None = None
+    action_labels: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
