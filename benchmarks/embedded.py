@@ -93,7 +93,7 @@ def main() -> None:
         sides = [jax.jit(side).lower(steps).compile() for side in sides]
         found, expected = (side(steps) for side in sides)
         np.testing.assert_allclose(found, expected, atol=0.01 * np.abs(expected).max())
-        ours, plain = np.median([[seconds(x, steps) for x in sides] for _ in range(3)], 0)
+        ours, plain = np.median([[seconds(x, steps) for x in sides] for _ in range(3)], 0).tolist()
         sizes = (f"{x.memory_analysis().temp_size_in_bytes / 1e6:.2g} MB" for x in sides)
         rate = tables.figure(steps.reward.size / ours / 1e6)
         click.echo(tables.line(name, rate, f"{tables.figure(plain / ours)}×", *sizes))
