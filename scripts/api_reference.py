@@ -8,6 +8,7 @@ import dualtd_jax as dtd
 
 PAGE = Path(__file__).parents[1] / "docs" / "api.md"
 MODULES = "problems", "features", "bases", "exact", "plots"
+FOR_THE_ENGINE = {"after_steps", "block_values", "choose", "moved", "propose", "remembered"}
 INTRODUCTION = """# API reference
 
 `scripts/api_reference.py` writes this page from the docstrings. Names are as after
@@ -34,7 +35,8 @@ def entries(name: str, thing) -> list[str]:
     parts = [f"### {name}\n", block(name.split(".")[-1] + signature(thing) * is_called, thing)]
     for member, value in vars(thing).items() if inspect.isclass(thing) else ():
         function = getattr(value, "__func__", getattr(value, "fget", value))
-        if inspect.isfunction(function) and function.__doc__ and not member.startswith("_"):
+        is_public = not member.startswith("_") and member not in FOR_THE_ENGINE
+        if inspect.isfunction(function) and function.__doc__ and is_public:
             arguments = signature(function) * (not isinstance(value, property))
             parts.append(block(f"{thing.__name__}.{member}{arguments}", function))
     return parts

@@ -92,7 +92,7 @@ class Incremental(Learner):
         return self._after_step(after.counted(step.valid), step)
 
     def propose(
-        self, state: LearnerState, step: Transition, hyper: Hyper
+        self, state: LearnerState, step: Transition, hyper: Hyper, among_many: bool = False
     ) -> tuple[list[Increment], LearnerState]:
         """What to add to the weights or give to the optimiser, and the rest of the next state."""
         rule, statistics = self.rule, state.statistics
@@ -101,6 +101,8 @@ class Incremental(Learner):
         if not isinstance(features, Sparse):
             checks.require_shape("state.weights", state.weights, features.shape, "one per feature")
         next_features = self._next_features(step)
+        if among_many and self.state_count() is None:  # or XLA calls the function for every use
+            features, next_features = materialize((features, next_features))
         signal = self._signal(state, step, hyper)
         sample = Sample(features, next_features, signal, step.ratio, step.truncated)
         if rule.reads_step_size:

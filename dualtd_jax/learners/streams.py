@@ -42,7 +42,7 @@ def update(
 
     def propose(own: Any, step: Transition) -> Any:
         before, step = prepare(_with_own(rule, state, own), step)
-        terms, after = learner.propose(before, step, hyper)
+        terms, after = learner.propose(before, step, hyper, among_many=True)
         after = after._replace(memory=learner.remembered(before, after.memory, step, hyper))
         parts = [term.times(share) for term in terms], _gains(rule, before, after)
         # Padding may hold NaN, which a factor of 0 would keep.
