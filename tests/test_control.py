@@ -97,8 +97,9 @@ def test_a_learner_follows_its_equations(problem, steps, greedy, form):
 @pytest.mark.parametrize(
     ("primal", "dual"), [(dtd.sarsa, dtd.dual_sarsa), (dtd.q_learning, dtd.dual_q_learning)]
 )
-def test_a_dual_table_acts_as_its_primal_twin_where_rewards_are_certain(primal, dual):
-    hyper, key = dtd.Hyper(0.9, 0.3, 0.25), jax.random.key(0)
+@pytest.mark.parametrize("lam", [0, 0.3])
+def test_a_dual_table_acts_as_its_primal_twin_where_rewards_are_certain(primal, dual, lam):
+    hyper, key = dtd.Hyper(0.9, lam, 0.25), jax.random.key(0)
     runs = [dtd.simulate(CLIFF, kind(CLIFF), hyper, key, 20, 200) for kind in (primal, dual)]
     np.testing.assert_allclose(runs[1].error, runs[0].error, rtol=1e-10)
     np.testing.assert_allclose(runs[1].state.weights.sum(1), 1)

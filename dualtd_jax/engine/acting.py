@@ -14,6 +14,8 @@ from dualtd_jax.hyper import Hyper
 from dualtd_jax.learners.adapter import for_problem
 from dualtd_jax.learners.contract import Learner
 from dualtd_jax.learners.controller import Controller
+from dualtd_jax.learners.rules import TD
+from dualtd_jax.learners.vectors import dot, row, with_row
 from dualtd_jax.problems import Problem
 from dualtd_jax.problems.pairs import offered_actions
 from dualtd_jax.sampling.bits import Words
@@ -23,6 +25,8 @@ from dualtd_jax.sampling.transition import Transition
 class Acting(NamedTuple):
     learned: Any
     action: jax.Array  # to be taken next
+    paid: Any  # Hr for a dual table, which saves a product with a row of H for each action
+    changed: jax.Array  # the pair whose row has changed since
 
     @property
     def weights(self) -> jax.Array:
@@ -38,12 +42,22 @@ class Actor(Learner):
     original: Controller
 
     def init(self) -> Acting:
-        return acting(self.original.init())
+        return self.resumed(self.original.init())
+
+    def resumed(self, learned: Any) -> Acting:
+        reward = self._reward
+        paid = None if reward is None else (learned.weights * reward).sum(1)
+        return Acting(learned, jnp.zeros((), jnp.int32), paid, jnp.zeros((), jnp.int32))
 
     def update(self, state: Acting, step: Transition, hyper: Hyper) -> Acting:
-        following = self.original.choose(state.learned, step.next_state, step.next_action, hyper)
-        step = step._replace(action=state.action, next_action=following)
-        return Acting(self.original.update_unchecked(state.learned, step, hyper), following)
+        own, (learned, action, paid, changed), known = self.original, state, None
+        if paid is not None and hyper.traceless:
+            # A step late, as the new row would otherwise be computed twice.
+            paid = known = with_row(paid, changed, dot(self._reward, row(learned.weights, changed)))
+            changed = step.state * own.actions + action
+        following = own.choose(learned, step.next_state, step.next_action, hyper, known)
+        step = step._replace(action=action, next_action=following)
+        return Acting(own.update_unchecked(learned, step, hyper, known), following, paid, changed)
 
     update_unchecked = update
 
@@ -88,9 +102,12 @@ class Actor(Learner):
     def with_feature_table(self, features: Any) -> "Actor":
         return Actor(replace(self.original, pairs=self.original.pairs.with_feature_table(features)))
 
-
-def acting(learned: Any) -> Acting:
-    return Acting(learned, jnp.zeros((), jnp.int32))
+    @property
+    def _reward(self) -> Any:
+        """r, if the weights are H and a step without a trace changes only its own row."""
+        pairs = self.original.pairs
+        by_rows = type(pairs.rule) is TD and pairs.optimizer is None
+        return getattr(pairs, "expected_reward", None) if by_rows else None
 
 
 def acts(learner: Any) -> bool:

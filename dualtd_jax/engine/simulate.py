@@ -10,7 +10,7 @@ from jax import lax
 
 from dualtd_jax import checks, exact
 from dualtd_jax.engine import scan
-from dualtd_jax.engine.acting import Actor, acting, acts, check_discount, like_a_step, ready_to_run
+from dualtd_jax.engine.acting import Actor, acts, check_discount, like_a_step, ready_to_run
 from dualtd_jax.engine.dispatch import (
     closes_over_tracers,
     over_settings_and_keys,
@@ -138,7 +138,7 @@ def _simulate(
     else:
         own = learner.original if isinstance(learner, Actor) else learner
         state = own.restarted(own.checked_state(state), hyper)
-        state = acting(state) if acts(learner) else state
+        state = learner.resumed(state) if isinstance(learner, Actor) else state
         initial_error = task.error(state)
 
     run: Callable[..., Any] = partial(_by_scan, budget, _bounded_loop)

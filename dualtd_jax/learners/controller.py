@@ -17,7 +17,7 @@ from dualtd_jax.learners.contract import Learner
 from dualtd_jax.learners.incremental import checked_update
 from dualtd_jax.learners.state import LearnerState, Streams
 from dualtd_jax.learners.tables import OccupancyTable, ValueTable
-from dualtd_jax.learners.vectors import row, when
+from dualtd_jax.learners.vectors import row, rows, when
 from dualtd_jax.problems.labels import Labels
 from dualtd_jax.sampling.bits import Words, one_key
 from dualtd_jax.sampling.transition import Transition
@@ -89,14 +89,18 @@ class Controller(Learner):
         """One observation's largest action value."""
         return self.action_value(state, observation, hyper).max(-1)
 
-    def choose(self, state: LearnerState, observation: Any, words: Words, hyper: Hyper) -> Any:
-        """`act`, unchecked, from two random words."""
+    def choose(
+        self, state: LearnerState, observation: Any, words: Words, hyper: Hyper, known: Any = None
+    ) -> Any:
+        """`act`, unchecked, from two random words. q, or a multiple, may be `known` by pair."""
         offered = None if self.offered is None else row(jnp.asarray(self.offered), observation)
         epsilon = hyper.with_defaults(self.setting_defaults()).epsilon
-        return epsilon_greedy(self._row(state, observation, hyper), offered, epsilon, words)
+        return epsilon_greedy(self._row(state, observation, hyper, known), offered, epsilon, words)
 
-    def update_unchecked(self, state: LearnerState, step: Transition, hyper: Hyper) -> LearnerState:
-        over_pairs = partial(self._over_pairs, hyper.with_defaults(self.setting_defaults()))
+    def update_unchecked(
+        self, state: LearnerState, step: Transition, hyper: Hyper, known: Any = None
+    ) -> LearnerState:
+        over_pairs = partial(self._over_pairs, hyper.with_defaults(self.setting_defaults()), known)
         if isinstance(state, Streams):
             return parallel.update(self.pairs, state, step, hyper, over_pairs)
         return self.pairs.update_unchecked(*over_pairs(state, step), hyper)
@@ -184,13 +188,13 @@ class Controller(Learner):
         return steps
 
     def _over_pairs(
-        self, hyper: Hyper, state: LearnerState, step: Transition
+        self, hyper: Hyper, known: Any, state: LearnerState, step: Transition
     ) -> tuple[LearnerState, Transition]:
         following = step.next_action
         if self.greedy:
-            following = first_greedy(self._row(state, step.next_state, hyper))
+            following = first_greedy(self._row(state, step.next_state, hyper, known))
             # Watkins's Q(λ): what follows another action says nothing of the greedy policy.
-            explored = ~row(are_greedy(self._row(state, step.state, hyper)), step.action)
+            explored = ~row(are_greedy(self._row(state, step.state, hyper, known)), step.action)
             restart = partial(self.pairs.rule.restart, hyper=hyper)
             state = state._replace(memory=when(explored & step.valid, restart, state.memory))
         pairs = self._pair(step.state, step.action), self._pair(step.next_state, following)
@@ -202,8 +206,12 @@ class Controller(Learner):
             return observation, action
         return observation * self.actions + action
 
-    def _row(self, state: LearnerState, observation: Any, hyper: Hyper) -> jax.Array:
-        if self.state_count() is None:
+    def _row(
+        self, state: LearnerState, observation: Any, hyper: Hyper, known: Any = None
+    ) -> jax.Array:
+        if known is not None:
+            values = rows(known, observation * self.actions, self.actions)
+        elif self.state_count() is None:
             each = jax.vmap(lambda action: self.pairs.value(state, (observation, action), hyper))
             values = each(jnp.arange(self.actions))
         else:
