@@ -168,7 +168,8 @@ GPU = [
             targets=[Target(5e10, None)], quick=work is OV,
         ),
     )
-]
+] + [case("q_learning, cliff, 10⁴ runs", CONTROL, learner="q_learning", seeds=10_000, episodes=10,
+          targets=[OVER_PLAIN_CONTROL])]
 # fmt: on
 
 # Whole processes: the most seconds for a small sweep, and the paper's most time and memory.

@@ -264,3 +264,28 @@ def test_a_logs_actions_are_numbered_as_the_problems(tmp_path):
     np.testing.assert_array_equal(learner.action_values(learner.init(q), hyper), q)
     with pytest.raises(ValueError, match="numbers its actions in another way"):
         dtd.learn(learner, dtd.load_log(path, MACHINE.state_labels), hyper)
+
+
+def test_action_labels_last_through_a_saved_state_and_may_be_numbers(tmp_path):
+    def log(*actions, states=None):
+        rows = ["state,action,reward,next_state", *(f"a,{action},1,a" for action in actions)]
+        (tmp_path / "log.csv").write_text("\n".join(rows))
+        return dtd.load_log(tmp_path / "log.csv", states)
+
+    learner, first, saved = dtd.q_learning((1, 2)), log("rest", "walk"), tmp_path / "state.npz"
+    dtd.save_state(saved, learner.init(), first)
+    for source in saved, first, dtd.estimate_model(first):
+        assert log("walk", states=source).steps.action.tolist() == [1]
+    dtd.load_state(saved, learner, log("fly", states=saved))
+    with pytest.raises(ValueError, match="its actions in another way than the saved state"):
+        dtd.load_state(saved, learner, log("walk"))
+
+    numbered = dtd.Problem.from_outcomes(
+        0, [0, 1], 0, 1, 0, state_labels=["a"], action_labels=["1", "2"]
+    )
+    learner, hyper = dtd.q_learning(numbered), dtd.Hyper(0, step_size=1)
+    assert dtd.learn(learner, log(2, states=numbered), hyper).weights.tolist() == [0, 1]
+    with pytest.raises(ValueError, match="its actions in another way than the learner"):
+        dtd.learn(learner, log(2), hyper)
+    with pytest.raises(ValueError, match="there is no action '0'"):
+        dtd.learn(learner, log(0, states=numbered), hyper)

@@ -194,3 +194,15 @@ def test_the_emphatic_tables_default_step_allows_for_the_emphasis():
     results = dtd.sweep(grid, learners, gamma=0.99, total_steps=10**6, seeds=8)
     plain, emphatic = results["error"].isel(step=-1).mean("seed").squeeze().values
     assert emphatic < 2 * plain
+
+
+def test_lstd_bears_nearly_dependent_bases_in_float32():
+    car, hyper = dtd.problems.mountain_car(), dtd.Hyper(0.99)
+    features = dtd.dual_features(dtd.bases.discounts(car, [0.5, 0.8, 0.95, 0.98, 0.995]), car)
+    learner, errors = dtd.td(features, rule=dtd.LSTD()), []
+    for double in True, False:
+        with jax.enable_x64(double):
+            errors.append(
+                float(dtd.simulate(car, learner, hyper, jax.random.key(0), 1000).error[-1])
+            )
+    assert errors[1] == pytest.approx(errors[0], rel=0.05)

@@ -122,10 +122,10 @@ def _taken(learner: Learner, entry: Entry) -> dict[str, np.ndarray]:
 def _require_known_axes(names: Iterable[str], known: Collection[str]) -> None:
     for name in (name for name in names if name not in known):
         nearest = difflib.get_close_matches(name, [*known, *_ARGUMENTS], n=1)
-        cure = "no learner here takes it, and a rule's own must be in its extra_settings"
-        raise ValueError(
-            f"there is no axis {name!r}; {f'did you mean {nearest[0]!r}?' if nearest else cure}"
+        cure = (
+            f"did you mean {nearest[0]!r}?" if nearest else "a rule lists its own in extra_settings"
         )
+        raise ValueError(f"there is no axis {name!r} for these learners; {cure}")
 
 
 def _all_coordinates(entries: dict[str, Entry]) -> dict[str, np.ndarray]:

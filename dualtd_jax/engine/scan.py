@@ -73,10 +73,8 @@ def act(
         first = lax.cond(
             eventful, lambda: task.arrived(state, position, now).action, lambda: state.action
         )
-        state, due = (
-            state._replace(action=jnp.where(move.ended, first, state.action)),
-            walk.is_due(code),
-        )
+        state = state._replace(action=jnp.where(move.ended, first, state.action))
+        due = walk.is_due(code)
         return (position, state), (valid, due, _error_if(due, task, state, errors.dtype))
 
     drawn = clock[1], walk.all_words(True, position.key, clock)
@@ -185,10 +183,8 @@ def _start(problem: Problem, task: Task, state: Any, keys: jax.Array, budget: Bu
     if acts(task.learner):
         positions = jax.tree.map(lambda x: jnp.broadcast_to(x, runs), drawn.position)
         arrive = jax.vmap(partial(Task.arrived, clock=None), (None, 0, 0))
-        drawn, states = (
-            drawn._replace(position=positions),
-            over_settings(arrive, task, states, positions),
-        )
+        states = over_settings(arrive, task, states, positions)
+        drawn = drawn._replace(position=positions)
     return drawn, scale, initial_error, states, errors
 
 

@@ -50,9 +50,7 @@ class ControlRun(NamedTuple):
     error: jax.Array
     initial_error: jax.Array
     diverged: jax.Array
-    greedy_value: (
-        jax.Array
-    )  # the last greedy policy's exact return from the start; −inf if diverged
+    greedy_value: jax.Array  # the last greedy policy's return from the start; −inf if diverged
     optimal_value: jax.Array  # an optimal policy's
 
 
@@ -94,10 +92,8 @@ def simulate(
     ((20,), True)
     """
     require_problem(problem)
-    budget, learner = (
-        Budget.of(episodes, total_steps, max_steps, record_every),
-        ready_to_run(learner, problem),
-    )
+    budget = Budget.of(episodes, total_steps, max_steps, record_every)
+    learner = ready_to_run(learner, problem)
     hyper, measure = one_setting(hyper, learner.setting_defaults()), Measure.of(error)
     learner.check(hyper)
     check_discount(problem, learner, hyper.gamma)
@@ -142,9 +138,8 @@ def _simulate(
         initial_error = task.error(state)
 
     run: Callable[..., Any] = partial(_by_scan, budget, _bounded_loop)
-    if not closes_over_tracers(
-        task, state, like_a_step(learner, walk.decode(problem, jnp.int32(0)))
-    ):
+    step = like_a_step(learner, walk.decode(problem, jnp.int32(0)))
+    if not closes_over_tracers(task, state, step):
         run = with_derivative_of(run, partial(_fastest, budget))
     state, errors = run(problem, task, state, key)
 

@@ -105,11 +105,8 @@ class Simulations(Work):
     ) -> None:
         if not callable(problem):
             require_problem(problem)
-        self._asked, self.measure, seeds = (
-            Grid.of(learners, axes),
-            Measure.of(error),
-            seed_list(seeds),
-        )
+        self._asked, self.measure = Grid.of(learners, axes), Measure.of(error)
+        seeds = seed_list(seeds)
         self.budget, self._problem, self.width = budget, problem, 0
         self._fresh = {name for name, x in self._asked.entries.items() if _builds(x.learner)}
         self._first = _, grid = self._draw(int(seeds[0]))

@@ -14,17 +14,19 @@ from dualtd_jax.files.labels import examples, listed, numbered, places_of
 from dualtd_jax.files.reading import read_arrays
 from dualtd_jax.files.sheets import Sheet
 from dualtd_jax.learners.adapter import as_learner
+from dualtd_jax.learners.controller import is_controller
 from dualtd_jax.learners.state import LearnerState, step_shape
 from dualtd_jax.problems import Problem
 from dualtd_jax.problems.labels import distinct_texts
 from dualtd_jax.results import storage
-from dualtd_jax.sampling.log import Log
+from dualtd_jax.sampling.log import Log, are_numbers_for
 
 _OPTIONAL = "next_state", "terminated", "truncated", "episode", "step", "action", "ratio"
 _MISSING = "", "na", "n/a", "#n/a", "nan", "null", "none"
 _DECIMAL = re.compile(r"[+-]?[0-9]*[.,]?[0-9]+(e[+-]?[0-9]+)?")
 _MOST_UNVISITED = 10**5
 _LABELS, _VERSION, _STREAMS = "state_labels", "format_version", "streams"
+_ACTIONS = "action_labels"
 _STATE_FORMAT = 1
 
 
@@ -37,7 +39,7 @@ def load_log(path: str | PathLike[str], states: Any = None) -> Log:
     Args:
       states: how to number the states: as a problem, another log or a saved state's file does, or
         by a list of labels or a count. Default: whole numbers stand for themselves, and other
-        labels are sorted. A problem or a log numbers the actions too.
+        labels are sorted. The first three number the actions too.
     """
     labels = None if states is None else _labels_of(states)
     with checks.naming(path := Path(path)):
@@ -55,7 +57,7 @@ def load_log(path: str | PathLike[str], states: Any = None) -> Log:
             sheet.require(~(columns["ratio"] < 0), "ratio", "π/μ must not be negative")
         actions = None
         if "action" in sheet:
-            actions = _action_labels(_own_labels([sheet.text("action")]), states)
+            actions = _action_labels(sheet.text("action"), states)
             columns["action"] = numbered(sheet, "action", actions, _MISSING)
         if "episode" in sheet:  # a spreadsheet may name it only in its first row
             names = sheet.text("episode")
@@ -78,6 +80,8 @@ def save_state(path: str | PathLike[str], state: Any, log: Log | None = None) ->
         arrays[_STREAMS] = shape[0]
     if log is not None and log.states is not None:
         arrays[_LABELS] = log.state_labels.astype(str)
+    if log is not None and log.action_labels is not None:
+        arrays[_ACTIONS] = log.action_labels.astype(str)
     with storage.replacing(Path(path)) as draft, draft.open("wb") as file:
         np.savez(file, **arrays)
 
@@ -100,6 +104,9 @@ def load_state(
         labels, cure = arrays.pop(_LABELS, None), f"load it with states={str(path)!r}"
         if log is not None:
             log.require_numbered_like(labels, "the saved state", cure)
+        actions = arrays.pop(_ACTIONS, None)
+        if log is not None and is_controller(learner):
+            log.require_action_labels(actions, "the saved state", cure, complete=False)
         if (streams := arrays.pop(_STREAMS, None)) is not None and isinstance(like, LearnerState):
             own = getattr(learner, "original", learner)
             like = own.init(observation=observation, streams=int(streams))
@@ -136,19 +143,25 @@ def _labels_of(states: Any) -> np.ndarray:
     return np.arange(checks.whole_number("states", states, most=10**8))
 
 
-def _action_labels(own: np.ndarray, source: Any) -> np.ndarray:
-    """The actions of a problem or another log, and after them any others that this log has."""
-    known = (
-        source.labels.actions
-        if isinstance(source, Problem)
-        else getattr(source, "action_labels", None)
-    )
+def _action_labels(cells: np.ndarray, source: Any) -> np.ndarray:
+    """The actions of a problem, a log or a saved state, and after them any others in the cells."""
+    if isinstance(source, str | PathLike):
+        known = read_arrays(Path(source)).get(_ACTIONS)
+    else:
+        known = (
+            source.labels.actions
+            if isinstance(source, Problem)
+            else getattr(source, _ACTIONS, None)
+        )
     if known is None:
-        return own
-    known, own = known.astype(str).astype(object), own.astype(str).astype(object)
-    others = own[places_of(own, known) < 0]
-    are_numbers = len(others) == len(own) and all(label.isdecimal() for label in own)
-    return own if are_numbers else np.concatenate([known, others])
+        return _own_labels([cells])
+    known, own = known.astype(str).astype(object), listed(cells)
+    others = [
+        x for x in own[places_of(own, known) < 0] if x.casefold() not in {*_MISSING} - {"none"}
+    ]
+    if others and are_numbers_for(_own_labels([cells]), known):
+        return _own_labels([cells])
+    return np.concatenate([known, np.array(others, object)])
 
 
 def _own_labels(columns: list[np.ndarray]) -> np.ndarray:

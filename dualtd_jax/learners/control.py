@@ -46,7 +46,9 @@ def sarsa(
     >>> learner.action_values(learner.update(learner.init(), step, hyper), hyper).tolist()
     [[0.0, 0.5], [0.0, 0.0]]
     """
-    return _primal(problem, features, False, (schedule, rule, optimizer), weights)
+    return _primal(
+        problem, features, False, weights, schedule=schedule, rule=rule, optimizer=optimizer
+    )
 
 
 def q_learning(
@@ -62,7 +64,9 @@ def q_learning(
 
     With λ > 0 it is Watkins's Q(λ): an action that is not greedy clears the trace.
     """
-    return _primal(problem, features, True, (schedule, rule, optimizer), weights)
+    return _primal(
+        problem, features, True, weights, schedule=schedule, rule=rule, optimizer=optimizer
+    )
 
 
 def dual_sarsa(
@@ -86,7 +90,16 @@ def dual_sarsa(
 
     The other arguments are those of `sarsa`.
     """
-    return _dual(problem, features, False, project, (schedule, rule, optimizer), weights)
+    return _dual(
+        problem,
+        features,
+        False,
+        project,
+        weights,
+        schedule=schedule,
+        rule=rule,
+        optimizer=optimizer,
+    )
 
 
 def dual_q_learning(
@@ -100,42 +113,35 @@ def dual_q_learning(
     weights: Any = None,
 ) -> Controller:
     """Learn the H of an optimal policy by Q-learning. The arguments are those of `dual_sarsa`."""
-    return _dual(problem, features, True, project, (schedule, rule, optimizer), weights)
+    return _dual(
+        problem, features, True, project, weights, schedule=schedule, rule=rule, optimizer=optimizer
+    )
 
 
-def _primal(problem: Any, features: Any, greedy: bool, options: Any, weights: Any) -> Controller:
-    (states, actions), named = _sizes(problem, features), _named(options)
+def _primal(problem: Any, features: Any, greedy: bool, weights: Any, **options: Any) -> Controller:
+    states, actions = _sizes(problem, features)
     if features is not None:
-        pairs: Any = td(_of_pairs(problem, features, copies=True), **named, weights=weights)
-        return _controller(problem, pairs, actions, greedy)
-    weights = by_pair(
-        _padded(problem, weights) if np.ndim(weights) == 2 else weights, states, actions
-    )
-    return _controller(
-        problem, tabular_td(states * actions, **named, weights=weights), actions, greedy
-    )
+        pairs: Any = td(_of_pairs(problem, features, copies=True), weights=weights, **options)
+    else:
+        weights = _padded(problem, weights) if np.ndim(weights) == 2 else weights
+        pairs = tabular_td(states * actions, weights=by_pair(weights, states, actions), **options)
+    return _controller(problem, pairs, actions, greedy)
 
 
 def _dual(
-    problem: Any, features: Any, greedy: bool, project: Any, options: Any, weights: Any
+    problem: Any, features: Any, greedy: bool, project: Any, weights: Any, **options: Any
 ) -> Controller:
-    (states, actions), named = _sizes(problem, features), _named(options)
+    (states, actions), project = _sizes(problem, features), checked_timing(project)
     if features is not None:
         features = _of_pairs(problem, features, copies=False)
-        return _controller(
-            problem, dual_td(features, project, **named, weights=weights), actions, greedy
-        )
-    checked_timing(project)
-    require_matrix_fits(states * actions, "pairs of a state and an action")
-    known: Any = None, None
-    if isinstance(problem, Problem):
-        known = pair_rewards(problem).ravel(), problem.terminal.repeat(actions)
-    table = PairOccupancies(*shared_options(weights, **named), states * actions, *known)
-    return _controller(problem, table, actions, greedy)
-
-
-def _named(options: Any) -> dict[str, Any]:
-    return dict(zip(("schedule", "rule", "optimizer"), options, strict=True))
+        pairs: Any = dual_td(features, project, weights=weights, **options)
+    else:
+        require_matrix_fits(states * actions, "pairs of a state and an action")
+        known: Any = None, None
+        if isinstance(problem, Problem):
+            known = pair_rewards(problem).ravel(), problem.terminal.repeat(actions)
+        pairs = PairOccupancies(*shared_options(weights, **options), states * actions, *known)
+    return _controller(problem, pairs, actions, greedy)
 
 
 def _controller(problem: Any, pairs: Any, actions: int, greedy: bool) -> Controller:

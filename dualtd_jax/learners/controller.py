@@ -16,10 +16,11 @@ from dualtd_jax.learners.choices import are_greedy, epsilon_greedy, first_greedy
 from dualtd_jax.learners.contract import Learner
 from dualtd_jax.learners.incremental import checked_update
 from dualtd_jax.learners.state import LearnerState, Streams
-from dualtd_jax.learners.tables import OccupancyTable, ValueTable
+from dualtd_jax.learners.tables import ValueTable
 from dualtd_jax.learners.vectors import row, rows, when
 from dualtd_jax.problems.labels import Labels
 from dualtd_jax.sampling.bits import Words, one_key
+from dualtd_jax.sampling.log import LIKE_THE_LEARNER
 from dualtd_jax.sampling.transition import Transition
 from dualtd_jax.sampling.validation import checked_index, checked_indices
 
@@ -46,7 +47,7 @@ class Controller(Learner):
         self, weights: Any = None, observation: Any = None, streams: int | None = None
     ) -> LearnerState:
         """The state before any learning. The arguments are those of any learner's `init`."""
-        if isinstance(self.pairs, ValueTable) and not isinstance(self.pairs, OccupancyTable):
+        if type(self.pairs) is ValueTable:
             weights = by_pair(weights, self.pairs.states // self.actions, self.actions)
         return self.pairs.init(weights, None if observation is None else (observation, 0), streams)
 
@@ -109,10 +110,8 @@ class Controller(Learner):
         names = ["action"] if self.greedy else ["action", "next_action"]
         for name in names:
             if getattr(steps, name) is None:
-                cure = "give each step one" + ", or use Q-learning, as on a Log" * (
-                    name != "action"
-                )
-                raise ValueError(f"{name} is missing; {cure}")
+                other = "" if name == "action" else ", or use Q-learning, as on a Log"
+                raise ValueError(f"{name} is missing; give each step one{other}")
         steps = checked_indices(steps, names, self.actions, shape)
         return steps if self.offered is None else self._only_offered(steps, names)
 
@@ -125,14 +124,7 @@ class Controller(Learner):
 
     def check_log(self, log: Any) -> None:
         log.require_labels(self.labels.states)
-        if log.action_labels is not None and self.labels.actions is not None:
-            ours, theirs = (list(map(str, x)) for x in (self.labels.actions, log.action_labels))
-            are_numbers = not {*ours} & {*theirs} and all(map(str.isdecimal, theirs))
-            if ours[: len(theirs)] != theirs and not are_numbers:
-                raise ValueError(
-                    "the log numbers its actions in another way than the learner; "
-                    "load it with states=, and the problem that the learner was built from"
-                )
+        log.require_action_labels(self.labels.actions, "the learner", LIKE_THE_LEARNER)
 
     def state_count(self) -> int | None:
         pairs = self.pairs.state_count()

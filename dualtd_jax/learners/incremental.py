@@ -148,10 +148,8 @@ class Incremental(Learner):
 
     def remembered(self, before: LearnerState, memory: Any, step: Transition, hyper: Hyper) -> Any:
         """The memory that a step leaves, given the one that the rule returned."""
-        ended, hyper = (
-            step.terminated | step.truncated,
-            hyper.with_defaults(self.setting_defaults()),
-        )
+        ended = step.terminated | step.truncated
+        hyper = hyper.with_defaults(self.setting_defaults())
         memory = when(ended, lambda memory: self.rule.restart(memory, hyper), memory)
         return when(step.valid, lambda _: memory, before.memory)
 

@@ -19,7 +19,7 @@ from dualtd_jax.learners.rules import (
 from dualtd_jax.learners.vectors import Sparse, dense, dot, row
 
 MOST_FEATURES = 30_000  # the inverse then takes 3.6 GB in float32
-_DAMPING = 1e-5
+_DAMPING = 1e-7  # about a rounding. More slows ill-conditioned features, and 1e-8 lets noise in
 
 
 class Inverse(NamedTuple):

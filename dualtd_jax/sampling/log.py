@@ -12,6 +12,7 @@ from dualtd_jax.problems.problem import Problem
 from dualtd_jax.sampling.transition import Transition
 
 MOST_STATES = 10**8
+LIKE_THE_LEARNER = "load it with states=, and whatever the learner was built from"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -49,8 +50,28 @@ class Log:
     def require_labels(self, labels: Any) -> None:
         """Refuse the labels of a learner that numbers the log's states in another way."""
         if self.labels is not None:
-            cure = "load it with states=, and whatever the learner was built from"
-            self.require_numbered_like(labels, "the learner", cure)
+            self.require_numbered_like(labels, "the learner", LIKE_THE_LEARNER)
+
+    def require_action_labels(
+        self, labels: Any, other: str, cure: str, complete: bool = True
+    ) -> None:
+        """Likewise for the actions. A log may also give their numbers in place of their labels.
+
+        Unless the labels are `complete`, it may have further actions after them.
+        """
+        if (
+            labels is None
+            or self.action_labels is None
+            or are_numbers_for(self.action_labels, labels)
+        ):
+            return
+        ours, theirs = (list(map(str, x)) for x in (self.action_labels, labels))
+        taken = [ours[number] for number in np.unique(self.steps.action) if number >= 0]
+        if complete:
+            checks.require_known("action", taken, theirs)
+        theirs += [label for label in ours if label not in theirs]
+        if any(ours.index(label) != theirs.index(label) for label in taken):
+            raise ValueError(f"the log numbers its actions in another way than {other}; {cure}")
 
     def require_numbered_like(self, labels: Any, other: str, cure: str) -> None:
         """Refuse labels that give the log's states other numbers. None has nothing to compare."""
@@ -214,6 +235,11 @@ def _column(name: str, given: Any, count: int) -> np.ndarray:
         checks.require_shape(name, array, (count,), "an entry per step")
     checks.require(~np.isinf(array), name, array, "pass a finite number")
     return np.broadcast_to(array, count)
+
+
+def are_numbers_for(own: np.ndarray, labels: Any) -> bool:
+    """Whether a log has whole numbers where these labels are all words."""
+    return own.dtype.kind == "i" and not any(str(label).isdecimal() for label in labels)
 
 
 def _actions(action: Any, count: int) -> np.ndarray:

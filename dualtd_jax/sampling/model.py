@@ -58,6 +58,7 @@ def estimate_model(log: Log) -> Problem:
         initial=visits / visits.sum(),
         terminal=(visits == 0) & ~np.isin(np.arange(states), unknown),
         state_labels=log.labels,
+        action_labels=None if log.action_labels is None else log.action_labels[:actions],
     )
     policy = np.zeros(model.policy.shape)
     np.add.at(policy, (state, action), by_policy)

@@ -32,10 +32,8 @@ def write(code: Source, arguments: Arguments) -> None:
     count, settings, clock, stop = (code.load(arguments.numbers, (i,)) for i in range(4))
     with code.when(thread < count):
         seed, setting = thread // settings, thread % settings
-        task, key = (
-            arguments.bundles.task_at(setting // WARP, setting % WARP),
-            arguments.keys.at(seed),
-        )
+        task = arguments.bundles.task_at(setting // WARP, setting % WARP)
+        key = arguments.keys.at(seed)
         walker = Walker(code, arguments, task, key, lambda: thread, code.thread, False, True)
         with code.when(clock <= 0):
             walker.begin(arguments.initial_error)
