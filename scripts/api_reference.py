@@ -45,7 +45,7 @@ def entries(name: str, thing) -> list[str]:
 def signature(thing) -> str:
     parameters = inspect.signature(thing).parameters.values()
     bare = [x.replace(annotation=x.empty) for x in parameters if x.name not in ("self", "cls")]
-    return re.sub("<function .*?>", "…", str(inspect.Signature(bare)))
+    return re.sub("<function .*? at 0x\\w+>", "…", str(inspect.Signature(bare)))
 
 
 def block(heading: str, thing) -> str:

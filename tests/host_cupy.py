@@ -16,7 +16,7 @@ PRELUDE = """
 #define __global__ static
 #define __device__ static
 #define entry one_thread
-static struct { int x; } blockIdx, blockDim, threadIdx;
+static thread_local struct { int x; } blockIdx, blockDim, threadIdx;  // tiles run side by side
 """
 LAUNCHER = """
 extern "C" void launch(int blocks, int threads, void** pointers) {
