@@ -20,7 +20,7 @@ def reference() -> str:
     parts, seen = [INTRODUCTION], set()
     for prefix, module in {"dtd": dtd, **{f"dtd.{x}": getattr(dtd, x) for x in MODULES}}.items():
         parts.append(f"## {prefix}\n")
-        for name in sorted(set(module.__all__) - set(MODULES), key=str.lower):
+        for name in sorted(set(module.__all__) - set(MODULES), key=lambda x: (x.lower(), x)):
             if (thing := getattr(module, name)) not in seen:
                 seen.add(thing)
                 parts += entries(f"{prefix}.{name}", thing)
