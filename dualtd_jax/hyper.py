@@ -1,6 +1,7 @@
 """The numbers that a sweep varies."""
 
-from collections.abc import Mapping
+import difflib
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,7 +11,7 @@ import numpy as np
 from dualtd_jax import checks
 
 BASIC_SETTINGS = "gamma", "lam", "step_size"
-# As extra settings, these would be accepted and never read.
+# Other names that people give the basic settings.
 _OTHER_NAMES = {
     **dict.fromkeys(["gamma", "γ", "discount", "discountfactor"], "gamma"),
     **dict.fromkeys(["lam", "λ", "lambda", "lambd", "lamb", "lamda", "lmbda"], "lam"),
@@ -26,7 +27,7 @@ class Hyper:
       gamma: the discount γ, in [0, 1].
       lam: the trace decay λ, in [0, 1]. A concrete 0 selects a step without traces.
       step_size: the raw α, which the learner's schedule multiplies. Default: the learner's own.
-      **extra: whatever else a rule takes, read as attributes.
+      **extra: whatever else a rule takes, read as attributes. One that nothing reads is refused.
 
     >>> Hyper(gamma=0.9, lam=0.5, beta=2.0).replace(step_size=0.1)
     Hyper(gamma=0.9, lam=0.5, step_size=0.1, beta=2.0)
@@ -70,6 +71,10 @@ class Hyper:
         given = {name: x for name, x in vars(self).items() if x is not None or name not in defaults}
         return self.unchecked(**{**defaults, **given})
 
+    def undeclared(self, declared: Mapping[str, float]) -> list[str]:
+        """The names of the extra settings that are not among a learner's."""
+        return [name for name in vars(self) if name not in (*BASIC_SETTINGS, *declared)]
+
     @classmethod
     def unchecked(cls, **fields: Any) -> "Hyper":
         hyper = object.__new__(cls)
@@ -105,20 +110,33 @@ def meant_setting(name: str) -> str | None:
     return _OTHER_NAMES.get(name.lower().replace("_", ""))
 
 
-def one_setting(hyper: Hyper, declared: Mapping[str, float] | None = None) -> Hyper:
+def refuse_settings(names: Sequence[str], declared: Mapping[str, float]) -> None:
+    """A setting that nothing reads is a mistake, and the default must not silently stand in."""
+    for name in names:
+        known = [*BASIC_SETTINGS, *declared]
+        nearest = difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.5)
+        cure = f"did you mean {nearest[0]!r}?" if nearest else "remove it."
+        raise ValueError(
+            f"there is no setting {name!r}; {cure} This learner takes {', '.join(known)}"
+        )
+
+
+def one_setting(
+    hyper: Hyper, declared: Mapping[str, float] | None = None, allow_others: bool = False
+) -> Hyper:
     """One run's settings as arrays of one type, with a concrete λ=0 staying concrete under jit.
 
-    Where a learner has `declared` extra settings, a mistyped one must not pass for the default.
+    `declared` are a learner's extra settings, with their defaults.
     """
     if not isinstance(hyper, Hyper):
         raise ValueError(
             f"hyper is a {type(hyper).__name__}; pass dtd.Hyper(gamma, lam, step_size)"
         )
-    numbers = {name: getattr(hyper, name) for name in BASIC_SETTINGS}
-    if declared:
-        checks.require_known("setting", vars(hyper), [*BASIC_SETTINGS, *declared])
-        hyper = hyper.with_defaults(declared)
-        numbers = vars(hyper)
+    declared = declared or {}
+    if not allow_others:
+        refuse_settings(hyper.undeclared(declared), declared)
+    hyper = hyper.with_defaults(declared)
+    numbers = {name: getattr(hyper, name) for name in (*BASIC_SETTINGS, *declared)}
     for name, value in numbers.items():
         checks.require_shape(name, value, (), "one number, and use sweep or jax.vmap for more")
         if value is None and name != "step_size":

@@ -33,7 +33,7 @@ def register(cls: type[T]) -> type[T]:
         return list(zip(keys, children, strict=True)), structure
 
     def unflatten(structure: Any, children: Any) -> T:
-        values = *children, *snapshot(structure)
+        values = *children, *map(snapshot, structure)
         return cls(**dict(zip(numeric + static, values, strict=True)))
 
     jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)

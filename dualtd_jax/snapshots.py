@@ -1,48 +1,67 @@
-"""Users' own objects as they are now, so that compiled code is reused only while they stay so.
+"""Copies of users' objects as they are now, and comparing them by their contents.
 
-JAX would know a plain object by its identity, and go on using its old numbers after a change.
+Both use pickle's view of an object, which covers attributes, slots and containers alike. The bytes
+never leave this module. Code, JAX's arrays and whatever cannot be copied are kept by reference.
 """
 
 import copy
+import io
+import pickle
 from types import ModuleType
 from typing import Any
 
 import jax
 import numpy as np
 
-_DEPTH = 4  # of objects within objects, which may refer to each other
+_ATOMS = type(None), bool, int, float, str, bytes
+_BY_VALUE = *_ATOMS, tuple, list, dict, np.ndarray
 
 
-def snapshot(tree: Any, depth: int = _DEPTH) -> Any:
-    """A copy whose containers, plain objects and NumPy arrays are its own."""
-
-    def copied(leaf: Any) -> Any:
-        if isinstance(leaf, np.ndarray):
-            return leaf.copy()
-        if not depth or not _is_plain(leaf) or (clone := copy.copy(leaf)) is leaf:
-            return leaf
-        vars(clone).update(snapshot(vars(leaf), depth - 1))
-        return clone
-
-    return jax.tree.map(copied, tree)
+def snapshot(thing: Any) -> Any:
+    """A deep copy, which later changes to `thing` do not reach."""
+    if type(thing) in _ATOMS or callable(thing):
+        return thing
+    content, references = _pickled(thing)
+    reader = _Reader(io.BytesIO(content))
+    reader.references = references
+    return reader.load()
 
 
-def fingerprint(tree: Any, depth: int = _DEPTH) -> object:
-    """Equal for trees with equal contents. Keep the tree alive: functions are known by `id`."""
-
-    def known_by(leaf: Any) -> object:
-        if isinstance(leaf, np.ndarray | np.generic):
-            return leaf.shape, leaf.dtype, leaf.tobytes()
-        if isinstance(leaf, int | float | str):
-            return type(leaf), leaf
-        if depth and _is_plain(leaf):
-            return type(leaf), fingerprint(vars(leaf), depth - 1)
-        return id(leaf)
-
-    leaves, structure = jax.tree.flatten(tree)
-    return structure, *map(known_by, leaves)
+def fingerprint(thing: Any) -> object:
+    """Equal only for equal contents. Keep `thing` alive, as its references are known by `id`."""
+    content, references = _pickled(thing)
+    return content, *map(id, references)
 
 
-def _is_plain(leaf: Any) -> bool:
-    opaque = callable(leaf) or isinstance(leaf, jax.Array | ModuleType)
-    return hasattr(leaf, "__dict__") and not opaque
+def _pickled(thing: Any) -> tuple[bytes, list[Any]]:
+    writer = _Writer(content := io.BytesIO())
+    writer.references = []
+    writer.dump(thing)
+    return content.getvalue(), writer.references
+
+
+class _Writer(pickle.Pickler):
+    references: list[Any]
+
+    def persistent_id(self, thing: Any) -> int | None:
+        if type(thing) in _BY_VALUE or _can_copy(thing):
+            return None
+        self.references.append(thing)
+        return len(self.references) - 1
+
+
+class _Reader(pickle.Unpickler):
+    references: list[Any]
+
+    def persistent_load(self, place: int) -> Any:
+        return self.references[place]
+
+
+def _can_copy(thing: Any) -> bool:
+    if callable(thing) or isinstance(thing, jax.Array | ModuleType) or type(thing) is object:
+        return False
+    try:
+        thing.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+        return copy.copy(thing) is not thing
+    except Exception:  # from a lock, a file or the user's own methods
+        return False

@@ -1,16 +1,28 @@
 """What we need of JAX and XLA beyond their defaults."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.experimental.buffer_callback import buffer_callback
-from jax.experimental.scheduling_groups import xla_metadata_call
+
+
+def _experimental(name: str, *modules: str) -> Any:
+    """A name from the first of these modules of `jax.experimental` that has it, or else None."""
+    for module in modules:
+        with suppress(ImportError, AttributeError):
+            return getattr(import_module(f"jax.experimental.{module}"), name)
+    return None
+
+
+# JAX may move or remove either. Each only makes something faster.
+buffer_callback = _experimental("buffer_callback", "buffer_callback")
+xla_metadata_call = _experimental("xla_metadata_call", "xla_metadata", "scheduling_groups")
 
 # Whether the function being traced is for the translator. It is part of the key of JAX's caches.
 translating = jax.make_user_context(False)
@@ -36,6 +48,10 @@ def full_precision() -> AbstractContextManager[Any]:
     return jax.default_matmul_precision(jax.default_matmul_precision.value or "highest")
 
 
+def can_fill_on_host() -> bool:
+    return buffer_callback is not None
+
+
 def fill_on_host(function: Callable[..., None], results: Any, *args: Any) -> Any:
     """Have `function(results, *args)` fill the results in, on NumPy views of a CPU's buffers.
 
@@ -55,6 +71,8 @@ def on_host(function: Callable[..., np.ndarray], like: jax.Array, *args: Any) ->
     def fill(out: np.ndarray, *args: Any) -> None:
         out[...] = function(*args)
 
+    if buffer_callback is None:
+        return _by_copying(function, result, args)
     return lax.platform_dependent(
         *args,
         cpu=partial(fill_on_host, fill, result),
@@ -88,6 +106,8 @@ def materialize(arrays: Any) -> Any:
 
     JAX 0.10 drops `lax.optimization_barrier` before it decides that, but keeps a call.
     """
+    if xla_metadata_call is None:
+        return lax.optimization_barrier(arrays)
     return xla_metadata_call(_identity, inlineable="false")(arrays)
 
 

@@ -11,6 +11,7 @@ import pytest
 import cases
 import dualtd_jax as dtd
 import oracle
+from dualtd_jax.engine.kernels.cache import warn_once
 
 GRID = {"gamma": [0.5, 0.9], "step_size": [0.02, 0.05, 0.1], "seeds": 2}
 BUDGET = {"episodes": 30, "max_steps": 5}
@@ -160,7 +161,10 @@ def test_a_learner_that_cannot_be_translated(arrays, problem, features):
     def loop(steps, gamma, alpha):
         return oracle.linear(steps, features, gamma, 0, lambda t: alpha)
 
-    assert_sweep_matches(arrays, problem, Awkward(features, 3, "awkward"), loop)
+    warn_once.cache_clear()
+    with pytest.warns(RuntimeWarning, match="Awkward runs as a scan") as caught:
+        assert_sweep_matches(arrays, problem, Awkward(features, 3, "awkward"), loop)
+    assert len(caught) == 1
 
 
 def test_values_of_the_wrong_shape_are_refused():

@@ -1,6 +1,5 @@
 """The CPU's kernels, in every layout and through every call, beside the oracle's loops."""
 
-import logging
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial, reduce
 
@@ -132,20 +131,19 @@ def test_vmap_of_simulate(arrays, problem, features, axes, monkeypatch, x64):
     assert len(plans) == (3 if axes == (0, 0) else 1)
 
 
-def test_the_path_is_recorded_and_a_fallback_explained(problem, features, caplog):
+def test_the_path_is_recorded_and_a_fallback_explained(problem, features):
     jax.clear_caches()
     learners = {
         "M": (dtd.dual_tabular_td(problem), {"lam": 0}),
         "odd": Awkward(features, 3, "explained"),
     }
-    with caplog.at_level(logging.INFO, "dualtd_jax"):
+    with pytest.warns(RuntimeWarning, match="Awkward runs as a scan.* uses the type key"):
         results = dtd.sweep(problem, learners, gamma=0.9, lam=0.5, step_size=0.1, episodes=2)
     assert results["kernel"].all("seed").squeeze().values.tolist() == [
         [True, False],
         [False, False],
     ]
     assert results.attrs["device"] == "cpu"
-    assert "runs through scan, as it uses" in caplog.text
 
 
 def test_first_use_from_several_threads(problem, features):
@@ -163,7 +161,9 @@ def test_a_step_too_deep_to_translate_takes_the_scan():
 
     log, hyper = dtd.Transition(np.ones(1024), 1, np.ones(1024)), dtd.Hyper(0.5, 0, 0.1)
     learner = dtd.td(features)
-    assert learner.value(dtd.learn(learner, log, hyper), 1.0, hyper) == pytest.approx(2, 1e-4)
+    with pytest.warns(RuntimeWarning, match="compiling .* failed with RecursionError"):
+        state = dtd.learn(learner, log, hyper)
+    assert learner.value(state, 1.0, hyper) == pytest.approx(2, 1e-4)
 
 
 def test_empty_arrays_and_batches(problem):

@@ -8,6 +8,7 @@ from jax import lax
 
 import dualtd_jax as dtd
 import host_cupy
+import random_programs
 from dualtd_jax.learners.vectors import largest_size
 from dualtd_jax.translator import native
 from dualtd_jax.translator.code import Ramp, UntranslatableError
@@ -200,6 +201,13 @@ def test_the_projection_in_a_kernel_is_the_sorted_one(language, size, x64):
         0.9,
     )
     assert_same(language, dtd.project_simplex, weights)
+
+
+@pytest.mark.parametrize("seed", range(32))
+def test_random_programs(seed, x64):
+    program, shapes = random_programs.random_program(seed)
+    args = random_programs.arguments_for(shapes, RUNS, seed + 1)
+    assert_same(LANGUAGES[seed % len(LANGUAGES)], program, *args, in_place=True)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from dualtd_jax.exact.control import check_optimal_discount
 from dualtd_jax.hyper import Hyper
 from dualtd_jax.learners.adapter import for_problem
 from dualtd_jax.learners.contract import Learner
-from dualtd_jax.learners.controller import Controller
+from dualtd_jax.learners.controller import Controller, is_controller
 from dualtd_jax.learners.rules import TD
 from dualtd_jax.learners.vectors import dot, row, with_row
 from dualtd_jax.problems import Problem
@@ -96,6 +96,12 @@ class Actor(Learner):
     def least_step_size(self, hyper: Hyper, steps: int, distribution: np.ndarray) -> float:
         return self.original.least_step_size(hyper, steps, distribution)
 
+    def user_code(self) -> dict[str, Any]:
+        return self.original.user_code()
+
+    def with_signature(self, signature: str) -> "Actor":
+        return Actor(self.original.with_signature(signature))
+
     def feature_table(self) -> Any:
         return self.original.pairs.feature_table()
 
@@ -117,8 +123,16 @@ def acts(learner: Any) -> bool:
 def ready_to_run(learner: Any, problem: Problem) -> Learner:
     """`for_problem`, and a controller becomes an actor that keeps to the problem's actions."""
     learner = for_problem(learner, problem)
-    if not isinstance(learner, Controller):
+    if not is_controller(learner):
         return learner
+    if getattr(type(learner), "act", None) is not Controller.act or not isinstance(
+        learner, Controller
+    ):
+        raise ValueError(
+            "learner has an act method of its own, and only sarsa, q_learning and their dual forms "
+            "can choose a run's actions; give one of those your rule=, or call act in your own "
+            "loop. To evaluate the problem's policy, remove act"
+        )
     if learner.actions != problem.actions:
         raise ValueError(
             f"learner was built for {learner.actions} actions and the problem has "
@@ -131,6 +145,7 @@ def check_discount(problem: Problem, learner: Learner, gamma: Any) -> None:
     (check_optimal_discount if acts(learner) else Problem.check_discount)(problem, gamma)
 
 
-def like_a_step(learner: Learner, step: Transition) -> Transition:
-    """The step with the fields that a run gives this learner, for tracing it."""
+def example_step(learner: Learner) -> Transition:
+    """A step with the fields that a run on a problem gives this learner, for tracing it."""
+    step = Transition(0, 0.0, 0, action=0)
     return step._replace(next_action=(np.uint32(0),) * 2) if acts(learner) else step

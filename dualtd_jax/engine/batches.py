@@ -8,14 +8,17 @@ import jax
 import numpy as np
 
 from dualtd_jax import checks
+from dualtd_jax.engine.acting import example_step
 from dualtd_jax.engine.grid import Grid
 from dualtd_jax.engine.measures import Measure
 from dualtd_jax.engine.task import Task
 from dualtd_jax.engine.truth import Truth, Yardstick
 from dualtd_jax.hyper import Hyper, TracelessHyper
 from dualtd_jax.learners.contract import Learner
+from dualtd_jax.learners.user_code import signed
 from dualtd_jax.pytrees import in_current_precision
 from dualtd_jax.sampling.budget import Budget
+from dualtd_jax.sampling.transition import Transition
 from dualtd_jax.translator.native import aligned_copy
 
 _NUMBERS_AT_ONCE = 2**24
@@ -71,7 +74,9 @@ def batches(
                 batch = Batch(task, None, places[chosen], np.dtype(precision))
                 with checks.naming(f"learner {name!r}"):
                     parts = [batch] if measure.kind == "rms" else _measured(batch, truth, measure)
-                yield from (batch_of(x.task, x.places, x.dtype) for x in parts)
+                yield from (
+                    batch_of(x.task, x.places, x.dtype, example_step(learner)) for x in parts
+                )
 
 
 def _measured(batch: Batch, truth: Truth, measure: Measure) -> list[Batch]:
@@ -113,8 +118,8 @@ def by_kind_of_step(
             yield kind.unchecked(**own), chosen
 
 
-def batch_of(task: Task, places: np.ndarray, dtype: np.dtype, observation: Any = None) -> Batch:
-    """The task in this precision, with its first state. Function features need an observation."""
+def batch_of(task: Task, places: np.ndarray, dtype: np.dtype, step: Transition) -> Batch:
+    """The task in this precision, with its first state. `step` is like those that it will take."""
 
     def cast(leaf: Any) -> Any:
         if isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.extended):
@@ -122,12 +127,19 @@ def batch_of(task: Task, places: np.ndarray, dtype: np.dtype, observation: Any =
         leaf = np.asarray(leaf)
         return aligned_copy(leaf, dtype) if leaf.dtype.kind == "f" else leaf
 
-    batch = Batch(jax.tree.map(cast, task), None, places, dtype)
-    with batch.precision():
-        return batch._replace(start=_first_state(batch.task.learner, observation))
+    task = jax.tree.map(cast, task)
+    learner, hyper, reference = task.map_settings(lambda x: x[..., 0])
+    with jax.enable_x64(dtype == np.float64):
+        learner = signed(_whole_run, learner, hyper, reference, step, own_error=task.has_own_error)
+        start = jax.jit(_first_state)(learner, step.state)
+    return Batch(task._replace(learner=learner), start, places, dtype)
 
 
-@jax.jit
+def _whole_run(learner: Learner, hyper: Hyper, reference: Any, step: Transition) -> Any:
+    state, task = _first_state(learner, step.state), Task(learner, hyper, reference)
+    return task.everything(state, step)
+
+
 def _first_state(learner: Learner, observation: Any) -> Any:
-    state = learner.init() if observation is None else learner.init_for(observation)
+    state = learner.init_for(observation)
     return jax.tree.map(in_current_precision, learner.uncompensated(state))

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from dualtd_jax import checks
 from dualtd_jax.engine.task import Task
+from dualtd_jax.programs import trace
 from dualtd_jax.sampling.transition import Transition
 
 
@@ -97,8 +98,4 @@ def _split_off(leaf: jax.Array, axis: int, size: int) -> jax.Array:
 
 def closes_over_tracers(task: Task, state: Any, step: Transition) -> bool:
     """Whether a rule or schedule holds traced numbers, which a custom derivative cannot see."""
-
-    def everything(task: Task, state: Any, step: Transition) -> Any:
-        return task.update(state, step), task.reference is not None and task.error(state)
-
-    return checks.is_traced(jax.make_jaxpr(everything)(task, state, step).consts)
+    return checks.is_traced(trace(Task.everything, task, state, step).consts)

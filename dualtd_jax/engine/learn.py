@@ -14,19 +14,23 @@ from dualtd_jax.engine.dispatch import closes_over_tracers, with_derivative_of
 from dualtd_jax.engine.kernels import traced
 from dualtd_jax.engine.task import Task
 from dualtd_jax.engine.td_errors import Noted, Noting
-from dualtd_jax.hyper import Hyper, one_setting
+from dualtd_jax.hyper import Hyper
 from dualtd_jax.learners.adapter import as_learner
+from dualtd_jax.learners.contract import Learner
 from dualtd_jax.learners.controller import is_controller
 from dualtd_jax.learners.state import step_shape
+from dualtd_jax.learners.user_code import checked_hyper, signed
 from dualtd_jax.sampling.log import Log
 from dualtd_jax.sampling.transition import Transition
 from dualtd_jax.sampling.validation import checked_log
+from dualtd_jax.sharding import on_any_mesh
 from dualtd_jax.xla import on_cpu
 
 _FEWEST_STEPS_FOR_A_KERNEL = 1024  # calling one costs about as much as scanning these
 _STEPS_AT_ONCE = 2**20  # JAX copies what it is given, and a part stays in cache
 
 
+@on_any_mesh
 def learn(
     learner: Any,
     steps: Transition | Log,
@@ -50,8 +54,7 @@ def learn(
     [0.5, 1.0]
     """
     learner = as_learner(learner)
-    hyper, streams = one_setting(hyper, learner.setting_defaults()), step_shape(state)
-    learner.check(hyper)
+    hyper, streams = checked_hyper(learner, hyper), step_shape(state)
     if isinstance(steps, Log):
         learner.check_log(steps)
         steps = steps.steps
@@ -66,6 +69,9 @@ def learn(
         state = learner.checked_state(state)
         return (state, jnp.zeros(0)) if td_errors else state
     keep_trace = hyper.traceless and not checks.is_traced((state, steps))
+    if learner.user_code():
+        one_step = partial(_one_step, keep_trace, td_errors)
+        learner = signed(one_step, learner, hyper, state, steps.first())
     task, errors = Task(Noting(learner) if td_errors else learner, hyper), []
     for part in [steps] if checks.is_traced((task, state, steps)) else _parts(steps, count):
         part = jax.tree.map(jnp.asarray, part)
@@ -78,6 +84,16 @@ def learn(
         # JAX may read NumPy's arrays in place, and the caller may go on to overwrite them.
         jax.block_until_ready(state)
     return (state, jnp.concatenate(errors)) if td_errors else state
+
+
+def _one_step(
+    keep_trace: bool, td_errors: bool, learner: Learner, hyper: Hyper, state: Any, step: Transition
+) -> Any:
+    """All the users' code that `_learn` reaches."""
+    state = learner.checked_state(state)
+    hypers = [hyper, hyper.with_traces()] if keep_trace else [hyper]
+    moved = [Task(learner, kind).update(state, step) for kind in hypers]
+    return moved, learner.value(state, step.state, hyper) if td_errors else None
 
 
 def _parts(steps: Transition, count: int) -> Iterator[Transition]:

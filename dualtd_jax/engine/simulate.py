@@ -6,32 +6,37 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from dualtd_jax import checks, exact
+from dualtd_jax import checks, exact, interrupts
 from dualtd_jax.engine import scan
-from dualtd_jax.engine.acting import Actor, acts, check_discount, like_a_step, ready_to_run
+from dualtd_jax.engine.acting import Actor, acts, check_discount, example_step, ready_to_run
 from dualtd_jax.engine.dispatch import (
     closes_over_tracers,
     over_settings_and_keys,
     with_derivative_of,
 )
 from dualtd_jax.engine.kernels import traced
-from dualtd_jax.engine.measures import Case, Measure
+from dualtd_jax.engine.measures import Case, Measure, own_error
 from dualtd_jax.engine.task import Reference, Task
 from dualtd_jax.exact import control
-from dualtd_jax.hyper import Hyper, one_setting
+from dualtd_jax.hyper import Hyper
 from dualtd_jax.learners.contract import Learner
 from dualtd_jax.learners.state import step_shape
+from dualtd_jax.learners.user_code import checked_hyper, signed
 from dualtd_jax.problems.pairs import sampled_by_pair
 from dualtd_jax.problems.problem import Problem, require_problem
-from dualtd_jax.sampling import stream, walk
+from dualtd_jax.programs import is_tracing
+from dualtd_jax.sampling import stream
 from dualtd_jax.sampling.bits import one_key
 from dualtd_jax.sampling.budget import Budget
-from dualtd_jax.xla import any_in_batch, on_cpu
+from dualtd_jax.sharding import on_any_mesh
+from dualtd_jax.xla import any_in_batch, can_fill_on_host, fill_on_host, on_cpu
 
 # A call of a kernel costs about as much as these steps of one run among many in a scan.
 _FEWEST_STEPS_FOR_A_CALL_EACH = 2**14
+_BLOCKS_BETWEEN_CHECKS = 16  # for Ctrl-C, in a scan
 
 
 class Run(NamedTuple):
@@ -54,6 +59,7 @@ class ControlRun(NamedTuple):
     optimal_value: jax.Array  # an optimal policy's
 
 
+@on_any_mesh
 def simulate(
     problem: Problem,
     learner: Any,
@@ -93,15 +99,20 @@ def simulate(
     """
     require_problem(problem)
     budget = Budget.of(episodes, total_steps, max_steps, record_every)
-    learner = ready_to_run(learner, problem)
-    hyper, measure = one_setting(hyper, learner.setting_defaults()), Measure.of(error)
-    learner.check(hyper)
+    learner, measure = ready_to_run(learner, problem), Measure.of(error)
+    hyper = checked_hyper(learner, hyper, judged := callable(measure.kind))
     check_discount(problem, learner, hyper.gamma)
     measure.check(problem, learner)
     if step_shape(state):
         raise ValueError("state has parallel streams; pass learner.init(weights=state.weights)")
+    values = np.zeros(problem.policy.size if acts(learner) else problem.states)
+    learner = signed(_whole_run, learner, hyper, state, values, measure, own_error=judged)
     sampled = sampled_by_pair(problem) if acts(learner) else problem
-    run = _simulate(sampled, learner, hyper, one_key(key), state, measure.sized(problem), budget)
+    given = sampled, learner, hyper, one_key(key), state, measure.sized(problem), budget
+    if is_tracing():
+        interrupts.listen()  # for good, as the program may run at any later time
+    with interrupts.listening():
+        run = jax.block_until_ready(_simulate(*given))
     if acts(learner) and not checks.is_traced(run) and hyper.gamma == 1:
         control.require_bounded(run.optimal_value)
     return run
@@ -132,14 +143,11 @@ def _simulate(
     if state is None:
         state = untrained
     else:
-        own = learner.original if isinstance(learner, Actor) else learner
-        state = own.restarted(own.checked_state(state), hyper)
-        state = learner.resumed(state) if isinstance(learner, Actor) else state
+        state = _restarted(learner, state, hyper)
         initial_error = task.error(state)
 
     run: Callable[..., Any] = partial(_by_scan, budget, _bounded_loop)
-    step = like_a_step(learner, walk.decode(problem, jnp.int32(0)))
-    if not closes_over_tracers(task, state, step):
+    if not closes_over_tracers(task, state, example_step(learner)):
         run = with_derivative_of(run, partial(_fastest, budget))
     state, errors = run(problem, task, state, key)
 
@@ -152,20 +160,36 @@ def _simulate(
     return ControlRun(final.learned, errors, initial_error, diverged, greedy_value, optimal_value)
 
 
-def _fastest(budget: Budget, problem: Problem, task: Task, state: Any, key: jax.Array) -> Any:
-    many = problem, task.map_settings(lambda x: x[..., None]), state, key[None]
-    if not (on_cpu() and traced.can_simulate(budget, *many)):
-        return _by_scan(budget, _loop_until_done, problem, task, state, key)
-    kernel = partial(traced.simulate, budget)
+def _restarted(learner: Learner, state: Any, hyper: Hyper) -> Any:
+    own = learner.original if isinstance(learner, Actor) else learner
+    state = own.restarted(own.checked_state(state), hyper)
+    return learner.resumed(state) if isinstance(learner, Actor) else state
 
-    def among_others(problem: Problem, task: Task, state: Any, keys: jax.Array) -> Any:
-        if task.settings * len(keys) * budget.most_steps >= _FEWEST_STEPS_FOR_A_CALL_EACH:
+
+def _whole_run(learner: Learner, hyper: Hyper, state: Any, values: Any, measure: Measure) -> Any:
+    """All the users' code that `_simulate` reaches, without the exact solution and the loop."""
+    untrained = jax.tree.map(jnp.asarray, learner.init())
+    state = untrained if state is None else _restarted(learner, state, hyper)
+    task = Task(learner, hyper, Reference(values, values, values[0]))
+    step = jax.tree.map(jnp.asarray, example_step(learner))
+    own = callable(measure.kind) and own_error(measure.kind, learner, state, hyper, values)
+    return untrained, task.everything(state, step), own
+
+
+def _fastest(budget: Budget, problem: Problem, task: Task, state: Any, key: jax.Array) -> Any:
+    one = problem, task.as_batch(), state, key[None]
+    if not (on_cpu() and traced.simulator(budget, *one)):
+        return _by_scan(budget, _loop_until_done, problem, task, state, key)
+
+    def many(fewest_steps: int, problem: Problem, task: Task, state: Any, keys: jax.Array) -> Any:
+        long = task.settings * len(keys) * budget.most_steps >= fewest_steps
+        if long and (kernel := traced.simulator(budget, problem, task, state, keys)):
             return kernel(problem, task, state, keys)
         run = partial(_by_scan, budget, _loop_until_done, problem)
         return scan.over_settings(lambda task: jax.vmap(partial(run, task, state))(keys), task)
 
-    results = over_settings_and_keys(kernel, among_others)(*many)
-    return jax.tree.map(lambda leaf: leaf[0, 0], results)
+    run = over_settings_and_keys(partial(many, 0), partial(many, _FEWEST_STEPS_FOR_A_CALL_EACH))
+    return jax.tree.map(lambda leaf: leaf[0, 0], run(*one))
 
 
 def _by_scan(
@@ -194,7 +218,22 @@ def _by_scan(
 
 
 def _loop_until_done(unfinished: Any, advance: Any, carry: Any, budget: Budget) -> Any:
-    return lax.while_loop(unfinished, advance, carry)
+    if not (on_cpu() and can_fill_on_host() and budget.most_blocks > _BLOCKS_BETWEEN_CHECKS):
+        return lax.while_loop(unfinished, advance, carry)
+
+    interruptions = fill_on_host(lambda count: count.fill(interrupts.count()), np.int32(0))
+
+    def check(going: np.ndarray, interruptions: np.ndarray) -> None:
+        interrupts.check(int(interruptions))
+        going.fill(True)
+
+    def unfinished_and_wanted(carry: Any) -> jax.Array:
+        going, due = unfinished(carry), any_in_batch(carry[0].blocks % _BLOCKS_BETWEEN_CHECKS == 1)
+        return going & lax.cond(
+            due, partial(fill_on_host, check, going, interruptions), lambda: going
+        )
+
+    return lax.while_loop(unfinished_and_wanted, advance, carry)
 
 
 def _bounded_loop(unfinished: Any, advance: Any, carry: Any, budget: Budget) -> Any:

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from dualtd_jax.engine import execution, identity
-from dualtd_jax.engine.acting import acts, check_discount, ready_to_run
+from dualtd_jax.engine.acting import acts, check_discount, example_step, ready_to_run
 from dualtd_jax.engine.grid import Entry, Grid, seed_list
 from dualtd_jax.engine.measures import Measure
 from dualtd_jax.engine.optimal_truth import OptimalTruth
@@ -21,15 +21,14 @@ from dualtd_jax.engine.truth import Truth
 from dualtd_jax.engine.work import Job, Work, read_dtype, size_in_bytes
 from dualtd_jax.learners.contract import Learner
 from dualtd_jax.problems.problem import Problem, require_problem
+from dualtd_jax.programs import digest
 from dualtd_jax.results.frame import require_within_limits
 from dualtd_jax.sampling.budget import Budget
-from dualtd_jax.sampling.transition import Transition
 
 if TYPE_CHECKING:
     import xarray
 
 _OF_A_SEED = re.compile(r"(.*) of seed ([0-9]+)")
-_ANY_STEP = Transition(0, 0.0, 0, action=0)
 
 
 def sweep(
@@ -147,27 +146,26 @@ class Simulations(Work):
         hashes["the error"] = "a function" if own else self.measure.kind
         hashes["the task"] = "control" if self.acts else "prediction"
         if self.measure.bases is not None:
-            hashes["the error"] = identity.digest(jax.tree.leaves(self.measure.bases))
+            hashes["the error"] = digest(jax.tree.leaves(self.measure.bases))
         # Whatever is drawn for each seed is also compared on one seed that is already stored.
         witnesses = {x[1]: int(x[2]) for x in map(_OF_A_SEED.fullmatch, stored) if x}
-        with identity.Hasher(_ANY_STEP, has_states=True) as hasher:
 
-            def of(problem: Problem, grid: Grid, fresh: bool) -> dict[str, str]:
-                found = {}
-                if callable(self._problem) == fresh:
-                    found["the problem"] = identity.of_problem(problem)
-                for name, entry in grid.entries.items():
-                    if (name in self._fresh) == fresh:
-                        found |= hasher.learner(name, entry)
-                        if own:
-                            key = f"the error of learner {name!r}"
-                            found[key] = hasher.error(self.measure.kind, entry.learner, problem)
-                return found
+        def of(problem: Problem, grid: Grid, fresh: bool) -> dict[str, str]:
+            found = {}
+            if callable(self._problem) == fresh:
+                found["the problem"] = identity.of_problem(problem)
+            for name, entry in grid.entries.items():
+                if (name in self._fresh) == fresh:
+                    found |= identity.of_learner(name, entry, example_step(entry.learner), True)
+                    if own:
+                        key = f"the error of learner {name!r}"
+                        found[key] = identity.of_error(self.measure.kind, entry.learner, problem)
+            return found
 
-            hashes |= of(*self._first, fresh=False)
-            for seed in sorted({*seeds, *witnesses.values()}) if self._fresh else ():
-                for key, found in of(*self.drawn(seed), fresh=True).items():
-                    hashes |= {key: "drawn for each seed", f"{key} of seed {seed}": found}
+        hashes |= of(*self._first, fresh=False)
+        for seed in sorted({*seeds, *witnesses.values()}) if self._fresh else ():
+            for key, found in of(*self.drawn(seed), fresh=True).items():
+                hashes |= {key: "drawn for each seed", f"{key} of seed {seed}": found}
         return hashes
 
     def held_bytes(self) -> tuple[int, int]:

@@ -25,6 +25,7 @@ from dualtd_jax.hyper import Hyper
 from dualtd_jax.learners.adapter import as_learner
 from dualtd_jax.learners.contract import Learner
 from dualtd_jax.learners.controller import is_controller
+from dualtd_jax.programs import digest
 from dualtd_jax.results.frame import Runs
 from dualtd_jax.sampling.log import Log
 from dualtd_jax.sampling.transition import Transition
@@ -105,19 +106,22 @@ class Replays(Work):
         return {"log": repr(self._log), **super().description()}
 
     def hashes(self, seeds: Sequence[int], stored: Collection[str] = ()) -> dict[str, str]:
-        first = jax.tree.map(lambda x: x[0] if np.ndim(x) else x, self._log.steps)
+        first = self._log.steps.first()
         hashes = {
-            "the problem": identity.digest(self._log.steps),
-            "the held-out log": identity.digest(self._held_out and self._held_out.steps),
+            "the problem": digest(self._log.steps),
+            "the held-out log": digest(self._held_out and self._held_out.steps),
             "the budget": f"folds={len(self.seeds)}, records={len(self._stops)}",
             "the kind of error": self.attrs["error_name"],
         }
-        with jax.enable_x64(True), identity.Hasher(first, has_states=False) as hasher:
+        with jax.enable_x64(True):
             for name, entry in self.grid.entries.items():
-                hashes |= hasher.learner(name, entry)
+                hashes |= identity.of_learner(name, entry, first, has_states=False)
                 if self._score is not None:
-                    given = entry.learner, entry.learner.init_for(first.state), Hyper(0.5, 0.5, 0.5)
-                    hashes[f"the score of learner {name!r}"] = hasher.program(self._score, *given)
+                    hyper = Hyper(0.5, 0.5, 0.5).with_defaults(entry.learner.setting_defaults())
+                    given = entry.learner, entry.learner.init_for(first.state), hyper
+                    hashes[f"the score of learner {name!r}"] = identity.of_program(
+                        self._score, *given
+                    )
         return hashes
 
     def held_bytes(self) -> tuple[int, int]:
@@ -159,7 +163,7 @@ class Replays(Work):
             settings, places = self.grid.settings(name)
             for hyper, chosen in by_kind_of_step(entry.learner, settings):
                 task = Task(entry.learner, hyper)
-                yield batch_of(task, places[chosen], _FLOAT64, self._log.steps.state[0])
+                yield batch_of(task, places[chosen], _FLOAT64, self._log.steps.first())
 
     def _run(
         self, batch: Batch, places: np.ndarray, split: Split, steps: Transition, monitor: Monitor

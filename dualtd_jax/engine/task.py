@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from dualtd_jax.engine.acting import acts
 from dualtd_jax.engine.measures import Prepared, root_of_squares
 from dualtd_jax.hyper import Hyper
 from dualtd_jax.learners.contract import DIVERGENCE_FACTOR
+from dualtd_jax.programs import is_ours
 from dualtd_jax.sampling import walk
 from dualtd_jax.sampling.transition import Transition
 from dualtd_jax.xla import full_precision
@@ -35,14 +37,31 @@ class Task(NamedTuple):
         """In a batch's task, how many settings there are."""
         return max(leaf.shape[-1] for leaf in jax.tree.leaves((self.hyper, self.reference)))
 
+    @property
+    def has_own_error(self) -> bool:
+        other = self.reference and self.reference.other
+        return other is not None and not is_ours(other.judge)
+
     def map_settings(self, function: Callable[[Any], Any]) -> "Task":
         """Apply a function to each array that, in a batch's task, ends in an axis of settings."""
         return Task(self.learner, *jax.tree.map(function, (self.hyper, self.reference)))
+
+    def as_batch(self) -> "Task":
+        """One run's task, as that of a batch with one setting."""
+        return self.map_settings(lambda x: x[..., None])
 
     def update(self, state: Any, step: Transition) -> Any:
         with full_precision():
             moved = self.learner.update_unchecked(state, step, self.hyper)
         return jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), moved, state)
+
+    def everything(self, state: Any, step: Transition) -> Any:
+        """A step and all that a run reads from the state after it, for tracing."""
+        state = self.update(state, step)
+        if self.reference is None:
+            return state
+        greedy = self.greedy_actions(state) if acts(self.learner) else None
+        return state, self.learner.finalize(state), self.error(state), greedy
 
     def begin(self, state: Any) -> tuple[jax.Array, jax.Array]:
         """The scale that a run from `state` is judged by, and its error before any learning."""

@@ -29,6 +29,15 @@ class Noting:
         times = jnp.arange(len(steps.reward), dtype=jnp.int32)
         return steps._replace(next_action=(steps.next_action, times))
 
+    def user_code(self) -> dict[str, Any]:
+        return self.learner.user_code()
+
+    def state_count(self) -> int | None:
+        return self.learner.state_count()
+
+    def feature_table(self) -> Any:
+        return self.learner.feature_table()
+
     def checked_state(self, noted: Noted) -> Noted:
         return noted._replace(state=self.learner.checked_state(noted.state))
 

@@ -1,7 +1,7 @@
 """Running a user's own learner or function, which may be no pytree or hold more than arrays."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -10,8 +10,11 @@ import numpy as np
 from jax.tree_util import Partial
 
 from dualtd_jax import pytrees
+from dualtd_jax.isolation import isolated
 from dualtd_jax.learners.contract import Learner
+from dualtd_jax.learners.user_code import inside_users_learner
 from dualtd_jax.problems import Problem
+from dualtd_jax.programs import is_ours
 from dualtd_jax.snapshots import fingerprint, snapshot
 
 
@@ -20,7 +23,11 @@ def as_learner(learner: Any) -> Learner:
     leaves, structure = jax.tree.flatten(learner)
     # Python ints are sizes far more often than numbers to trace.
     traced = [isinstance(leaf, jax.Array | np.ndarray | np.number | float) for leaf in leaves]
-    if isinstance(learner, Learner) and all(traced):
+    can_be_signed = getattr(type(learner), "with_signature", None) not in (
+        None,
+        Learner.with_signature,
+    )
+    if can_be_signed and all(traced):
         return learner
     for method in ("init", "update", "values"):
         if not callable(getattr(learner, method, None)):
@@ -33,18 +40,16 @@ def as_learner(learner: Any) -> Learner:
 
 def as_pytree(function: Callable[..., Any]) -> Callable[..., Any]:
     """A function whose JAX arrays are data, so that new ones do not recompile what calls it."""
-    if isinstance(function, Partial) and not any(map(callable, jax.tree.leaves(function))):
+    if isinstance(function, Partial) and is_ours(function):
         return function
     holder = function
     if type(function) is partial:
         holder = Partial(function.func, *function.args, **function.keywords)
     leaves, structure = jax.tree.flatten(holder)
-    traced = [isinstance(leaf, jax.Array) for leaf in leaves]
-    return (
-        _Function(*_parted(structure, leaves, traced))
-        if any(traced) or isinstance(function, Partial)
-        else Partial(function)
-    )
+    # A `Partial` is the user's word that all of its arguments are data.
+    is_data = isinstance(function, Partial) and not any(map(callable, leaves))
+    traced = [is_data or isinstance(leaf, jax.Array) for leaf in leaves]
+    return _Function(*_parted(structure, leaves, traced))
 
 
 def _parted(structure: Any, leaves: list[Any], traced: list[bool]) -> tuple[list[Any], "_Static"]:
@@ -71,6 +76,9 @@ class _Static:
         self.structure, self.leaves = structure, snapshot(leaves)
         self._key = structure, fingerprint(self.leaves)
 
+    def __copy__(self) -> "_Static":
+        return self  # it never changes
+
     def __hash__(self) -> int:
         return hash(self._key)
 
@@ -78,15 +86,20 @@ class _Static:
         return isinstance(other, _Static) and self._key == other._key
 
 
-def _forwarded(name: str) -> Callable[..., Any]:
-    """The user's method of this name, or the default if the name is not theirs to define."""
+def _forwarded(name: str, computes: bool = False) -> Callable[..., Any]:
+    """The user's method of this name, or the default if the name is not theirs to define.
+
+    One that `computes` returns JAX's arrays.
+    """
 
     def method(self: "_Adapted", *args: Any) -> Any:
         original = self.original
         essential = name in ("init", "update", "values", "finalize") and hasattr(original, name)
-        if essential or isinstance(original, Learner):
-            return getattr(original, name)(*args)
-        return getattr(Learner, name)(self, *args)
+        if not essential and not isinstance(original, Learner):
+            return getattr(Learner, name)(self, *args)
+        own = getattr(original, name)
+        with inside_users_learner():
+            return isolated(own, *args) if computes else own(*args)
 
     return method
 
@@ -106,28 +119,43 @@ class _Parted:
 @dataclass(frozen=True, eq=False)
 class _Function(_Parted):
     def __call__(self, observation: Any) -> Any:
-        return self.original(observation)
+        return isolated(self.original, observation)
 
 
 @pytrees.register
 @dataclass(frozen=True, eq=False)
 class _Adapted(_Parted, Learner):
-    init = _forwarded("init")
-    init_for = _forwarded("init_for")
-    update = _forwarded("update")
-    values = _forwarded("values")
-    finalize = _forwarded("finalize")
+    signature: str | None = field(default=None, metadata=pytrees.STATIC)
+
+    init = _forwarded("init", computes=True)
+    init_for = _forwarded("init_for", computes=True)
+    update = _forwarded("update", computes=True)
+    values = _forwarded("values", computes=True)
+    value = _forwarded("value", computes=True)
+    finalize = _forwarded("finalize", computes=True)
+    restarted = _forwarded("restarted", computes=True)
+    magnitude = _forwarded("magnitude", computes=True)
     state_count = _forwarded("state_count")
     setting_defaults = _forwarded("setting_defaults")
     takes_step_size = _forwarded("takes_step_size")
     checked_actions = _forwarded("checked_actions")
     prefers_float64 = _forwarded("prefers_float64")
     check = _forwarded("check")
+    check_log = _forwarded("check_log")
     checked_state = _forwarded("checked_state")
-    restarted = _forwarded("restarted")
-    magnitude = _forwarded("magnitude")
     least_step_size = _forwarded("least_step_size")
+    shares_trace = _forwarded("shares_trace")
+    feature_table = _forwarded("feature_table")
 
     def on_states(self, states: int) -> Learner:
         original = self.original
         return as_learner(original.on_states(states)) if isinstance(original, Learner) else self
+
+    def with_feature_table(self, features: Any) -> Learner:
+        return as_learner(self.original.with_feature_table(features))
+
+    def user_code(self) -> dict[str, Any]:
+        return {"learner": self.original}
+
+    def with_signature(self, signature: str) -> Learner:
+        return replace(self, signature=signature)

@@ -112,6 +112,14 @@ class Learner(ABC):
         """The learner that reads the same weights out through other features."""
         raise NotImplementedError("a learner with a feature_table needs with_feature_table too")
 
+    def user_code(self) -> dict[str, Any]:
+        """The objects and functions in it that are not the package's own, by their roles."""
+        return {"learner": self}
+
+    def with_signature(self, signature: str) -> "Learner":
+        """The learner with this in its pytree's structure. The engine wraps one that cannot."""
+        raise NotImplementedError
+
     def _require_states(self, states: int) -> None:
         if self.state_count() != states:
             raise ValueError(

@@ -10,15 +10,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from dualtd_jax import checks, pytrees
-from dualtd_jax.hyper import Hyper, check_unit_interval, one_setting
+from dualtd_jax.hyper import Hyper, check_unit_interval
 from dualtd_jax.learners import streams as parallel
 from dualtd_jax.learners.choices import are_greedy, epsilon_greedy, first_greedy
 from dualtd_jax.learners.contract import Learner
 from dualtd_jax.learners.incremental import checked_update
 from dualtd_jax.learners.state import LearnerState, Streams
 from dualtd_jax.learners.tables import ValueTable
+from dualtd_jax.learners.user_code import checked_hyper, jit_signed
 from dualtd_jax.learners.vectors import row, rows, when
 from dualtd_jax.problems.labels import Labels
+from dualtd_jax.programs import is_ours
 from dualtd_jax.sampling.bits import Words, one_key
 from dualtd_jax.sampling.log import LIKE_THE_LEARNER
 from dualtd_jax.sampling.transition import Transition
@@ -57,13 +59,11 @@ class Controller(Learner):
 
     def act(self, state: LearnerState, observation: Any, key: Any, hyper: Hyper) -> jax.Array:
         """An ε-greedy action, with ties broken at random. A traced state out of range gets −1."""
-        hyper = one_setting(hyper, self.setting_defaults())
-        self.check(hyper)
-        in_range = True
+        hyper, in_range = checked_hyper(self, hyper), True
         if (states := self.state_count()) is not None:
             checks.require_shape("observation", observation, (), "one state, and use jax.vmap")
             observation, in_range = checked_index("observation", observation, states)
-        return jnp.where(in_range, _act(self, state, observation, tuple(one_key(key)), hyper), -1)
+        return jnp.where(in_range, _act(self, hyper, state, observation, tuple(one_key(key))), -1)
 
     def action_values(self, state: LearnerState, hyper: Hyper) -> jax.Array:
         """The estimate of q, (S, A), with −inf for an action that a state does not offer."""
@@ -165,6 +165,12 @@ class Controller(Learner):
         # Its own choices may put every visit on one pair.
         return self.pairs.least_step_size(hyper, steps, np.ceil(distribution))
 
+    def user_code(self) -> dict[str, Any]:
+        return self.pairs.user_code() | ({} if is_ours(self) else {"learner": self})
+
+    def with_signature(self, signature: str) -> "Controller":
+        return replace(self, pairs=self.pairs.with_signature(signature))
+
     def _only_offered(self, steps: Transition, names: list[str]) -> Transition:
         """Refuse an action that its state does not offer. Under `jit`, its ratio becomes NaN."""
         ends = [(steps.state, steps.valid), (steps.next_state, steps.valid > steps.terminated)]
@@ -187,7 +193,7 @@ class Controller(Learner):
             following = first_greedy(self._row(state, step.next_state, hyper, known))
             # Watkins's Q(λ): what follows another action says nothing of the greedy policy.
             explored = ~row(are_greedy(self._row(state, step.state, hyper, known)), step.action)
-            restart = partial(self.pairs.rule.restart, hyper=hyper)
+            restart = partial(self.pairs.cleared, hyper=hyper)
             state = state._replace(memory=when(explored & step.valid, restart, state.memory))
         pairs = self._pair(step.state, step.action), self._pair(step.next_state, following)
         # q(s, a) takes the action as given, so its ratio does not apply. NaN marks a bad index.
@@ -227,10 +233,11 @@ def by_pair(weights: Any, states: int, actions: int) -> Any:
     return weights if weights.ndim else module.full(states * actions, weights)
 
 
-def is_controller(learner: Any) -> bool:
-    return isinstance(getattr(learner, "original", learner), Controller)
+def is_controller(learner: Learner) -> bool:
+    """Whether it has `act`, be it built in or a user's own."""
+    return callable(getattr(getattr(learner, "original", learner), "act", None))
 
 
-@jax.jit
-def _act(learner: Controller, state: Any, observation: Any, words: Words, hyper: Hyper) -> Any:
+@jit_signed
+def _act(learner: Controller, hyper: Hyper, state: Any, observation: Any, words: Words) -> Any:
     return learner.choose(learner.checked_state(state), observation, words, hyper)

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -11,17 +11,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dualtd_jax import checks, pytrees
-from dualtd_jax.hyper import Hyper, one_setting
+from dualtd_jax import checks, programs, pytrees
+from dualtd_jax.hyper import Hyper
+from dualtd_jax.isolation import isolated
 from dualtd_jax.learners import streams as parallel
 from dualtd_jax.learners.contract import Learner
 from dualtd_jax.learners.increments import Increment, Sums, accumulated, added
 from dualtd_jax.learners.rules import TD, Rule, Sample
 from dualtd_jax.learners.state import LearnerState, Streams, step_shape
+from dualtd_jax.learners.user_code import checked_hyper, jit_signed
 from dualtd_jax.learners.vectors import Sparse, Vector, when
 from dualtd_jax.pytrees import in_current_precision
 from dualtd_jax.sampling.transition import Transition
 from dualtd_jax.sampling.validation import checked_steps
+from dualtd_jax.sharding import on_any_mesh
 from dualtd_jax.xla import materialize
 
 Schedule = Callable[[Any], Any]
@@ -39,6 +42,7 @@ class Incremental(Learner):
     rule: Rule = field(metadata=pytrees.STATIC)
     schedule: Schedule | None = field(metadata=pytrees.STATIC)
     optimizer: Any = field(metadata=pytrees.STATIC)
+    signature: str | None = field(default=None, kw_only=True, metadata=pytrees.STATIC)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(states={self.state_count()}, rule={self.rule})"
@@ -69,7 +73,7 @@ class Incremental(Learner):
             statistics=self._default_step.init(weights),
             peak_error=jnp.zeros(weights.shape[1:], weights.dtype),
             extra=self._init_extra(weights),
-            optimizer_state=self.optimizer and self.optimizer.init(weights),
+            optimizer_state=self.optimizer and isolated(self.optimizer.init, weights),
         )
         if streams is None:
             return state
@@ -104,12 +108,13 @@ class Incremental(Learner):
         if among_many and self.state_count() is None:  # or XLA calls the function for every use
             features, next_features = materialize((features, next_features))
         signal = self._signal(state, step, hyper)
-        sample = Sample(features, next_features, signal, step.ratio, step.truncated)
+        truncated = jnp.asarray(step.truncated)  # a kernel may pass False, and `~False` is −1
+        sample = Sample(features, next_features, signal, step.ratio, truncated)
         if rule.reads_step_size:
             if size is None:
                 size, statistics = self._default_step.size(rule, state, sample, step, hyper)
             sample = sample._replace(step_size=self._scheduled(size, state))
-        increment, memory = rule.increment(state.memory, state.weights, sample, hyper)
+        increment, memory = isolated(rule.increment, state.memory, state.weights, sample, hyper)
         terms = increment if isinstance(increment, list) else [increment]
         chex.assert_equal_shape([sample.signal, *(term.error for term in terms)])
 
@@ -140,7 +145,7 @@ class Incremental(Learner):
             weights, residue = add(sums)
         else:
             increment, _ = add((jnp.zeros_like(state.weights), None))
-            change, stepped = self.optimizer.update(-increment, inner, state.weights)
+            change, stepped = isolated(self.optimizer.update, -increment, inner, state.weights)
             change = self._scheduled(hyper.step_size, state) * change
             weights, residue = accumulated(sums, change.astype(increment.dtype), valid)
             inner = when(valid, lambda _: stepped, inner)
@@ -149,9 +154,12 @@ class Incremental(Learner):
     def remembered(self, before: LearnerState, memory: Any, step: Transition, hyper: Hyper) -> Any:
         """The memory that a step leaves, given the one that the rule returned."""
         ended = step.terminated | step.truncated
-        hyper = hyper.with_defaults(self.setting_defaults())
-        memory = when(ended, lambda memory: self.rule.restart(memory, hyper), memory)
+        memory = when(ended, partial(self.cleared, hyper=hyper), memory)
         return when(step.valid, lambda _: memory, before.memory)
+
+    def cleared(self, memory: Any, hyper: Hyper) -> Any:
+        """The rule's memory as an episode's end leaves it."""
+        return isolated(self.rule.restart, memory, hyper.with_defaults(self.rule.extra_settings))
 
     def after_steps(self, state: LearnerState, steps: Transition) -> LearnerState:
         """What the representation does after a step of every stream."""
@@ -187,8 +195,7 @@ class Incremental(Learner):
         return state._replace(weights=weights, residue=residue)
 
     def restarted(self, state: LearnerState, hyper: Hyper) -> LearnerState:
-        hyper = hyper.with_traces().with_defaults(self.rule.extra_settings)
-        return state._replace(memory=self.rule.restart(state.memory, hyper))
+        return state._replace(memory=self.cleared(state.memory, hyper.with_traces()))
 
     def on_states(self, states: int) -> Learner:
         self._require_states(states)
@@ -214,14 +221,23 @@ class Incremental(Learner):
             size = size * np.min(jax.vmap(self.schedule)(times))
         return size
 
+    def user_code(self) -> dict[str, Any]:
+        functions = {name: x for name, x in vars(self).items() if callable(x)}
+        parts = {"learner": self, "rule": self.rule, "optimizer": self.optimizer} | functions
+        code = {role: x for role, x in parts.items() if x is not None and not programs.is_ours(x)}
+        return code | ({"rule": self.rule} if vars(self.rule) else {})
+
+    def with_signature(self, signature: str) -> Learner:
+        return replace(self, signature=signature)
+
     def _scheduled(self, size: Any, state: LearnerState) -> Any:
         factor = 1.0 if size is None else size
         if self.schedule is None:
             return factor
-        return factor * jnp.asarray(self.schedule(state.steps), state.weights.dtype)
+        return factor * jnp.asarray(isolated(self.schedule, state.steps), state.weights.dtype)
 
     def _fits_rule_and_optimizer(self, state: LearnerState) -> bool:
-        is_ours = type(self.rule).__module__.startswith("dualtd_jax.")
+        is_ours = programs.is_ours(self.rule)
         own = (
             jax.eval_shape(self.rule.init, state.weights) if is_ours else state.memory,
             self.optimizer and jax.eval_shape(self.optimizer.init, state.weights),
@@ -270,16 +286,16 @@ class Incremental(Learner):
         return state
 
 
+@on_any_mesh
 def checked_update(learner: Learner, state: Any, step: Transition, hyper: Hyper) -> Any:
-    hyper, shape = one_setting(hyper, learner.setting_defaults()), step_shape(state)
-    learner.check(hyper)
+    hyper, shape = checked_hyper(learner, hyper), step_shape(state)
     step = learner.checked_actions(checked_steps(step, learner.state_count(), shape), shape)
     # Outside a compiled loop the state is copied anyway, so the trace may as well be kept.
-    return _update(learner, state, step, hyper if checks.is_traced(state) else hyper.with_traces())
+    return _update(learner, hyper if checks.is_traced(state) else hyper.with_traces(), state, step)
 
 
-@jax.jit
-def _update(learner: Learner, state: Any, step: Transition, hyper: Hyper) -> Any:
+@jit_signed
+def _update(learner: Learner, hyper: Hyper, state: Any, step: Transition) -> Any:
     return learner.update_unchecked(learner.checked_state(state), step, hyper)
 
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from dualtd_jax.hyper import Hyper
+from dualtd_jax.isolation import isolated
 from dualtd_jax.learners.increments import Increment
 from dualtd_jax.learners.vectors import Vector, dot, length
 from dualtd_jax.snapshots import fingerprint
@@ -41,7 +42,7 @@ class Rule(ABC):
     shared_memory: ClassVar[tuple[str, ...]] = ()
 
     def __eq__(self, other: object) -> bool:
-        return fingerprint(self) == fingerprint(other)
+        return type(self) is type(other) and fingerprint(self) == fingerprint(other)
 
     def __hash__(self) -> int:
         return hash(type(self))
@@ -68,7 +69,7 @@ class Rule(ABC):
 
     def _first_memory(self, weights: jax.Array, extent: Any) -> Any:
         """`init`, given each feature's largest size, or None."""
-        return self.init(weights)
+        return isolated(self.init, weights)
 
     def _reach(self, memory: Any, sample: Sample, hyper: Hyper) -> jax.Array:
         """What a step of size 1 can do to a value. No default step size exceeds its inverse."""

@@ -12,6 +12,7 @@ from dualtd_jax.sampling import walk
 from dualtd_jax.sampling.bits import one_key
 from dualtd_jax.sampling.budget import Budget
 from dualtd_jax.sampling.transition import Transition
+from dualtd_jax.sharding import on_any_mesh
 from dualtd_jax.xla import any_in_batch
 
 MOST_SAMPLED_STEPS = 2**29
@@ -30,6 +31,7 @@ class Block(NamedTuple):
     first_record: jax.Array
 
 
+@on_any_mesh
 def sample(
     problem: Problem,
     key: jax.Array,

@@ -38,6 +38,10 @@ class Transition(NamedTuple):
         """One of many steps, at an index that is known to be in range."""
         return jax.tree.map(lambda field: row(field, time) if field.ndim else field, self)
 
+    def first(self) -> "Transition":
+        """The first of many steps. NumPy's arrays stay NumPy's."""
+        return jax.tree.map(lambda field: field[0] if np.ndim(field) else field, self)
+
     def broadcast(self) -> "Transition":
         """Many steps with an entry per step in every field, as `lax.scan` and `vmap` need."""
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from dualtd_jax import checks
 from dualtd_jax.sampling.transition import Transition
+from dualtd_jax.sharding import on_any_mesh
 
 _MEANINGS = (
     "one step, and use learn for many, or init(streams=) for parallel ones",
@@ -89,6 +90,7 @@ def checked_indices(
     return steps
 
 
+@on_any_mesh
 def checked_entry(table: Any, observation: Any) -> jax.Array:
     """A state's row of `table`, or NaN for a traced state that is out of range."""
     index, in_range = checked_index("observation", observation, len(table))

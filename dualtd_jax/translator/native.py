@@ -59,24 +59,24 @@ def vector_bytes() -> int:
 
 
 class Function:
-    """An `Assembly`, compiled when it is first needed. Callers give arrays for its `parameters`."""
+    """An `Assembly`, compiled. Callers give arrays for its `parameters`."""
 
     def __init__(self, code: Assembly, parameters: Any) -> None:
         self.code, self._parameters = code, parameters
-        self._compiled: tuple[Any, int] | None = None
+        self._engine, self._address = _compile(code.source())
 
     def bound_to(self, arrays: Any, slots: int) -> "Call":
         """A call with memory of its own to work in. Arrays that it writes must be C-ordered."""
         code = self.code
-        with _compiling:
-            self._compiled = engine, address = self._compiled or _compile(code.source())
         lasting = {x.name: _aligned(x.span * slots, x.dtype) for x in code.slotted}
         memory = {x.name: _aligned(x.span, x.dtype) for x in code.scratch} | lasting
         arrays = code.in_order(self._parameters, arrays, code.constants | memory)
         arrays = [np.asarray(array, order="C") for array in arrays]
         pointers = np.array([array.ctypes.data for array in arrays], np.uintp)
         return Call(
-            (address, pointers.ctypes.data), (engine, arrays, pointers), [*lasting.values()]
+            (self._address, pointers.ctypes.data),
+            (self._engine, arrays, pointers),
+            [*lasting.values()],
         )
 
 

@@ -1,6 +1,7 @@
 """A JAX function, traced once and then written into a `Code` wherever it is called."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -84,8 +85,9 @@ class Program:
         }
         for nodes in self._nodes.values():
             if not needed.isdisjoint(nodes):
-                results = _write(code, nodes[0], [known[x] for x in nodes[0].operands])
-                known.update(zip(nodes, map(_settled, results), strict=True))
+                with _naming(nodes[0]):
+                    results = _write(code, nodes[0], [known[x] for x in nodes[0].operands])
+                    known.update(zip(nodes, map(_settled, results), strict=True))
         outputs = [known[x] if i in places else None for i, x in enumerate(self._outputs)]
         return jax.tree.unflatten(jax.tree.structure(self.results), outputs)
 
@@ -98,8 +100,6 @@ class Program:
 
     def _inline(self, closed: Any, inputs: Sequence[_Node]) -> list[_Node]:
         jaxpr = getattr(closed, "jaxpr", closed)
-        if jaxpr.effects:
-            raise UntranslatableError("it has side effects, such as printing")
         known = dict(zip(jaxpr.invars, inputs, strict=True))
         for var, constant in zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True):
             known[var] = self._constant(var.aval, constant, id(constant))
@@ -118,10 +118,14 @@ class Program:
         name, params = equation.primitive.name, equation.params
         if name in _CALLS:
             return self._inline(params[_CALLS[name]], operands)
+        if equation.effects:
+            raise UntranslatableError(f"it uses {name}, which has side effects")
         if name in _IDENTITIES or (
             name == "convert_element_type" and params["new_dtype"] == operands[0].aval.dtype
         ):
             return operands
+        if not equation.outvars:  # as for a `cond` whose branches all return their arguments
+            return []
         nodes = [_Node(var.aval, equation, operands) for var in equation.outvars]
         nodes[0].siblings = nodes
         return self._nodes.setdefault((name, operands, *params.values()), nodes)
@@ -147,6 +151,16 @@ def _as_array(code: Code, leaf: Array | Buffer | Value | int, dtype: np.dtype) -
     if isinstance(leaf, Buffer):
         return read(code, leaf, dtype)
     return leaf if isinstance(leaf, Array) else filled(code.convert(code.value(leaf), dtype))
+
+
+@contextmanager
+def _naming(node: _Node) -> Iterator[None]:
+    """Note in any error which operation was being written."""
+    try:
+        yield
+    except Exception as error:
+        error.add_note(node.equation.primitive.name if node.equation else "a constant")
+        raise
 
 
 def _settled(array: Array) -> Array:

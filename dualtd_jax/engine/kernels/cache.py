@@ -1,17 +1,23 @@
 """Compiling a kernel once for each structure of its arguments, as `jax.jit` does."""
 
 import logging
+import warnings
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, TypeVar
 
 import jax
 from jax.extend.backend import register_backend_cache
 
+from dualtd_jax.engine.task import Task
 from dualtd_jax.translator.code import UntranslatableError
 
 T = TypeVar("T")
+
+
+class ScanIsFasterError(Exception):
+    """A step can be translated, but would gain nothing."""
 
 
 @dataclass(frozen=True)
@@ -26,15 +32,21 @@ def any_length(arrays: Any) -> Any:
 
 
 def once_per_structure(build: Callable[..., T]) -> Callable[..., T | None]:
-    """`build(shapes, *options)` for a pytree of arrays, or None if it cannot be translated."""
+    """`build(shapes, *options)` for a pytree of arrays, or None and a warning if that fails."""
 
     @lru_cache(256)
     def built(structure: Any, shapes: tuple[Shape, ...], x64: bool, *options: Hashable) -> T | None:
+        arguments = structure.unflatten(shapes)
         try:
-            return build(structure.unflatten(shapes), *options)
-        except (UntranslatableError, RecursionError) as error:  # of hundreds of nested views
+            return build(arguments, *options)
+        except ScanIsFasterError as error:
             logging.getLogger("dualtd_jax").info("A learner runs through scan, as %s.", error)
-            return None
+        except UntranslatableError as error:
+            fall_back(arguments, str(error))
+        except Exception as error:  # LLVM's or our own. A fault in the step itself recurs in scan
+            where = ", ".join(getattr(error, "__notes__", [])[:1])
+            fall_back(arguments, f"compiling {where or 'it'} failed with {error!r}")
+        return None
 
     def for_arrays(arrays: Any, *options: Hashable) -> T | None:
         leaves, structure = jax.tree.flatten(arrays)
@@ -43,3 +55,24 @@ def once_per_structure(build: Callable[..., T]) -> Callable[..., T | None]:
 
     register_backend_cache(built, build.__name__)  # for jax.clear_caches
     return for_arrays
+
+
+def fall_back(arguments: Any, reason: str) -> None:
+    """Say that the learner of the task among `arguments` gets no kernel."""
+    first = next(filter(_is_task, jax.tree.leaves(arguments, _is_task)), None)
+    code = first.learner.user_code().values() if first else ()
+    names = (getattr(x, "__name__", type(x).__name__) for x in code)
+    who = f"A learner with {' and '.join(names)}" if code else "A learner"
+    warn_once(f"{who} runs as a scan, which is slower than a kernel, as {reason}.")
+
+
+@cache
+def warn_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+register_backend_cache(warn_once, "warn_once")
+
+
+def _is_task(node: Any) -> bool:
+    return isinstance(node, Task)

@@ -62,8 +62,8 @@ class Plan:
         self._folds: list[Fold] = []
         self._sampler = self._compiled_sampler()
 
-    def add(self, batch: Batch, seeds: int, states: Any = None) -> bool:
-        """Take on a batch if it can be translated, for about this many seeds to a worker.
+    def kernel_for(self, batch: Batch, seeds: int, states: Any = None) -> Fold | None:
+        """A batch's kernel, if it can be compiled, for about this many seeds to a worker.
 
         Arrays for its last `states` make it a continuation, whose scale is already known.
         """
@@ -75,9 +75,10 @@ class Plan:
         with batch.precision():
             shapes = arguments._replace(bundles=arguments.bundles.shapes(), **by_rows)
             function = cpu_fold.compiled(shapes, layout)
-        if function:
-            self._folds.append(Fold(function, batch, layout))
-        return function is not None
+        return Fold(function, batch, layout) if function and self._sampler else None
+
+    def add(self, fold: Fold) -> None:
+        self._folds.append(fold)
 
     def cut(self, whole: Tile, workers: int, steps: float = 0) -> Iterator[Tile]:
         """Tiles within the limit, as far as lanes allow, and enough to keep every worker busy."""
@@ -138,13 +139,11 @@ class Plan:
         for own, weights in kept:
             collector.keep_weights(own, weights[own])
 
-    def _compiled_sampler(self) -> native.Function:
+    def _compiled_sampler(self) -> Any:
         stream = self._walk(self._empty, range(0), 0)
         keys, updates = any_length((stream.keys, stream.updates))
         with jax.enable_x64(self._dtype == np.float64):
-            sampler = cpu_walk.compiled(stream._replace(keys=keys, updates=updates))
-        assert sampler is not None  # it holds no code of the user's
-        return sampler
+            return cpu_walk.compiled(stream._replace(keys=keys, updates=updates))
 
     def _walk(self, collector: Collector, seeds: range, width: int) -> cpu_walk.Arguments:
         cursor = cpu_walk.Cursor.over(seeds, width)

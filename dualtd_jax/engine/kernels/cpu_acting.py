@@ -13,6 +13,8 @@ from dualtd_jax.engine.batches import Batch
 from dualtd_jax.engine.collector import Collector
 from dualtd_jax.engine.kernels.bundles import Bundles
 from dualtd_jax.engine.kernels.cache import any_length, once_per_structure
+from dualtd_jax.engine.kernels.cpu import Fold
+from dualtd_jax.engine.kernels.cpu_layout import Layout
 from dualtd_jax.engine.kernels.walker import Walker, halves
 from dualtd_jax.engine.monitor import Monitor
 from dualtd_jax.engine.threads import paced
@@ -66,21 +68,22 @@ class Plan:
         self._problem, self._budget = problem, budget
         keys = np.zeros((0, 2), np.uint32)
         self._empty = Collector(0, keys, budget, stored_as, width, problem.states)
-        self._kernels: list[tuple[native.Function, Batch]] = []
+        self._kernels: list[Fold] = []
 
-    def add(self, batch: Batch, seeds: int, states: Any = None) -> bool:
+    def kernel_for(self, batch: Batch, seeds: int, states: Any = None) -> Fold | None:
         first = np.zeros(1, INT64)
         arguments = self._arguments(batch, first, first, range(0), self._empty, states)
         by_rows = {name: any_length(getattr(arguments, name)) for name in _BY_ROWS}
         with batch.precision():
             function = _compiled(arguments._replace(bundles=arguments.bundles.shapes(), **by_rows))
-        if function:
-            self._kernels.append((function, batch))
-        return function is not None
+        return Fold(function, batch, Layout()) if function else None
+
+    def add(self, fold: Fold) -> None:
+        self._kernels.append(fold)
 
     def cut(self, whole: Tile, workers: int, steps: float = 0) -> Iterator[Tile]:
         run_bytes = sum(math.prod(x.shape[1:]) * x.itemsize for x in self._empty.by_rows)
-        for _, batch in self._kernels:
+        for _, batch, _ in self._kernels:
             if len(places := whole.places[np.isin(whole.places, batch.places)]):
                 most = _LIMIT.runs(batch, run_bytes, steps)
                 for tile in whole._replace(places=places).split(most, most, workers):
@@ -95,7 +98,7 @@ class Plan:
         monitor: Monitor,
         states: Any = None,
     ) -> None:
-        function, batch = next(x for x in self._kernels if places[0] in x[1].places)
+        function, batch, _ = next(x for x in self._kernels if places[0] in x.batch.places)
         settings, indices = batch.find(places)
         arguments = self._arguments(batch, settings, rows[indices], seeds, collector, states)
         cursor, code = arguments.cursor, function.code

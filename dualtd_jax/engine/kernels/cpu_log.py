@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from dualtd_jax.engine.batches import Batch
+from dualtd_jax.engine.kernels import trial
 from dualtd_jax.engine.kernels.bundles import Bundles, first_lanes, in_order
 from dualtd_jax.engine.kernels.cache import any_length, once_per_structure
 from dualtd_jax.engine.kernels.cpu_layout import Layout
@@ -36,8 +37,8 @@ def folder(
     with batch.precision():
         shapes = Arguments(bundles.shapes(), *any_length((rows, states)), steps, numbers)  # type: ignore[call-arg]
         function = _compiled(shapes, lanes)
-    if function is None:
-        return None
+        if not (function and trial.passes(batch.task, batch.start, steps.first(), Layout(lanes))):
+            return None
     call = function.bound_to(Arguments(bundles, rows, states, steps, numbers), slots=1)
 
     def fold(first: int, stop: int) -> None:

@@ -1,10 +1,8 @@
 """Running a batch as one CUDA kernel, once that has shown that it agrees with `scan`."""
 
 import math
-import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
-from functools import cache
 from typing import Any
 
 import jax
@@ -14,9 +12,9 @@ from dualtd_jax.engine import scan
 from dualtd_jax.engine.acting import acts
 from dualtd_jax.engine.batches import Batch
 from dualtd_jax.engine.collector import Collector
-from dualtd_jax.engine.kernels import gpu_thread
+from dualtd_jax.engine.kernels import gpu_thread, trial
 from dualtd_jax.engine.kernels.bundles import Bundles, in_order
-from dualtd_jax.engine.kernels.cache import Shape, any_length, once_per_structure
+from dualtd_jax.engine.kernels.cache import Shape, any_length, once_per_structure, warn_once
 from dualtd_jax.engine.monitor import CheckpointError, Monitor
 from dualtd_jax.engine.threads import paced
 from dualtd_jax.engine.tiling import Limit, Tile
@@ -100,18 +98,10 @@ def _succeeds(function: Callable[..., None], *args: Any) -> bool:
     except (CancelledError, CheckpointError):
         raise
     except Exception as error:  # from CuPy, NVRTC or the driver, which share no base class
-        _say_once(f"{type(error).__name__}: {error}")
+        reason = f"{type(error).__name__}: {error}"
+        warn_once(f"The GPU kernel is not used, so this sweep takes the slower scan. {reason}")
         return False
     return True
-
-
-@cache
-def _say_once(reason: str) -> None:
-    warnings.warn(
-        f"The GPU kernel is not used, so this sweep takes the slower scan. {reason}",
-        RuntimeWarning,
-        stacklevel=2,
-    )
 
 
 def _launch(
@@ -163,7 +153,9 @@ def _try_out(cupy: Any, kernel: Kernel, problem: Problem, batch: Batch, real: Bu
     """Raise unless the kernel and `scan` agree on a few hundred steps."""
     settings = min(len(batch.places), _TRIAL_SETTINGS)
     batch = batch.part(np.linspace(0, len(batch.places) - 1, settings).astype(int))
-    batch = batch._replace(task=_revealing(batch), places=np.arange(settings))
+    task = trial.with_gentle_step(batch.task)
+    reference = task.reference._replace(floor=0 * task.reference.floor)  # or it would hide a gap
+    batch = batch._replace(task=task._replace(reference=reference), places=np.arange(settings))
     budget = Budget(_TRIAL_EPISODES, None, _TRIAL_STEPS, None if real.limits.every is None else 2)
     if real.episodes is None:
         budget = Budget(None, budget.most_steps, _TRIAL_STEPS, _TRIAL_STEPS)
@@ -176,15 +168,3 @@ def _try_out(cupy: Any, kernel: Kernel, problem: Problem, batch: Batch, real: Bu
     found, expected = (np.c_[x.initial_error, x.errors] for x in (ours, theirs))
     if (ours.updates != theirs.updates).any() or not np.allclose(found, expected, 1e-3, rounding):
         raise ArithmeticError("its errors differ from those of scan. Please report this.")
-
-
-def _revealing(batch: Batch) -> Any:
-    """The task with a step size that moves the weights and is stable, so that a difference is
-    no amplified rounding, and without the error's floor, which would hide one."""
-    learner, hyper, reference = batch.task
-    if hyper.step_size is not None:
-        features = learner.feature_table()
-        largest = 1 if features is None else np.square(features).sum(1).max() or 1
-        gentle = np.full_like(hyper.step_size, 0.05 / largest)
-        hyper = hyper.unchecked(**vars(hyper) | {"step_size": gentle})
-    return batch.task._replace(hyper=hyper, reference=reference._replace(floor=0 * reference.floor))

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dualtd_jax.engine.kernels.cache import Shape
+from dualtd_jax.engine.kernels.cache import ScanIsFasterError, Shape
 from dualtd_jax.engine.task import Task
 from dualtd_jax.sampling.transition import Transition
 from dualtd_jax.translator.arrays import read
-from dualtd_jax.translator.code import INT32, Buffer, Code, UntranslatableError, Value
+from dualtd_jax.translator.code import INT32, Buffer, Code, Value
 from dualtd_jax.translator.program import Program, assign, call
 
 _MOST_LIBRARY_CALLS = 32
@@ -105,7 +105,7 @@ class Run:
     def require_few_library_calls(self) -> None:
         """For function features, as XLA computes `exp` and the like for a vector at a time."""
         if (calls := self._steps[0].library_calls()) > _MOST_LIBRARY_CALLS * self._code.lanes:
-            raise UntranslatableError(f"its step takes functions such as exp of {calls} numbers")
+            raise ScanIsFasterError(f"its step takes functions such as exp of {calls} numbers")
 
     def begin(self, measure: bool) -> Value | None:
         """Start from the first state. If asked, `measure` its scale and return its error."""

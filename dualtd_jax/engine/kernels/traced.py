@@ -9,12 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from dualtd_jax import interrupts
 from dualtd_jax.engine import threads
-from dualtd_jax.engine.acting import acts
+from dualtd_jax.engine.acting import acts, example_step
 from dualtd_jax.engine.batches import Batch
 from dualtd_jax.engine.collector import Collector
-from dualtd_jax.engine.kernels import cpu, cpu_acting
-from dualtd_jax.engine.kernels.cache import any_length, once_per_structure
+from dualtd_jax.engine.kernels import cpu, cpu_acting, trial
+from dualtd_jax.engine.kernels.cache import any_length, fall_back, once_per_structure
+from dualtd_jax.engine.kernels.cpu_layout import Layout
 from dualtd_jax.engine.kernels.run import Run, logged_step
 from dualtd_jax.engine.monitor import Monitor
 from dualtd_jax.engine.task import Task
@@ -25,65 +27,79 @@ from dualtd_jax.sampling.transition import Transition
 from dualtd_jax.translator import native
 from dualtd_jax.translator.llvm import Assembly
 from dualtd_jax.translator.program import assign
-from dualtd_jax.xla import fill_on_host
+from dualtd_jax.xla import can_fill_on_host, fill_on_host
 
 _FEWEST_STEPS_FOR_THREADS = 10**5
 
 
-def can_simulate(budget: Budget, *args: Any) -> bool:
-    """Whether `simulate` below can translate these arguments."""
-    if any(jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended) for x in jax.tree.leaves(args)):
-        return False
-    stand_ins = jax.tree.map(lambda x: np.broadcast_to(np.zeros((), x.dtype), x.shape), args)
-    states = any_length(jax.tree.map(lambda x: x[None], stand_ins[2]))
-    return _plan(budget, jnp.result_type(float), states, *stand_ins)[0] is not None
+def simulator(
+    budget: Budget, problem: Problem, task: Task, state: Any, keys: jax.Array
+) -> Callable[..., Any] | None:
+    """A function of arguments like the last four, or None. The task is like a batch's.
 
-
-def simulate(budget: Budget, problem: Problem, task: Task, state: Any, keys: jax.Array) -> Any:
-    """The last state and the errors, over (settings, keys), for a task like a batch's."""
+    The function gives the last state and the errors, over (settings, keys).
+    """
+    if not _can_call_kernels(task):
+        return None
     runs, dtype = (task.settings, len(keys)), jnp.result_type(float)
+    kind: Any = cpu_acting.Plan if acts(task.learner) else cpu.Plan
     choices = problem.states * acts(task.learner)  # the callback must not hold on to tracers
-    can_simulate(budget, problem, task, state, keys)  # translates now, while JAX is tracing anyway
+    long = math.prod(runs) * budget.most_steps >= _FEWEST_STEPS_FOR_THREADS
+    workers = threads.cores() if long else 1
 
-    def run(results: Any, *args: Any) -> None:
+    def planned(problem: Problem, task: Task, state: Any) -> tuple[Any, Batch]:
+        return kind(problem, budget, dtype, dtype), Batch(task, state, np.arange(runs[0]), dtype)
+
+    given = problem, task, state
+    for leaf in jax.tree.leaves(given):
+        if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.extended):  # NumPy has no stand-in for it
+            fall_back(task, f"it uses the type {leaf.dtype}")
+            return None
+    plan, batch = planned(*jax.tree.map(lambda x: np.broadcast_to(x.dtype.type(), x.shape), given))
+    states = any_length(jax.tree.map(lambda x: x[None], batch.start))
+    fold = plan.kernel_for(batch, math.ceil(runs[1] / workers), states)
+    if not (fold and trial.passes(task, state, example_step(task.learner), fold.layout)):
+        return None
+
+    def run(results: Any, problem: Problem, task: Task, state: Any, keys: np.ndarray) -> None:
         states, errors = jax.tree.map(lambda x: x.reshape(math.prod(runs), *x.shape[2:]), results)
-        plan, workers = _plan(budget, dtype, states, *args)
-        collector = Collector(runs[0], args[-1], budget, dtype, 0, choices)
+        (plan, batch), seen = planned(problem, task, state), interrupts.count()
+        plan.add(fold._replace(batch=batch))
+        collector = Collector(runs[0], keys, budget, dtype, 0, choices)
 
         def job(tile: Tile, report: threads.Report) -> None:
             rows, seeds = collector.rows(tile.places), range(tile.seeds[0], tile.seeds[-1] + 1)
             plan.run(tile.places, rows, seeds, collector, Monitor(report), states)
 
         tiles = plan.cut(Tile(*map(np.arange, runs)), workers)
-        threads.run_all((partial(job, tile) for tile in tiles), workers)
+        threads.run_all((partial(job, x) for x in tiles), workers, lambda _: interrupts.check(seen))
         errors[:] = collector.errors
 
     one_run = state, jax.ShapeDtypeStruct((budget.records,), dtype)
     results = jax.tree.map(lambda x: jax.ShapeDtypeStruct(runs + x.shape, x.dtype), one_run)
-    return fill_on_host(run, results, problem, task, state, keys)
-
-
-def _plan(
-    budget: Budget, dtype: Any, states: Any, problem: Problem, task: Task, state: Any, keys: Any
-) -> tuple[Any, int]:
-    """The plan, or None, and how many workers it is for."""
-    long = task.settings * len(keys) * budget.most_steps >= _FEWEST_STEPS_FOR_THREADS
-    kind: Any = cpu_acting.Plan if acts(task.learner) else cpu.Plan
-    plan, workers = kind(problem, budget, dtype, dtype), threads.cores() if long else 1
-    batch = Batch(task, state, np.arange(task.settings), dtype)
-    return plan if plan.add(batch, math.ceil(len(keys) / workers), states) else None, workers
+    return partial(fill_on_host, run, results)
 
 
 def learner_of_logs(
     task: Task, state: Any, steps: Transition, stop: jax.Array
 ) -> Callable[..., Any] | None:
     """A function of arguments like these that gives the state at `stop`, or None."""
-    function = _log_kernel((task, state, steps, stop))
+    if not _can_call_kernels(task):
+        return None
+    function, batch_task = _log_kernel((task, state, steps, stop)), task.as_batch()
+    if not (function and trial.passes(batch_task, state, steps.first(), Layout())):
+        return None
 
     def run(results: Any, *args: Any) -> None:
-        native.run([function.bound_to((*args, results), slots=1)])  # type: ignore[union-attr]
+        native.run([function.bound_to((*args, results), slots=1)])
 
-    return None if function is None else partial(fill_on_host, run, jax.eval_shape(lambda: state))
+    return partial(fill_on_host, run, jax.eval_shape(lambda: state))
+
+
+def _can_call_kernels(task: Task) -> bool:
+    if not (can := can_fill_on_host()):
+        fall_back(task, "this version of JAX has no buffer_callback")
+    return can
 
 
 @once_per_structure

@@ -1,0 +1,95 @@
+"""Making compiled code follow what users' rules, learners and functions compute.
+
+Before a call reaches a cache, we trace the user's code and put the program's signature in the
+learner's pytree structure. Every cache then tells apart learners that compute different things.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import wraps
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import jax
+import numpy as np
+
+from dualtd_jax import programs
+from dualtd_jax.hyper import Hyper, one_setting, refuse_settings
+from dualtd_jax.learners.contract import Learner
+
+_inside_users_learner = ContextVar("inside a user's learner", default=False)
+
+
+@contextmanager
+def inside_users_learner() -> Iterator[None]:
+    """There, a built-in learner may be handed settings that were meant for the user's."""
+    token = _inside_users_learner.set(True)
+    try:
+        yield
+    finally:
+        _inside_users_learner.reset(token)
+
+
+def checked_hyper(learner: Learner, hyper: Hyper, own_error: bool = False) -> Hyper:
+    """One run's settings. Users' code may read undeclared ones, which `signed` then checks."""
+    declared = learner.setting_defaults()
+    may_read_more = not declared and (own_error or bool(learner.user_code()))
+    hyper = one_setting(hyper, declared, may_read_more or _inside_users_learner.get())
+    learner.check(hyper)
+    return hyper
+
+
+def signed(
+    run: Callable[..., Any], learner: Learner, hyper: Hyper, *args: Any, own_error: bool = False
+) -> Learner:
+    """The learner with the signature of `run(learner, hyper, *args)`, if that has users' code."""
+    code = learner.user_code()
+    if not code and not own_error:
+        return learner
+    if not _inside_users_learner.get():
+        _require_read(run, learner, hyper, args)
+    if list(code) == ["schedule"] and not own_error:  # far quicker to trace than a whole step
+        program = programs.trace(code["schedule"], np.int32(0))
+    else:
+        program = programs.trace(run, learner, hyper, *args)
+    return learner.with_signature(programs.signature(program))
+
+
+def jit_signed(run: Callable[..., Any]) -> Callable[..., Any]:
+    """`jax.jit` of `run(learner, hyper, *args)`, for a method that Python loops call at each step.
+
+    Tracing takes far longer than a step, so such a loop traces each learner once.
+    """
+    compiled = jax.jit(run)
+    known = WeakKeyDictionary[Learner, dict[Any, Learner]]()
+
+    @wraps(run)
+    def call(learner: Learner, *args: Any) -> Any:
+        if not learner.user_code() or programs.is_tracing():
+            return compiled(signed(run, learner, *args), *args)
+        leaves, structure = jax.tree.flatten(args)
+        by_shape = known.setdefault(learner, {})
+        if (key := (structure, jax.enable_x64.value, *map(jax.typeof, leaves))) not in by_shape:
+            by_shape[key] = signed(run, learner, *args)
+        return compiled(by_shape[key], *args)
+
+    return call
+
+
+def _require_read(run: Callable[..., Any], learner: Learner, hyper: Hyper, args: Any) -> None:
+    """Refuse an undeclared setting that the code reads neither with traces nor without."""
+    declared = learner.setting_defaults()
+    unread = hyper.undeclared(declared)
+    for kind in hyper, hyper.with_traces():
+        unread = [name for name in unread if not _reads(run, learner, kind, args, name)]
+    refuse_settings(unread, declared)
+
+
+def _reads(run: Callable[..., Any], learner: Learner, hyper: Hyper, args: Any, name: str) -> bool:
+    def given(setting: Any, learner: Learner, hyper: Hyper, *args: Any) -> Any:
+        return run(learner, hyper.unchecked(**vars(hyper) | {name: setting}), *args)
+
+    setting = getattr(hyper, name)
+    used = programs.used_inputs(programs.trace(given, setting, learner, hyper, *args))
+    return setting is None or any(used[: len(jax.tree.leaves(setting))])

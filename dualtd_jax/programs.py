@@ -1,0 +1,135 @@
+"""Knowing a function by what it computes: the JAX program that it traces to, with its constants.
+
+JAX knows a function or an object by its identity. It would go on using compiled code after a
+global, a class attribute or anything else that the code reads has changed.
+"""
+
+import hashlib
+import re
+import uuid
+from collections.abc import Callable, Iterator
+from itertools import compress
+from types import FunctionType
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+
+_CALLBACKS = "pure_callback", "io_callback", "buffer_callback"
+with jax.ensure_compile_time_eval():
+    _NOT_TRACING = core.get_opaque_trace_state()
+
+
+def is_ours(code: object) -> bool:
+    """Whether a function or an object's class is the package's own, and so never changes."""
+    code = getattr(code, "func", getattr(code, "__func__", code))
+    plain = isinstance(code, FunctionType) or not callable(code)
+    return plain and str(code.__module__).startswith("dualtd_jax.")
+
+
+def is_tracing() -> bool:
+    """Whether this thread is inside a JAX transformation."""
+    return core.get_opaque_trace_state() != _NOT_TRACING
+
+
+def trace(function: Callable[..., Any], *args: Any) -> core.ClosedJaxpr:
+    # A new function, as JAX would remember what the old one read from its globals.
+    return jax.make_jaxpr(lambda *args: function(*args))(*args)
+
+
+def calls_python(program: core.ClosedJaxpr | core.Jaxpr) -> bool:
+    """Whether some of its results come from a callback, whose code a program does not show."""
+    jaxpr: Any = getattr(program, "jaxpr", program)
+    return any(step.primitive.name in _CALLBACKS for step in jaxpr.eqns) or any(
+        map(calls_python, core.subjaxprs(jaxpr))
+    )
+
+
+def used_inputs(program: core.ClosedJaxpr) -> list[bool]:
+    """Which inputs it computes with or returns. Passing one to a jitted function is no use."""
+    atoms = list(program.jaxpr.outvars)
+    for step in program.jaxpr.eqns:
+        if step.primitive.name == "jit":
+            atoms += compress(step.invars, used_inputs(step.params["jaxpr"]))
+        else:
+            atoms += step.invars
+    used = set(map(id, atoms))
+    return [id(variable) in used for variable in program.jaxpr.invars]
+
+
+def signature(program: core.ClosedJaxpr) -> str:
+    """Equal only for programs that compute the same, to the last bit."""
+    return uuid.uuid4().hex if calls_python(program) else digest(program, exact=True)
+
+
+def digest(*parts: Any, exact: bool = False) -> str:
+    """A hash of arrays, programs, text and containers of them.
+
+    Unless it is `exact`, numbers count to 32 bits, so that two machines' last digits do not matter.
+    """
+    sha = hashlib.sha256()
+    for piece in _pieces(parts):
+        for chunk in [piece] if isinstance(piece, bytes) else _array_chunks(piece, exact):
+            sha.update(b"%d:" % len(chunk))
+            sha.update(chunk)
+    return sha.hexdigest()
+
+
+def _pieces(thing: Any) -> Iterator[bytes | np.ndarray | np.generic | jax.Array]:
+    if isinstance(thing, np.ndarray | np.generic | jax.Array):
+        yield thing
+    elif isinstance(thing, core.ClosedJaxpr | core.Jaxpr):
+        for part in _program_parts(thing):
+            yield from _pieces(part)
+    elif isinstance(thing, dict):
+        yield from _pieces(sorted(thing.items(), key=lambda item: str(item[0])))
+    elif isinstance(thing, tuple | list):
+        yield b"%d" % len(thing)
+        for item in thing:
+            yield from _pieces(item)
+    elif isinstance(thing, str):
+        yield thing.encode()
+    elif callable(thing):  # inside a program: a derivative's rule, or a callback
+        yield type(thing).__name__.encode()
+    else:
+        yield re.sub(" at 0x[0-9a-fA-F]+", "", repr(thing)).encode()
+
+
+def _array_chunks(array: Any, exact: bool) -> Iterator[bytes]:
+    if isinstance(array, jax.core.Tracer):  # which was closed over, and may be any number
+        yield uuid.uuid4().bytes
+        return
+    if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+        with jax.ensure_compile_time_eval():
+            array = jax.random.key_data(array)
+    yield repr(array.shape).encode()
+    flat = np.ravel(array)
+    flat = flat.view(flat.real.dtype)  # both parts of a complex number
+    for first in range(0, len(flat), 2**20):
+        part = flat[first : first + 2**20]
+        if not exact:
+            part = ((part.astype(np.float64) + 0.0).view(np.uint64) + 2**19) >> 20
+        yield part.tobytes()
+
+
+def _program_parts(program: Any) -> Iterator[Any]:
+    """Printing a jaxpr would leave out its arrays, and put in files' names and addresses."""
+    jaxpr, numbers = getattr(program, "jaxpr", program), dict[Any, int]()
+
+    def named(variables: Any) -> list[Any]:
+        return [
+            np.asarray(x.val)
+            if isinstance(x, core.Literal)
+            else (numbers.setdefault(x, len(numbers)), x.aval.str_short())
+            for x in variables
+        ]
+
+    constants = [
+        x if isinstance(x, jax.Array) else np.asarray(x) for x in getattr(program, "consts", ())
+    ]
+    yield constants, named(jaxpr.constvars), named(jaxpr.invars)
+    for step in jaxpr.eqns:
+        options = {key: value for key, value in step.params.items() if key != "name"}
+        yield step.primitive.name, named(step.invars), named(step.outvars), options
+    yield named(jaxpr.outvars)
