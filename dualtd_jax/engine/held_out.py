@@ -11,10 +11,11 @@ import numpy as np
 from dualtd_jax import checks
 from dualtd_jax.engine import scan
 from dualtd_jax.engine.measures import own_number
+from dualtd_jax.engine.targets import Targets
 from dualtd_jax.engine.task import Task
 from dualtd_jax.learners.contract import DIVERGENCE_FACTOR
 from dualtd_jax.sampling.log import Log
-from dualtd_jax.sampling.returns import Targets, discounted_returns
+from dualtd_jax.sampling.returns import cut_off, discounted_returns
 from dualtd_jax.sampling.transition import Transition
 from dualtd_jax.xla import full_precision
 
@@ -28,6 +29,7 @@ class Split(NamedTuple):
     gammas: np.ndarray  # in rising order
     targets: Targets
     scale: np.ndarray  # for each discount, the largest return or reward
+    completed: bool = False  # whether some returns are cut off, and end in an estimate
 
     @property
     def size(self) -> int:
@@ -54,6 +56,10 @@ def splits(
     on_policy, largest = log.steps._replace(ratio=1.0), np.abs(log.steps.reward).max()
     scale = np.maximum([np.abs(discounted_returns(on_policy, x)[0]).max() for x in gammas], largest)
 
+    def judged_by(steps: Transition, hidden: range) -> Split:
+        completed = bool(cut_off(steps).any())
+        return Split(log, hidden, gammas, Targets.of(steps, gammas), scale, completed)
+
     if score is not None:
         if not callable(score):
             raise ValueError(f"score is {score!r}; pass a function of (learner, state, hyper)")
@@ -66,13 +72,13 @@ def splits(
             )
         shape = len(held_out), *log.steps.state.shape[1:]
         checks.require_shape("held_out's state", held_out.steps.state, shape, "like the log's")
-        return [Split(log, range(0), gammas, Targets.of(held_out.steps, gammas), scale)]
+        return [judged_by(held_out.steps, range(0))]
     folds = checks.whole_number(
         "folds", 5 if folds is None else folds, 2, min(MOST_FOLDS, len(log))
     )
     bounds = _bounds(log, folds)
     parts = map(range, bounds, bounds[1:])
-    return [Split(log, x, gammas, Targets.of(_stretch(log, x), gammas), scale) for x in parts]
+    return [judged_by(_stretch(log, x), x) for x in parts]
 
 
 def _bounds(log: Log, folds: int) -> list[int]:
