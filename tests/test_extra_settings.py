@@ -4,8 +4,10 @@ import jax
 import numpy as np
 import pytest
 import xarray
+from matplotlib.figure import Figure
 
 import dualtd_jax as dtd
+from dualtd_jax.reporting import tables
 
 RUNS = {"gamma": 0.8, "lam": 0.5, "seeds": 4, "episodes": 20, "max_steps": 5}
 
@@ -52,6 +54,78 @@ def test_a_folder_gains_an_axis_and_still_serves_the_earlier_request(problem, le
     xarray.testing.assert_equal(sweep(), first)
     assert xarray.load_dataset(tmp_path / "results.nc")["ran"].sum() == 4 * (3 + 2)
     assert "β" in dtd.report(tmp_path).read_text("utf-8")
+
+
+def listed(results, learner, axes):
+    settings = dtd.compare(results).settings.query("learner == @learner")
+    return settings[axes].fillna(-1).to_numpy().tolist()
+
+
+def test_a_folder_holds_each_setting_once(problem, learners, tmp_path, capsys):
+    def sweep(out=tmp_path, **axes):
+        return dtd.sweep(problem, learners, step_size=0.1, **RUNS, **axes, out=out, progress=True)
+
+    for axes, stored, expected in [
+        ({}, None, None),
+        ({"eta": 1}, 12, [[1]]),
+        ({"eta": [4, 1]}, 12, [[4], [1]]),
+        ({"beta": 2}, 8, [[1, 1], [1, 2], [4, 1]]),
+        ({}, 12, [[1, 1], [1, 2], [4, 1]]),
+    ]:
+        found = sweep(**axes)
+        assert not stored or f"of which {stored} are stored" in capsys.readouterr().err
+        xarray.testing.assert_allclose(found, sweep(None, **axes))
+        if expected:
+            names = ["eta", "beta"][: len(expected[0])]
+            assert sorted(listed(tmp_path, "tdrc", names)) == sorted(expected)
+            assert listed(tmp_path, "td", names) == [[-1] * len(names)]
+    assert xarray.load_dataset(tmp_path / "results.nc")["ran"].sum() == 4 * (3 + 2)
+
+
+def test_a_folder_that_holds_a_setting_twice_lists_it_once(problem, learners, tmp_path):
+    def sweep(**options):
+        return dtd.sweep(problem, {"tdrc": learners["tdrc"]}, step_size=0.1, **RUNS | options)
+
+    given = sweep(eta=[1, 4], seeds=3, out=tmp_path)
+    both = xarray.concat([given, sweep().expand_dims(eta=[np.nan])], "eta", join="outer")
+    both["learner"].attrs.clear()  # as before the defaults were recorded
+    both.to_netcdf(tmp_path / "results.nc")
+    assert listed(tmp_path, "tdrc", ["eta", "seeds"]) == [[4, 3], [-1, 4]]
+    assert listed(both.isel(seed=slice(3)), "tdrc", ["eta"]) == [[1], [4]]
+    assert listed(both.drop_sel(eta=1), "tdrc", ["eta"]) == [[4], [-1]]
+    xarray.testing.assert_allclose(sweep(out=tmp_path), sweep())
+    assert listed(tmp_path, "tdrc", ["eta", "seeds"]) == [[1, 4], [4, 3]]
+
+
+def test_runs_keep_the_default_that_they_had(problem, tmp_path, monkeypatch):
+    class Scaled(dtd.TD):
+        extra_settings = {"gain": 1.0}
+
+        def increment(self, memory, weights, sample, hyper):
+            step, memory = super().increment(memory, weights, sample, hyper)
+            return step._replace(error=hyper.gain * step.error), memory
+
+    def sweep(gain):
+        rule = Scaled()
+        monkeypatch.setattr(Scaled, "extra_settings", {"gain": gain})
+        learner = dtd.tabular_td(problem, rule=rule)
+        return dtd.sweep(problem, learner, step_size=0.1, **RUNS, out=tmp_path)
+
+    learning, frozen = sweep(1.0), sweep(0.0)
+    np.testing.assert_allclose(frozen["error"][..., -1], frozen["initial_error"], 1e-6)
+    stored = xarray.load_dataset(tmp_path / "results.nc")["error"]
+    xarray.testing.assert_equal(stored.sel(gain=1, drop=True), learning["error"])
+
+
+def test_a_learner_without_a_step_size_is_not_given_the_default(problem, learners):
+    results = dtd.sweep(problem, learners, **RUNS)
+    assert tables.best(dtd.compare(results))["α"].tolist() == ["default", "default", "none"]
+    legend = dtd.plots.sensitivity(results, Figure().subplots()).get_legend()
+    assert legend.get_texts()[2].get_text() == "lstd, λ = 0.5, no step size"
+    cells = dtd.plots.heat_map(results, Figure().subplots(), learner="lstd")
+    assert [x.get_text() for x in cells.get_xticklabels()] == ["none"]
+    results["learner"].attrs.clear()
+    assert set(tables.best(dtd.compare(results))["α"]) == {"not given"}
 
 
 @pytest.mark.usefixtures("x64")

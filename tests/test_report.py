@@ -8,6 +8,7 @@ from pathlib import Path
 
 import matplotlib.image
 import numpy as np
+import pandas
 import pytest
 import xarray
 from matplotlib.figure import Figure
@@ -15,7 +16,7 @@ from scipy import stats
 
 import dualtd_jax as dtd
 from dualtd_jax import cli
-from dualtd_jax.reporting import maps
+from dualtd_jax.reporting import maps, tables
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -93,6 +94,67 @@ def test_diverged_runs_are_never_dropped():
     cells = dtd.plots.heat_map(comparison, axes(), learner="b")
     assert [(x.get_position(), x.get_text()) for x in cells.texts] == [((0, 0), "1")]
     assert "12 and 0 of 12" in dtd.plots.differences(comparison, axes()).texts[0].get_text()
+
+
+def test_an_infinite_error_is_not_counted_as_a_divergence():
+    results = made_up(np.reshape([[1, np.inf, 1, np.inf], [2, 3, 2, 3]], (2, 1, 1, 4)))
+    results["diverged"] = xarray.zeros_like(results["error"][..., 0], bool).drop_vars("episode")
+    comparison = dtd.compare(results)
+    assert comparison.best[["score", "diverged", "grid_diverged"]].values.tolist() == [
+        [np.inf, 0, 0],
+        [2.5, 0, 0],
+    ]
+    assert comparison.settings["diverged"].tolist() == [0, 0]
+    assert comparison.differences[["first_diverged", "test"]].values.tolist() == [[0, "sign"]]
+    assert "2 more runs score ∞, though they did not diverge." in tables.best_notes(comparison)
+    for draw in dtd.plots.learning_curves, dtd.plots.sensitivity:
+        assert "diverged" not in draw(comparison, axes()).get_legend().get_texts()[0].get_text()
+    assert "diverged" not in dtd.plots.differences(comparison, axes()).texts[0].get_text()
+
+
+def test_folds_get_no_interval_and_no_winner(tmp_path):
+    states = np.random.default_rng(0).integers(3, size=300)
+    log = dtd.Log.from_arrays(states, states, terminated=np.arange(300) % 3 == 2)
+    learners = {"quick": dtd.tabular_td(log), "slow": (dtd.tabular_td(log), {"step_size": 1e-4})}
+    for sizes in 0.1, [0.01, 0.1]:
+        results = dtd.sweep_log(log, learners, gamma=0.5, step_size=sizes, records=3, out=tmp_path)
+    stored = xarray.load_dataset(tmp_path / "results.nc")
+    for errors in results["error"], stored["error"].isel(step=-1, seed=[0, 2]) ** 2:
+        summary = dtd.mean_interval(errors)
+        xarray.testing.assert_allclose(summary["mean"], errors.mean("seed"))
+        assert summary[["low", "high"]].isnull().all().to_dataarray().all()
+
+    stored["seed"].attrs.clear()  # as before folds were marked
+    for comparison in dtd.compare(results.drop_attrs(deep=False)), dtd.compare(stored):
+        quick = comparison.best.iloc[0]
+        assert (quick["seeds"], quick["held_out"]) == (5, False)
+        assert quick["score"] == pytest.approx(results["error"].mean(["seed", "step"]).min())
+        for table in comparison.best, comparison.settings, comparison.differences:
+            assert table.filter(["low", "high", "p", "adjusted_p"]).isna().all(axis=None)
+        assert comparison.differences["better"].tolist() == [""]
+        for draw in dtd.plots.learning_curves, dtd.plots.sensitivity:
+            assert not any(band.get_paths() for band in draw(comparison, axes()).collections[:1])
+    assert not re.search("±|95%", dtd.report(stored, tmp_path / "report").read_text("utf-8"))
+
+
+def test_no_order_of_dimensions_or_coordinates_changes_a_comparison(tmp_path):
+    results = made_up(np.random.default_rng(0).uniform(1, 2, (2, 2, 2, 4)))
+    mixed = results.transpose().isel({x: slice(None, None, -1) for x in ("seed", "episode", "lam")})
+    mixed = mixed.assign_coords(score=("seed", [1, 2, 3, 4]))
+    mixed.to_netcdf(tmp_path / "results.nc", engine="scipy")
+    for metric, source in ("final", mixed), ("mean", tmp_path):
+        found, expected = dtd.compare(source, metric), dtd.compare(results, metric)
+        for name in "best", "differences":
+            pandas.testing.assert_frame_equal(getattr(found, name), getattr(expected, name))
+        for draw in dtd.plots.learning_curves, dtd.plots.sensitivity:
+            lines = (draw(x, axes()).lines[1].get_xydata() for x in (found, expected))
+            np.testing.assert_allclose(*lines)
+    ends = dtd.mean_interval(mixed["error"]).sortby(["lam", "episode"])["high"].transpose()
+    errors = results["error"].values
+    expected = errors.mean(4) + stats.t.ppf(0.975, 3) * stats.sem(errors, 4)
+    np.testing.assert_allclose(ends, expected)
+    last = dtd.compare(results.isel(episode=-1)).best["score"]
+    np.testing.assert_allclose(last, dtd.compare(results, "final").best["score"])
 
 
 def test_what_wins_neither_by_rounding_nor_by_diverging_more():

@@ -5,6 +5,9 @@ from scipy import stats
 
 import dualtd_jax as dtd
 from dualtd_jax.results import storage
+from dualtd_jax.results.assembly import Assembly
+from dualtd_jax.results.frame import Frame, Piece, Runs
+from dualtd_jax.results.layout import SETTINGS
 
 
 def test_intervals_are_students():
@@ -35,6 +38,18 @@ def test_results_are_stored_whole_even_while_the_old_ones_are_open(problem, tmp_
     xarray.testing.assert_identical(
         xarray.load_dataset(path), results.assign_attrs(format_version=2)
     )
+
+
+def test_a_runs_own_word_on_divergence_is_stored():
+    settings = {"learner": np.array(["a"])} | dict.fromkeys(SETTINGS[1:], np.array([0.5]))
+    frame = Frame(settings, np.arange(2), "step", np.array([1]), np.dtype(float))
+    runs = Runs(np.full((1, 2, 1), np.inf), 1, 1, np.int8(64), True)
+    for given, expected in (None, [True, True]), ([[False, True]], [False, True]):
+        assembly = Assembly(frame)
+        assembly.add(
+            Piece(frame.labels(*map(np.arange, frame.size)), runs._replace(diverged=given))
+        )
+        assert assembly.dataset()["diverged"].values.ravel().tolist() == expected
 
 
 def test_a_failed_write_loses_nothing(tmp_path):

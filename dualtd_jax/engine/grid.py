@@ -26,6 +26,14 @@ class Entry:
     axes: dict[str, np.ndarray]
     own: tuple[str, ...] = ()  # the axes that were given for this learner alone
 
+    def defaults(self) -> dict[str, float | None]:
+        """The settings that results may hold at NaN. The default step size is not one number."""
+        extras = {axis: np.float64(x) for axis, x in self.learner.setting_defaults().items()}
+        step_size: dict[str, float | None] = {"step_size": None}
+        return (step_size if self.learner.takes_step_size() else {}) | {
+            axis: _as_typed(x, single=False) for axis, x in extras.items() if _can_be_axis(axis)
+        }
+
 
 @dataclass(frozen=True)
 class Grid:
@@ -110,13 +118,17 @@ def _taken(learner: Learner, entry: Entry) -> dict[str, np.ndarray]:
     _require_known_axes(entry.own, known)
     axes = {axis: x for axis, x in entry.axes.items() if axis in known}
     for axis in axes.keys() - BASIC_SETTINGS:
-        if axis in RESERVED or not axis.isidentifier() or axis.startswith("_"):
+        if not _can_be_axis(axis):
             raise ValueError(f"results cannot have an axis {axis!r}; give the setting another name")
     if learner.takes_step_size():
         return axes
     if "step_size" in entry.own and not np.isnan(axes["step_size"][0]):
         raise ValueError("it has no step size; remove that from its grid")
     return axes | {"step_size": _DEFAULT}
+
+
+def _can_be_axis(name: str) -> bool:
+    return name not in RESERVED and name.isidentifier() and not name.startswith("_")
 
 
 def _require_known_axes(names: Iterable[str], known: Collection[str]) -> None:

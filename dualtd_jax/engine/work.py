@@ -40,6 +40,8 @@ class Work(ABC):
             np.dtype(self.dtype or np.float32),
             wanted,
             self.width,
+            {name: entry.defaults() for name, entry in self.grid.entries.items()},
+            folds=self.problem() is None,
         )
 
     def description(self) -> dict[str, Any]:
@@ -53,7 +55,7 @@ class Work(ABC):
         return {"learners": learners, "seeds": seeds, "dtype": self.dtype and self.dtype.name}
 
     def problem(self) -> Problem | None:
-        """The first seed's problem."""
+        """The first seed's problem. Work on a log has none, and its seeds are folds."""
         return None
 
     @abstractmethod

@@ -42,7 +42,7 @@ def claims(results: xarray.Dataset) -> Iterator[Claim]:
 
     names = results["learner"].values.tolist()
     errors = results["error"].transpose("learner", "seed", "episode").values.astype(np.float64)
-    curves, untrained = dict(zip(names, errors, strict=True)), results["initial_error"].values
+    curves, untrained = dict(zip(names, errors, strict=True)), results["initial_error"]
 
     def final(name: str) -> np.ndarray:
         return curves[name][:, -1]
@@ -63,7 +63,7 @@ def claims(results: xarray.Dataset) -> Iterator[Claim]:
         yield Claim("Overlap", f"GT(0){form}, GT(λ){form}", gap, -np.inf, SIMILAR)
     if episodes > 100 and str(results["problem"].values).startswith("mountain_car"):
         for dual, _ in _TWINS:
-            gain = untrained[names.index(dual)] - final(dual)
+            gain = untrained.sel(learner=dual).values - final(dual)
             missing = (curves[dual][:, 99] - final(dual)) / gain
             yield Claim("Within 100 episodes", dual, missing, -SETTLED, SETTLED)
     for timing in TIMINGS:

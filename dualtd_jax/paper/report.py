@@ -7,7 +7,7 @@ import numpy as np
 import pandas
 import xarray
 
-from dualtd_jax.paper import claims, experiment
+from dualtd_jax.paper import claims, experiment, files
 from dualtd_jax.paper.experiment import CONTROLS, CURVES, EXPECTED_REWARDS, GAMMA, TITLES
 from dualtd_jax.paper.figure import figure1
 from dualtd_jax.reporting.page import Page
@@ -27,12 +27,12 @@ def write(out: Path, results: xarray.Dataset, draws: xarray.Dataset | None) -> P
     """Store and judge the runs, which are in full if there are `draws`. Returns the page's path."""
     full, seeds, episodes = draws is not None, results.sizes["seed"], results.sizes["episode"]
     papers = results.isel(problem=[0, 1]).sel(learner=list(CURVES))
-    storage.save(papers.drop_vars("steps_for_bases", errors="ignore"), out / "figure1.nc")
+    page = files.new_page(out, full)
+    page.data("figure1", storage.as_netcdf(papers.drop_vars("steps_for_bases", errors="ignore")))
     if draws is not None:
-        storage.save(results, out / "controls.nc")
-        storage.save(draws, out / "draws.nc")
+        page.data("controls", storage.as_netcdf(results))
+        page.data("draws", storage.as_netcdf(draws))
 
-    page = Page(out, "report.html")
     page.add(
         "p", f"Dual Temporal Difference Learning, section 5: {seeds} seeds of {episodes} episodes."
     )

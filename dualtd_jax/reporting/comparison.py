@@ -12,8 +12,9 @@ import xarray
 
 from dualtd_jax import checks
 from dualtd_jax.reporting.pairs import paired_tests
-from dualtd_jax.results import results_file, storage
-from dualtd_jax.results.frame import CONTROL_VALUES, SETTINGS, setting_axes
+from dualtd_jax.reporting.repeats import without_repeats
+from dualtd_jax.results import layout, results_file, storage
+from dualtd_jax.results.frame import CONTROL_VALUES
 from dualtd_jax.results.statistics import mean_interval
 
 
@@ -48,23 +49,37 @@ class Comparison:
 
     The first, third, fifth… seeds choose each learner's setting, and the others score it. Where no
     learner has a choice, all seeds score. A diverged run scores +inf, and so does its mean.
+
+    The folds of a log share their data. All of them choose and score, with no interval or test.
     """
 
     def __init__(self, results: xarray.Dataset, metric: str) -> None:
-        self.results, self.metric, errors = results, metric, results["error"]
-        self.axes = setting_axes(results)
-        self.extras = self.axes[len(SETTINGS) :]
-        times = [dim for dim in errors.dims if dim not in (*self.axes, "seed")]
-        named = {"learner", "gamma", "lam", "seed"} <= {*errors.coords}
-        if times not in (["episode"], ["step"]) or not named or not errors.size:
+        self.metric, self.folds = metric, layout.has_folds(results)
+        self.axes, self.time = layout.setting_axes(results), layout.time_axis(results)
+        self.extras = self.axes[len(layout.SETTINGS) :]
+        errors = results["error"]
+        named = {"learner", "gamma", "lam", "seed", self.time} <= {*errors.coords}
+        if not named or not {*errors.dims} <= {*self.axes, "seed", self.time} or not errors.size:
             raise ValueError(
                 f"the errors have the sizes {dict(errors.sizes)}; pass some of a sweep's, "
                 "with all of its coordinates and no other dimension"
             )
-        self.time = str(times[0])
-        self._every_score = every = _on_every_axis(
-            _scores(errors.transpose(..., self.time), metric), self.axes
-        )
+        packed = np.dtype(errors.encoding.get("dtype", float)).kind != "f"
+        if packed and (results.get("diverged", xarray.DataArray(False)) == 1).any():
+            raise ValueError(
+                "the errors were saved as whole numbers, which cannot hold a diverged run's ∞; "
+                "pass results that were saved as floats"
+            )
+        results = _in_rising_order(results, ["seed", self.time])
+        if self.folds:  # older results do not mark them where `mean_interval` looks
+            results = results.assign_coords(seed=results["seed"].assign_attrs(layout.FOLDS))
+        self.results = results
+        scores = _scores(results["error"], self.time, metric)
+        self._every_score = every = without_repeats(_on_every_axis(scores, self.axes), self.extras)
+        self._diverged = every == np.inf
+        if "diverged" in results:  # the user's own error can be infinite without that
+            self._diverged &= self._per_run("diverged") == 1
+        self.infinite = int((every == np.inf).sum() - self._diverged.sum())
         # A folder keeps the runs of earlier requests, and means over other seeds do not compare.
         seeds = every.count("seed")
         complete = seeds == seeds.max(self.axes[2:])
@@ -72,13 +87,23 @@ class Comparison:
         if not seeds.any():
             raise ValueError("none of these runs was run; select others")
 
+    def step_size_name(self, learner: str, step_size: float) -> str:
+        """NaN stands both for the default and for none, which older results do not tell apart."""
+        if not np.isnan(step_size):
+            return f"{step_size:.3g}"
+        taken = layout.defaults(self.results).get(learner)
+        if taken is None or "step_size" in layout.lost_axes(self.results):
+            return "not given"
+        return "default" if "step_size" in taken else "none"
+
     def gamma(self, given: Any = None) -> float:
         """One of the discounts, which may be left out if there is only one."""
         gammas = self.scores["gamma"].values
         if given is None and len(gammas) == 1:
             return float(gammas[0])
         number = np.nan if given is None else checks.finite_number("gamma", given)
-        if not (close := np.isclose(gammas, number, rtol=1e-12, atol=0)).any():
+        tolerance = max(1e-12, np.finfo(np.result_type(gammas, 1.0)).eps)
+        if not (close := np.isclose(gammas, number, tolerance, atol=0)).any():
             listed = ", ".join(f"{gamma:.12g}" for gamma in gammas[:20])
             raise ValueError(f"gamma is {given}; pass one of the sweep's: {listed}")
         return float(gammas[close][0])
@@ -101,17 +126,18 @@ class Comparison:
     @cached_property
     def settings(self) -> pandas.DataFrame:
         """Every setting's score over all seeds. The least of these is optimistic."""
-        summary = _summary(self._every_score)
+        summary = self._summary(self._every_score, self._diverged)
         for name in self._control_values():
-            summary[name] = _on_every_axis(self.results[name], self.axes).mean("seed")
+            summary[name] = self._per_run(name).mean("seed")
         table = summary.to_dataframe(self.axes).reset_index()
         return table[table["seeds"] > 0].reset_index(drop=True)
 
     @cached_property
     def best(self) -> pandas.DataFrame:
         """`diverged` counts the scoring seeds, and `grid_diverged` all of the learner's runs."""
-        table, scores = self._chosen
-        summary = _summary(xarray.DataArray(scores, dims=("row", "seed"))).to_dataframe()
+        table, *runs = self._chosen
+        on_seeds = (xarray.DataArray(x, dims=("row", "seed")) for x in runs)
+        summary = self._summary(*on_seeds).to_dataframe()
         for name in self._control_values():
             summary[name] = [float(self.runs(row, name).mean()) for row in table.itertuples()]
         parts = [table[table.columns[: len(self.axes)]].assign(metric=self.metric), summary]
@@ -124,15 +150,17 @@ class Comparison:
         `p` is from a paired t-test or, where a run diverged, a sign test. `adjusted_p` holds the
         false discovery rate over the whole table by Benjamini and Yekutieli's method, which allows
         for the pairs' sharing runs. `better` names the winner where that is below 0.05, unless it
-        diverged more often or its lead is within rounding.
+        diverged more often or its lead is within rounding. Folds have no test and no winner.
         """
-        best, scores = self._chosen
+        best, scores, diverged = self._chosen
         groups = best.groupby("gamma", sort=False).indices.values()
         pairs = [pair for rows in groups for pair in combinations(rows, 2)]
-        first, second = np.reshape(pairs, (-1, 2)).astype(int).T
+        first, second = sides = np.reshape(pairs, (-1, 2)).astype(int).T
         held_out, names = best["held_out"].to_numpy(), best["learner"].to_numpy()
         testable, dtype = held_out[first] & held_out[second], self.results["error"].dtype
-        tests = paired_tests(scores[first], scores[second], testable, dtype)
+        tests = paired_tests(scores[sides], diverged[sides], testable & (not self.folds), dtype)
+        if self.folds:
+            tests = tests.assign(low=np.nan, high=np.nan, test="none")
         better = np.choose(tests.pop("winner") + 1, ["", names[first], names[second]])
         pair = {
             "gamma": best["gamma"].to_numpy()[first],
@@ -144,23 +172,38 @@ class Comparison:
     def _control_values(self) -> list[str]:
         return [name for name in CONTROL_VALUES if name in self.results]
 
+    def _per_run(self, name: str) -> xarray.DataArray:
+        found = self.results[name].compute()
+        found = found.max(self.time) if self.time in found.dims else found  # as `where` leaves it
+        return _on_every_axis(found, self.axes)
+
+    def _summary(self, scores: xarray.DataArray, diverged: xarray.DataArray) -> xarray.Dataset:
+        summary = mean_interval(scores).rename(mean="score")
+        ends = {end: summary[end].where(not self.folds) for end in ("low", "high")}
+        return summary.assign(ends).assign(
+            seeds=scores.count("seed"), diverged=diverged.sum("seed")
+        )
+
     @cached_property
-    def _chosen(self) -> tuple[pandas.DataFrame, np.ndarray]:
-        """A row per discount and learner, and its scores, with NaN for seeds that do not score."""
+    def _chosen(self) -> tuple[pandas.DataFrame, np.ndarray, np.ndarray]:
+        """A row per discount and learner, its scores, and which of those runs diverged.
+
+        A seed that does not score has NaN.
+        """
         grid = self.scores.transpose("gamma", "learner", ...)
         scores = grid.values.reshape(*grid.shape[:2], -1, grid.sizes["seed"])
-        ran, diverged = ~np.isnan(scores), np.isinf(scores)
+        ran, infinite = ~np.isnan(scores), np.isinf(scores)
         odd = np.arange(scores.shape[-1]) % 2 == 1
         counts = ran.any(-1).sum(-1)
         has_both = (ran[..., odd].any(-1) & ran[..., ~odd].any(-1)).any(-1)
-        split = (counts > 1).any(1, keepdims=True) & has_both
+        split = (counts > 1).any(1, keepdims=True) & has_both & (not self.folds)
 
         choosing = ran & ~(split[..., None, None] & odd)
         with np.errstate(invalid="ignore", divide="ignore"):
-            share_diverged = (diverged & choosing).sum(-1) / choosing.sum(-1)
-            finite = choosing & ~diverged
+            share_infinite = (infinite & choosing).sum(-1) / choosing.sum(-1)
+            finite = choosing & ~infinite
             mean = np.where(finite, scores, 0).sum(-1) / finite.sum(-1)
-        setting = np.lexsort((mean, share_diverged))[..., 0]  # NaN sorts last
+        setting = np.lexsort((mean, share_infinite))[..., 0]  # NaN sorts last
         chosen = np.take_along_axis(scores, setting[..., None, None], 2)[:, :, 0]
         chosen = np.where(split[..., None] & ~odd, np.nan, chosen)
 
@@ -173,24 +216,37 @@ class Comparison:
         tried = ran.any(-1).reshape(grid.shape[:-1]).any(others)[at]
         sizes = np.where(tried, grid["step_size"].values, np.nan)
         every = self._every_score.values.reshape(*self._every_score.shape[:2], -1)
+        diverged = self._diverged.values.reshape(*every.shape[:2], *scores.shape[2:])
         own = grid["step_size"].values[step_size, None]
         columns = {axis: grid[axis].values[index] for axis, index in indices.items()} | {
             "held_out": (split | (counts == 1))[at],
             "at_edge": (sizes < own).any(1) != (sizes > own).any(1),
             "grid_settings": counts[at],
             "grid_runs": (~np.isnan(every)).sum(2)[learner, gamma],
-            "grid_diverged": np.isinf(every).sum(2)[learner, gamma],
+            "grid_diverged": diverged.sum((2, 3))[learner, gamma],
         }
-        return pandas.DataFrame(columns), chosen[at]
+        scoring = ~np.isnan(chosen[at])
+        return (
+            pandas.DataFrame(columns),
+            chosen[at],
+            diverged[learner, gamma, setting[at]] & scoring,
+        )
 
 
-def _scores(errors: xarray.DataArray, metric: str) -> xarray.DataArray:
-    last = errors[..., -1].drop_vars(errors.dims[-1:])
-    if metric == "final":
+def _in_rising_order(results: xarray.Dataset, axes: list[str]) -> xarray.Dataset:
+    indexes = results.indexes
+    unsorted = [x for x in axes if x in indexes and not indexes[x].is_monotonic_increasing]
+    return results.isel({axis: indexes[axis].argsort() for axis in unsorted})
+
+
+def _scores(errors: xarray.DataArray, time: str, metric: str) -> xarray.DataArray:
+    last = errors.isel({time: -1}, missing_dims="ignore")
+    if metric == "final" or time not in errors.dims:
         return last.astype(np.float64).load()
     means = np.empty(last.shape)
-    for block in results_file.blocks(last.shape, errors.shape[-1] * errors.dtype.itemsize):
-        means[block] = errors.variable[block].values.mean(-1, np.float64)
+    for block in results_file.blocks(last.shape, errors.sizes[time] * errors.dtype.itemsize):
+        by_name = dict(zip(last.dims, block, strict=True))
+        means[block] = results_file.read_block(errors.variable, by_name, last.dims).mean(-1, float)
     return last.copy(deep=False, data=means)
 
 
@@ -198,9 +254,4 @@ def _on_every_axis(scores: xarray.DataArray, axes: list[str]) -> xarray.DataArra
     for axis in *axes, "seed":
         if axis not in scores.dims:
             scores = scores.expand_dims(axis if axis in scores.coords else {axis: [np.nan]})
-    return scores.transpose(*axes, "seed")
-
-
-def _summary(scores: xarray.DataArray) -> xarray.Dataset:
-    counts = {"seeds": scores.count("seed"), "diverged": (scores == np.inf).sum("seed")}
-    return mean_interval(scores).rename(mean="score").assign(counts)
+    return scores.transpose(*axes, "seed").reset_coords(drop=True)

@@ -1,5 +1,6 @@
 """Figures of errors: over time, over the grid, and between learners."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ _MOST_POINTS = 1000
 _MOST_LINES = 8
 _MOST_TICKS = 7
 _MOST_NUMBERED_CELLS = 200
+_STEP_SIZES = {"default": "default step size", "none": "no step size"}
 _WORST_SHOWN = 2  # times the untrained error; runs on their way to diverging would flatten the rest
 
 
@@ -28,17 +30,20 @@ def learning_curves(
     """Each learner's best setting, on the seeds that score it, with 95% intervals of the mean.
 
     Once a run has diverged there is no mean, and a thin line goes on with the median.
+    The folds of a log get no intervals.
     """
     comparison, ax, shown = compare(results, metric), axes_or_new(ax), []
     for row in comparison.best_at(gamma):
         runs, style = comparison.runs(row), _style_of(comparison, row.learner)
+        runs = runs if comparison.time in runs.dims else runs.expand_dims(comparison.time)
         points = np.linspace(0, runs.sizes[comparison.time] - 1, _MOST_POINTS).astype(int)
-        runs = runs.isel({comparison.time: np.unique(points)}).transpose("seed", ...).load()
+        runs = runs.isel({comparison.time: np.unique(points)}).compute().transpose("seed", ...)
         label = _setting(comparison, row) + f" ({row.diverged} of {row.seeds} diverged)" * (
             row.diverged > 0
         )
         times, lost = runs[comparison.time].values, np.isinf(runs.values)
-        shown.append(_band(ax, times, runs, label, style, "o" if len(times) == 1 else ""))
+        marker = "o" if len(times) == 1 else ""
+        shown.append(_band(ax, times, runs, label, style, marker))
         if lost.any():
             median = np.median(runs.values, 0)
             shown.append(np.where(lost.any(0) & np.isfinite(median), median, np.nan))
@@ -82,10 +87,11 @@ def sensitivity(
             if learner
             else f"{row.learner}, λ = {lam:.3g}{_extras(comparison, row)}"
         )
-        label += f" ({lost.sum()} of {int(runs.count())} diverged)" * bool(lost.any())
+        label += f" ({lost.sum()} of {int(runs.count())} {_lost(comparison)})" * bool(lost.any())
         if np.isnan(sizes[-1]):
             level = float(runs[-1].mean())
-            text = for_matplotlib(f"{label}, default step size")
+            size = comparison.step_size_name(row.learner, np.nan)
+            text = for_matplotlib(f"{label}, {_STEP_SIZES.get(size, f'step size {size}')}")
             ax.axhline(level if np.isfinite(level) else np.nan, label=text, **style)
             shown.append(np.array([level]))
         if (given := ~np.isnan(sizes)).any():
@@ -146,13 +152,14 @@ def heat_map(
 
     for axis, name in (ax.xaxis, "step_size"), (ax.yaxis, "lam"):
         ticks = np.arange(0, grid.sizes[name], -(-grid.sizes[name] // _MOST_TICKS))
-        axis.set_ticks(
-            ticks, ["default" if np.isnan(x) else f"{x:.3g}" for x in grid[name].values[ticks]]
+        text = (
+            partial(comparison.step_size_name, row.learner) if axis is ax.xaxis else "{:.3g}".format
         )
+        axis.set_ticks(ticks, [text(x) for x in grid[name].values[ticks]])
     for label in ax.get_xticklabels():
         label.set(rotation=45, ha="right", rotation_mode="anchor")
     title = for_matplotlib(row.learner + _extras(comparison, row), TITLE_WIDTH)
-    title += f"\n(grey: {lost.sum():,} runs diverged)" * bool(lost.any())
+    title += f"\n(grey: {lost.sum():,} runs {_lost(comparison)})" * bool(lost.any())
     ax.set(xlabel="Step size α", ylabel="λ", title=title)
     return ax
 
@@ -165,8 +172,9 @@ def differences(
     table = comparison.differences
     rows = list(table[table["gamma"] == comparison.gamma(gamma)].itertuples())
     for y, row in enumerate(rows):
-        if row.test == "sign":
+        if not np.isfinite(row.difference):
             note = f"{row.first_diverged} and {row.second_diverged} of {row.seeds} runs diverged"
+            note = note if row.first_diverged or row.second_diverged else "some scores are infinite"
             middle: Any = {"transform": ax.get_yaxis_transform(), "ha": "center", "va": "center"}
             ax.text(0.5, y, note, size="small", backgroundcolor="white", **middle)
         else:
@@ -203,6 +211,11 @@ def _setting(comparison: Comparison, row: Any) -> str:
 def _extras(comparison: Comparison, row: Any) -> str:
     given = {name: getattr(row, name) for name in comparison.extras}
     return "".join(f", {symbol(name)} = {x:.3g}" for name, x in given.items() if not np.isnan(x))
+
+
+def _lost(comparison: Comparison) -> str:
+    """What to call the runs that score +inf."""
+    return "infinite" if comparison.infinite else "diverged"
 
 
 def _error_name(comparison: Comparison) -> str:

@@ -1,17 +1,22 @@
 """The report's files, and the page that shows them all."""
 
+import io
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from html import escape
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas
-from matplotlib.figure import Figure
 
 from dualtd_jax.reporting import text
-from dualtd_jax.results.storage import replacing
+from dualtd_jax.reporting.outputs import Outputs, is_plain_file
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_MOST_SECONDS_TO_FINISH = 5  # from writing a page's last file to writing the page
 _MOST_ROWS_SHOWN = 200
 _TEXT_COLUMNS = "Learner", "First", "Second", "Better", "Problem", "Claim", "About", "Verdict"
 _LINK = re.compile(r'<a href="([a-z][a-z0-9.-]*\.(?:csv|pdf|png|tex))">')
@@ -34,15 +39,28 @@ pre { overflow-x: auto; background: #f4f4f4; padding: 1em }
 
 
 class Page:
-    """All text is escaped here. Names of files are never the user's."""
+    """All text is escaped here. Names of files are never the user's. Only `finish` writes."""
 
-    def __init__(self, folder: Path, name: str = "index.html") -> None:
-        self._folder, self._name, self._parts = folder, name, [_HEAD]
+    def __init__(
+        self, path: Path, files: Iterable[str], data_of: Mapping[str, list[str]] | None = None
+    ) -> None:
+        """Raises ValueError if the user has a file where the page or one of its `files` may go.
+
+        `data_of` names the data files that come with a figure.
+        """
+        self._path, self._parts, self._files = path, [_HEAD], dict[str, bytes]()
+        unrecorded = partial(_untouched_files, path, data_of or {})
+        self._outputs = Outputs(path.with_suffix(".sha256"), unrecorded)
+        self._outputs.require_free([path.name, *files])
+
+    def data(self, name: str, content: bytes) -> None:
+        """A netCDF file, which later pages do not remove."""
+        self._files[f"{name}.nc"] = content
 
     def add(self, tag: str, content: str) -> None:
         self._parts.append(f"<{tag}>{escape(content)}</{tag}>")
 
-    def figure(self, name: str, figure: Figure, caption: str, quickly: bool = False) -> None:
+    def figure(self, name: str, figure: "Figure", caption: str, quickly: bool = False) -> None:
         """As PDF and PNG or, `quickly`, only as a PNG at the figure's own resolution."""
         formats: dict[str, Any] = {"png": {}}
         if not quickly:
@@ -50,8 +68,8 @@ class Page:
             figure.draw_without_rendering()
             figure.set_layout_engine("none")  # or each format would lay it out again
         for suffix, options in formats.items():
-            with replacing(self._folder / f"{name}.{suffix}") as draft:
-                figure.savefig(draft, **options)
+            figure.savefig(buffer := io.BytesIO(), format=suffix, **options)
+            self._files[f"{name}.{suffix}"] = buffer.getvalue()
         width = round(figure.get_figwidth() * 110)
         image = f'<img src="{name}.png" width="{width}" alt="{escape(caption)}">'
         links = _links(name, *formats)
@@ -68,11 +86,11 @@ class Page:
     ) -> None:
         """`data` in full as CSV, and `shown`, which is text, as LaTeX and on the page."""
         exact = data.astype(object).where(data.notna(), "")
-        self._write(f"{name}.csv", text.as_csv(list(data), exact.to_numpy().tolist()))
+        self._text(f"{name}.csv", text.as_csv(list(data), exact.to_numpy().tolist()))
         if shown is not None:
             header, rows = list(shown), shown.to_numpy().tolist()
             alignment = "".join("l" if name in _TEXT_COLUMNS else "r" for name in header)
-            self._write(f"{name}.tex", text.as_latex(header, rows, alignment, notes))
+            self._text(f"{name}.tex", text.as_latex(header, rows, alignment, notes))
             self._parts.append(text.as_html(header, rows[:_MOST_ROWS_SHOWN], alignment))
             if len(rows) > _MOST_ROWS_SHOWN:
                 self.add("p", f"The files have all {len(rows):,} rows.")
@@ -80,18 +98,33 @@ class Page:
         self._parts.append(f"<p>{escape(' '.join(notes))} {links}</p>")
 
     def finish(self) -> Path:
-        """Write the page, and remove the files that only the page before it had."""
-        path, content = self._folder / self._name, "\n".join([*self._parts, "</html>\n"])
-        before = path.read_text("utf-8", "replace") if path.exists() else ""
-        self._write(path.name, content)
-        if before.startswith(_HEAD[: _HEAD.index("<style>")]):
-            for name in {*_LINK.findall(before)} - {*_LINK.findall(content)}:
-                (self._folder / name).unlink(missing_ok=True)
-        return path
+        """Write the page and its files, and remove those that only the page before it had."""
+        self._parts.append(f"<p>Checksums of these files: {_links(self._path.stem, 'sha256')}</p>")
+        self._text(self._path.name, "\n".join([*self._parts, "</html>\n"]))
+        self._outputs.write(self._files, keep=(".nc",))
+        return self._path
 
-    def _write(self, name: str, content: str) -> None:
-        with replacing(self._folder / name) as draft:
-            draft.write_text(content, "utf-8", newline="")
+    def _text(self, name: str, content: str) -> None:
+        self._files[name] = content.encode()
+
+
+def _untouched_files(page: Path, data_of: Mapping[str, list[str]]) -> list[str]:
+    """The files of a page that has no checksums, as far as their times show them to be unedited.
+
+    They were written in the order of their links, after their data and just before the page.
+    """
+    content = page.read_text("utf-8", "replace") if is_plain_file(page) else ""
+    if not (content.startswith(_HEAD) and content.endswith("</html>\n")):
+        return []
+    linked, finished = _LINK.findall(content), page.stat().st_mtime
+    paths = map(page.with_name, [*(x for name in linked for x in data_of.get(name, ())), *linked])
+    times = {path.name: path.stat().st_mtime for path in paths if is_plain_file(path)}
+    times = {name: time for name, time in times.items() if time <= finished}
+    in_order = [*times.values()] == sorted(times.values())  # which copies seldom are
+    just_before = bool(times) and finished - max(times.values()) < _MOST_SECONDS_TO_FINISH
+    # Putting the page in its place was a change to the folder, and editing it there was not.
+    unedited = just_before and finished <= page.parent.stat().st_mtime
+    return [*times, *[page.name] * unedited] if in_order else []
 
 
 def _links(name: str, *suffixes: str) -> str:

@@ -14,6 +14,7 @@ from dualtd_jax.experiments import Experiment
 from dualtd_jax.hyper import Hyper
 from dualtd_jax.learners.tables import OccupancyTable
 from dualtd_jax.reporting.comparison import Comparison
+from dualtd_jax.results import layout
 
 MOST_WORK = 2e9  # updates × weights that each one changes
 
@@ -25,7 +26,7 @@ class Learned(NamedTuple):
 
 def recorded_work(attrs: Any, folder: Path) -> Simulations:
     """The experiment that made a folder's results. Raises ValueError if it cannot be rebuilt."""
-    if "experiment_toml" not in attrs:
+    if not {"experiment_toml", "experiment_path", "hashes"} <= attrs.keys():
         raise ValueError("the sweep was not run from an experiment file")
     work, stored = Experiment.recorded(attrs, folder).work(), json.loads(attrs["hashes"])
     assert isinstance(work, Simulations)
@@ -40,6 +41,9 @@ def replay(work: Simulations, comparison: Comparison, row: Any) -> Learned:
     (problem, grid), budget = work.drawn(seed := int(work.seeds[0])), work.budget
     if row.learner not in grid.entries:
         raise ValueError("it is no longer in the experiment")
+    results = comparison.results
+    for name in layout.lost_axes(results) + ["updates"] * ("updates" not in results):
+        raise ValueError(f"the results were saved again without {name!r}")
     learner = grid.entries[row.learner].learner
     shape = jax.eval_shape(learner.init).weights.shape
     one_row = row.lam == 0 and learner.feature_table() is None

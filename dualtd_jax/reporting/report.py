@@ -1,7 +1,8 @@
 """A whole report from a sweep's results."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from itertools import product
 from os import PathLike
 from pathlib import Path
@@ -22,10 +23,19 @@ from dualtd_jax.reporting.comparison import Comparison, compare, results_path
 from dualtd_jax.reporting.page import Page
 from dualtd_jax.reporting.style import line_style
 from dualtd_jax.reporting.text import TITLE_WIDTH, for_matplotlib
-from dualtd_jax.results import stored_problem
+from dualtd_jax.results import layout, storage, stored_problem
 from dualtd_jax.results.share import PROVENANCE
 
 MOST_DISCOUNTS_DRAWN = 4
+_FIGURES = (
+    "curves",
+    "sensitivity",
+    "heat-maps",
+    "lambda-curves",
+    "differences",
+    "values",
+    "occupancy",
+)
 _SMALL_LEGEND: Any = {"ncols": 2, "fontsize": 5.5, "frameon": False, "columnspacing": 0.8}
 _STYLE: Any = {
     "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
@@ -47,6 +57,8 @@ def report(
 ) -> Path:
     """Write figures as PDF and PNG, tables as CSV and LaTeX, and a page. Returns the page's path.
 
+    It replaces an earlier report's files, but none that you made or have edited.
+
     Args:
       results: a sweep's folder, file or dataset.
       out: the folder to write to. Default: `report`, beside `results.nc`.
@@ -58,15 +70,16 @@ def report(
     path = results_path(Path(results)) if isinstance(results, str | PathLike) else None
     if out is None and path is None:
         raise ValueError("out is missing; pass the folder to write the report to")
-    comparison = compare(path or results, metric)
-    gammas = comparison.best["gamma"].unique()
-    picked = np.unique(np.linspace(0, len(gammas) - 1, MOST_DISCOUNTS_DRAWN).round().astype(int))
-    drawn = gammas[picked] if gamma is None else list(map(comparison.gamma, np.atleast_1d(gamma)))
     folder = Path(out) if out is not None else path.with_name("report")  # type: ignore[union-attr]
-    checks.writable_folder("out", folder)
+    with storage.opened(path) if path else nullcontext(results) as opened:
+        comparison = compare(opened, metric)
+        gammas = comparison.best["gamma"].unique()
+        picked = np.linspace(0, len(gammas) - 1, MOST_DISCOUNTS_DRAWN).round().astype(int)
+        drawn = gammas[np.unique(picked)]
+        drawn = drawn if gamma is None else list(map(comparison.gamma, np.atleast_1d(gamma)))
+        page = Page(folder / "index.html", _files(comparison, drawn))
+        checks.writable_folder("out", folder)
 
-    page = Page(folder)
-    try:
         _tables(page, comparison)
         say(tables.best(comparison).to_string(index=False))
         problem, work = _problem_and_work(page, comparison, path, problem)
@@ -81,10 +94,23 @@ def report(
                 "p", f"{len(drawn)} of {len(gammas)} discounts are drawn; choose with --gamma."
             )
         _record(page, comparison.results.attrs)
-    finally:
-        if path is not None:
-            comparison.results.close()
     return page.finish()
+
+
+def _files(comparison: Comparison, gammas: Iterable[float]) -> list[str]:
+    """Every file that the page may have."""
+    names = ["best", *["differences"] * bool(len(comparison.differences))]
+    figures = [f"{kind}-{_suffix(gamma)}" for gamma in gammas for kind in _FIGURES]
+    files = [
+        *product(names, ["csv", "tex"]),
+        ("settings", "csv"),
+        *product(figures, ["pdf", "png"]),
+    ]
+    return [f"{name}.{extension}" for name, extension in files]
+
+
+def _suffix(gamma: float) -> str:
+    return f"gamma-{gamma:.12g}"
 
 
 def _tables(page: Page, comparison: Comparison) -> None:
@@ -126,7 +152,7 @@ def _problem_and_work(
 
 
 def _error_figures(page: Page, comparison: Comparison, gamma: float) -> None:
-    suffix, rows = f"gamma-{gamma:.12g}", comparison.best_at(gamma)
+    suffix, rows = _suffix(gamma), comparison.best_at(gamma)
     settings = comparison.settings[comparison.settings["gamma"] == gamma]
     sizes = settings.groupby("learner", sort=False)[["lam", "step_size"]].nunique()
 
@@ -138,8 +164,12 @@ def _error_figures(page: Page, comparison: Comparison, gamma: float) -> None:
         figure.set_size_inches(max(4.6, width + 3), max(height, 0.8 + len(boxes) * (line + 0.1)))
         page.figure(f"{name}-{suffix}", _with_legend_below(figure), caption)
 
-    lost = " Crosses at the top mark diverged runs"
+    lost = " Crosses at the top mark diverged runs" + " and other infinite errors" * bool(
+        comparison.infinite
+    )
+    spread = "folds, which give no intervals" if comparison.folds else "seeds, with 95% intervals"
     caption = "The best settings, on the seeds that score them, with 95% intervals of the mean."
+    caption = f"The best settings, over all {spread}." if comparison.folds else caption
     single(
         "curves",
         curves.learning_curves,
@@ -147,7 +177,7 @@ def _error_figures(page: Page, comparison: Comparison, gamma: float) -> None:
         f"{caption}{lost}, and a thin line is the median from there on.",
     )
     if (sizes["step_size"] > 1).any():
-        caption = "Each learner at its best λ, over all seeds, with 95% intervals."
+        caption = f"Each learner at its best λ, over all {spread}."
         single(
             "sensitivity",
             curves.sensitivity,
@@ -158,9 +188,7 @@ def _error_figures(page: Page, comparison: Comparison, gamma: float) -> None:
         figure, panels = _panels(len(names), 3.3, 2.8)
         for name, ax in zip(names, panels, strict=True):
             curves.heat_map(comparison, ax, gamma=gamma, learner=name)
-        caption = (
-            "Means over all seeds. A star marks the chosen setting; grey cells have diverged runs."
-        )
+        caption = "Means over all seeds. A star marks the chosen setting; grey cells score ∞."
         page.figure(f"heat-maps-{suffix}", figure, caption)
     if names := list(sizes.index[(sizes > 1).all(axis=1)]):
         figure, panels = _panels(len(names), 3.6, 3.8)
@@ -171,19 +199,20 @@ def _error_figures(page: Page, comparison: Comparison, gamma: float) -> None:
         page.figure(f"lambda-curves-{suffix}", figure, caption)
     if 0 < math.comb(len(rows), 2) <= 66:
         caption = "Paired differences with 95% intervals. A filled dot survives the correction."
+        caption = f"Paired differences over all {spread}." if comparison.folds else caption
         single("differences", curves.differences, 1, caption)
 
 
 def _state_figures(
     page: Page, comparison: Comparison, gamma: float, problem: Problem, work: Simulations | None
 ) -> None:
-    learned, suffix = {}, f"gamma-{gamma:.12g}"
+    learned, suffix = {}, _suffix(gamma)
     for row in comparison.best_at(gamma) if work else ():
         try:
             learned[row.learner] = replay.replay(work, comparison, row)  # type: ignore[arg-type]
         except ValueError as error:
             page.add("p", f"The values of {row.learner} are not drawn: {error}.")
-    if acts := "greedy_value" in comparison.results:
+    if acts := layout.is_control(comparison.results):
         exact = np.asarray(policy_iteration(problem, gamma).values)
         problem = with_every_action(problem)
     else:

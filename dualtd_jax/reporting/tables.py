@@ -7,6 +7,7 @@ from dualtd_jax.reporting.comparison import Comparison
 from dualtd_jax.reporting.text import estimate, number, symbol
 
 _VALUES = {"greedy_value": "Greedy value", "optimal_value": "Optimal"}
+_NO_INTERVALS = "The seeds are folds of one log. They share data, so they give no interval or test."
 
 
 def best(comparison: Comparison) -> pandas.DataFrame:
@@ -15,7 +16,7 @@ def best(comparison: Comparison) -> pandas.DataFrame:
             "γ": f"{row.gamma:.12g}",
             "Learner": row.learner,
             "λ": f"{row.lam:.3g}",
-            "α": "default" if np.isnan(row.step_size) else f"{row.step_size:.3g}",
+            "α": comparison.step_size_name(row.learner, row.step_size),
             **{symbol(x): _extra(getattr(row, x)) for x in comparison.extras},
             f"{comparison.metric.title()} error": estimate(row.score, row.high)
             + f" ({row.diverged:,}/{row.seeds:,})" * (row.diverged > 0),
@@ -36,14 +37,22 @@ def _extra(setting: float) -> str:
 
 
 def best_notes(comparison: Comparison) -> list[str]:
-    table, notes = comparison.best, ["± is half of the 95% interval."]
+    table = comparison.best
+    notes = [_NO_INTERVALS if comparison.folds else "± is half of the 95% interval."]
     notes.append("Diverged counts the runs of the whole grid, and brackets those that score.")
+    if comparison.infinite:
+        notes.append(f"{comparison.infinite:,} more runs score ∞, though they did not diverge.")
     if "greedy_value" in table:
         notes.append("Greedy value is the last greedy policy's exact return from the start.")
     if (table["held_out"] & (table["grid_settings"] > 1)).any():
         notes.append("Every other seed chose each learner's setting, and the rest score it.")
+    why = (
+        "As the same folds choose and score"
+        if comparison.folds
+        else "With too few seeds to hold some out"
+    )
     for flags, note in [
-        (~table["held_out"], "With too few seeds to hold some out, the score flatters"),
+        (~table["held_out"], f"{why}, the score flatters"),
         (table["at_edge"], "The best step size is at an end of the grid for"),
     ]:
         if flags.any():
@@ -53,8 +62,6 @@ def best_notes(comparison: Comparison) -> list[str]:
             f"{unfinished:,} settings have fewer seeds than the rest of their learner's grid, so "
             "they are neither chosen nor drawn. settings.csv has them."
         )
-    if '"log":' in comparison.results.attrs.get("experiment", "")[:8]:
-        notes.append("Seeds are folds of one log. They share data, so intervals are too narrow.")
     return notes
 
 
@@ -65,19 +72,26 @@ def differences(comparison: Comparison) -> pandas.DataFrame:
             "First": row.first,
             "Second": row.second,
             "Difference": estimate(row.difference, row.high)
-            + f" ({row.first_diverged:,}, {row.second_diverged:,})" * (row.test == "sign"),
+            + f" ({row.first_diverged:,}, {row.second_diverged:,})"
+            * (row.first_diverged + row.second_diverged > 0),
             "p": number(row.adjusted_p, ".1g" if row.adjusted_p < 0.001 else ".2g"),
             "Better": {row.first: "first", row.second: "second"}.get(row.better, ""),
         }
         for row in comparison.differences.itertuples()
     ]
-    return pandas.DataFrame(rows)
+    return pandas.DataFrame(rows).drop(columns=["p", "Better"] * comparison.folds, errors="ignore")
 
 
 def differences_notes(comparison: Comparison) -> list[str]:
+    if comparison.folds:
+        return [
+            f"First minus second in {comparison.metric} error, paired by fold. "
+            "Brackets count each side's diverged runs.",
+            _NO_INTERVALS,
+        ]
     return [
         f"First minus second in {comparison.metric} error, paired by seed; ± is half of its 95% "
-        "interval. Brackets count each side's diverged runs, with which the test is a sign test.",
+        "interval. Brackets count each side's diverged runs. A score of ∞ makes it a sign test.",
         "p is adjusted for the whole table by Benjamini and Yekutieli's method. Below 0.05 there "
         "is a winner, unless it diverged more often or its lead is within rounding.",
     ]

@@ -46,7 +46,8 @@ class Assembly:
         self._write_errors(rows[chosen], runs.error[chosen])
         if runs.weights is not None:
             self._weights[rows[chosen]] = runs.weights[chosen]
-        values = runs._asdict() | {"diverged": np.isinf(runs.error[..., -1]), "ran": True}
+        diverged = np.isinf(runs.error[..., -1]) if runs.diverged is None else runs.diverged
+        values = runs._asdict() | {"diverged": diverged, "ran": True}
         if runs.greedy_value is not None:
             for name in (x for x in CONTROL_VALUES if x not in self.per_run):
                 self.per_run.setdefault(name, np.full(len(self._weights), np.nan))

@@ -2,23 +2,26 @@
 
 Every file appears whole or not at all, and a piece is removed only once `results.nc` has it. So a
 process may die at any moment. Locks are the operating system's, and die with their process.
+
+The user may keep files here too, also below `work/`. Only those that we wrote are ever removed.
 """
 
 import json
 import math
 import os
+import re
 import shutil
 from collections import ChainMap
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from functools import cached_property
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import h5py
 import numpy as np
 import xarray
-from filelock import FileLock, Timeout
 from tqdm import tqdm
 
 from dualtd_jax import checks
@@ -27,8 +30,19 @@ from dualtd_jax.results import results_file, storage, stored_problem
 from dualtd_jax.results.assembly import Assembly
 from dualtd_jax.results.frame import Frame, require_within_limits
 from dualtd_jax.results.holdings import Holdings
-from dualtd_jax.results.share import CHECKPOINTS, PIECES, REQUEST, Share
+from dualtd_jax.results.locks import locked
+from dualtd_jax.results.share import (
+    CHECKPOINT_NAMES,
+    PIECE_NAMES,
+    REQUEST,
+    SHARE_NAMES,
+    Share,
+    in_every_share,
+)
+from dualtd_jax.results.stored_runs import StoredRuns
 
+_PROBLEM_NAMES = r"problem-[0-9a-f]{32}\.nc"
+_OF_ONE_REQUEST = "experiment_toml", "experiment_path"  # attributes that a later one may not have
 _SMALL_FILES_BYTES = 10**5
 _UNLESS_STATED = {"the error": "rms", "the number of weights kept": "0", "the task": "prediction"}
 
@@ -37,15 +51,18 @@ class Folder:
     def __init__(self, path: Path) -> None:
         self.path, self.results, self._work = path, path / results_file.NAME, path / "work"
 
-    @cached_property
-    def _lock(self) -> FileLock:
+    @contextmanager
+    def _lock(self) -> Iterator[None]:
         """Held briefly, to look at the folder or to merge."""
         checks.writable_folder("out", self.path)
-        self._work.mkdir(exist_ok=True)
-        return FileLock(self._work / "folder.lock")
+        if self.results.exists() and not self._work.is_dir():  # if it is refused, it gains nothing
+            _stored_by_a_sweep(self.results).close()
+        checks.writable_folder("the work folder of out", self._work)
+        with locked(self._work / "folder.lock"):
+            yield
 
     def stored_hashes(self) -> dict[str, str]:
-        with self._lock:
+        with self._lock():
             stored = [json.loads(x.attrs["hashes"]) for x in self._requests(newest=1)]
         return dict(ChainMap(*stored))
 
@@ -62,29 +79,28 @@ class Folder:
         """Sole use of a share. If another process has it, wait if `patient`, or else refuse."""
         path = self._work / f"{index}-of-{count}"
         with ExitStack() as held:
-            with self._lock:  # or another process's glance at this share could pass for its use
-                acquired = _acquire(held, path, False)
-            if not acquired and not (patient and _acquire(held, path, True)):
+            with self._lock():  # or another process's glance at this share could pass for its use
+                acquired = held.enter_context(_share_lock(path))
+            if not acquired and not (patient and held.enter_context(_share_lock(path, wait=True))):
                 raise ValueError(
                     f"another process is running this sweep in {self.path}; "
                     "wait for it, or choose another folder"
                 )
             # Shards that start together must not queue for what they can do side by side.
-            with self._lock:
+            with self._lock():
                 self._joined_hashes(attrs, newest=1, own=path)
-            holdings = self._holdings()
-            whole, done = holdings.extend(frame), holdings.done(frame)
-            require_within_limits(math.prod(whole.size), len(frame.times))
-            with self._lock:
+            holdings = self._holdings(frame)
+            runs, done = math.prod(holdings.grown.size), holdings.done
+            require_within_limits(runs, len(frame.times))
+            if unmerged := holdings.unmerged or not done[frame.wanted].all():
+                holdings.additions()  # refuses now what the merge would
+            with self._lock():
                 hashes = json.dumps(self._joined_hashes(attrs, newest=1, own=path))
-                storage.remove_drafts(self.path, self.results.name)
-                if unmerged := bool(holdings.pieces) or not done[frame.wanted].all():
-                    path.mkdir(exist_ok=True)
-                    storage.remove_drafts(path)
+                if unmerged:
+                    _save_request(path, frame, attrs | {"hashes": hashes})
                     self._keep_problem(problem, attrs)
-                    storage.save(_as_request(frame, attrs | {"hashes": hashes}), path / REQUEST)
-            merged_bytes = math.prod(whole.size) * frame.run_bytes + _SMALL_FILES_BYTES
-            yield Share(path, frame, done, merged_bytes * unmerged)
+                storage.remove_drafts(self.path, re.escape(self.results.name))
+            yield Share(path, frame, done, (runs * frame.run_bytes + _SMALL_FILES_BYTES) * unmerged)
 
     def require_room(self, needed: int) -> None:
         if needed > (free := shutil.disk_usage(self.path).free):
@@ -96,16 +112,19 @@ class Folder:
 
     def merge_shards(self) -> Path:
         """`merge`, for what the share that started last was asked for, if all of that is there."""
-        if not (requests := self._by_age()):
+        if not (newest := next(filter(_is_request, self._by_age()), None)):
             if self.results.exists():
+                _stored_by_a_sweep(self.results).close()
                 return self.results
             raise ValueError(
                 f"{self.path} holds no sweep; pass the folder that the shards wrote to"
             )
-        with self._lock, storage.opened(requests[0]) as request:
-            frame, count = Frame.of(request), int(requests[0].parent.name.split("-")[-1])
+        with self._lock(), storage.opened(newest) as request:
+            frame = replace(Frame.of(request), wanted=request["wanted"].values)
             attrs = {key: value for key, value in request.attrs.items() if key != "dtype"}
-            shares, done = frame.shares(count), self._holdings().done(frame)
+            self._joined_hashes(attrs, newest=0)
+            count, done = int(newest.parent.name.split("-")[-1]), self._holdings(frame).done
+        shares = frame.shares(count)
         if (missing := (shares >= 0) & ~done).any():
             shards = [f"{index}/{count}" for index in np.unique(shares[missing])]
             raise ValueError(
@@ -117,35 +136,43 @@ class Folder:
 
     def merge(self, frame: Frame, attrs: dict[str, Any]) -> None:
         """Write `results.nc` with every run that the folder has, and remove the pieces."""
-        with self._lock:
+        with self._lock():
             attrs = attrs | {"hashes": json.dumps(self._joined_hashes(attrs))}
-            holdings = self._holdings()
-            if holdings.pieces:
-                # With fresh draws, the folder keeps the problem that it first had.
-                attrs |= {key: x for key, x in holdings.attrs.items() if key == "problem_hash"}
-                problem = stored_problem.load(self.results)
-                if problem is None:
-                    problem = stored_problem.load(self._problem_path(attrs), None)
-                whole, attrs = holdings.extend(frame), attrs | holdings.provenance()
-                results_file.write(self.results, whole, holdings.read(), attrs, problem)
+            holdings = self._holdings(frame)
+            if not holdings.done[frame.wanted].all():
+                raise ValueError(f"{self.path} has lost some runs meanwhile; run the sweep again")
+            if holdings.unmerged:
+                self._write_results(holdings, attrs)
             for path in holdings.pieces:
-                path.unlink()
+                storage.remove(path)
             self._tidy()
 
     def load(self, frame: Frame) -> xarray.Dataset:
         """The frame's runs from `results.nc`, in memory."""
         assembly = Assembly(frame)
-        with self._lock, storage.opened(self.results) as results:
-            for piece in results_file.pieces(results):
+        with self._lock():
+            stored = StoredRuns(self.results, frame)
+            for piece in stored.pieces():
                 assembly.add(piece)
-            return assembly.dataset().assign_attrs(results.attrs)
+        return assembly.dataset().assign_attrs(stored.attrs)
 
-    def _holdings(self) -> Holdings:
-        return Holdings(self.results, sorted(self._work.glob(f"*/{PIECES}")))
+    def _write_results(self, holdings: Holdings, attrs: dict[str, Any]) -> None:
+        kept = {key: x for key, x in holdings.attrs.items() if key not in _OF_ONE_REQUEST}
+        # With fresh draws, the folder keeps the problem that it first had.
+        first = {key: x for key, x in kept.items() if key == "problem_hash"}
+        attrs, additions = kept | attrs | first | holdings.provenance(), holdings.additions()
+        if stored_problem.GROUP not in additions.groups:
+            problem = stored_problem.load(self._problem_path(attrs), "/")
+            additions.groups.update({} if problem is None else {stored_problem.GROUP: problem})
+        results_file.write(self.results, holdings.grown, holdings.read(), attrs, additions)
+
+    def _holdings(self, frame: Frame) -> Holdings:
+        return Holdings(self.results, in_every_share(self._work, PIECE_NAMES), frame)
 
     def _by_age(self) -> list[Path]:
         """The shares' requests, newest first."""
-        return sorted(self._work.glob(f"*/{REQUEST}"), key=os.path.getmtime, reverse=True)
+        requests = (share / REQUEST for share in storage.named(self._work, SHARE_NAMES))
+        return sorted(filter(Path.exists, requests), key=os.path.getmtime, reverse=True)
 
     def _requests(self, newest: int | None, own: Path | None = None) -> Iterator[xarray.Dataset]:
         """`results.nc`, and the requests of the newest shares that hold something or are in use.
@@ -154,14 +181,12 @@ class Folder:
         """
 
         def counts(share: Path) -> bool:
-            begun = any(share.glob(PIECES)) or any(share.glob(CHECKPOINTS))
+            begun = bool(storage.named(share, f"{PIECE_NAMES}|{CHECKPOINT_NAMES}"))
             return begun or (share != own and _is_in_use(share))
 
         shares = islice((path for path in self._by_age() if counts(path.parent)), newest)
         for path in [*[self.results] * self.results.exists(), *shares]:
-            with storage.opened(path) as request:
-                if "hashes" not in request.attrs:
-                    raise ValueError(f"{path} was not written by a sweep; choose another folder")
+            with _stored_by_a_sweep(path) as request:
                 yield request
 
     def _joined_hashes(
@@ -183,37 +208,65 @@ class Folder:
         return self._work / f"problem-{attrs.get('problem_hash', '')[:32]}.nc"
 
     def _keep_problem(self, problem: Problem | None, attrs: dict[str, Any]) -> None:
-        storage.remove_drafts(self._work)
+        storage.remove_drafts(self._work, _PROBLEM_NAMES)
         path = self._problem_path(attrs)
         if not path.exists() and (content := stored_problem.as_dataset(problem)) is not None:
             storage.save(content, path)
 
     def _tidy(self) -> None:
         """Remove the shares that hold nothing and that no process is using."""
-        for share in self._work.glob("[0-9]*-of-[0-9]*/"):
-            with ExitStack() as held:
-                if share.is_dir() and _acquire(held, share, False) and not any(share.glob(PIECES)):
-                    shutil.rmtree(share)
-        if not any(self._work.glob(f"*/{REQUEST}")):
-            for path in self._work.glob("problem-*.nc"):
-                path.unlink()
+        requests = list(filter(_is_request, self._by_age()))
+        for request in requests:
+            with _share_lock(share := request.parent) as acquired:
+                if acquired and not storage.named(share, PIECE_NAMES):
+                    storage.remove_drafts(share, ".*")
+                    for path in *storage.named(share, CHECKPOINT_NAMES), request:
+                        storage.remove(path)
+                    with suppress(OSError):  # it holds something of the user's
+                        share.rmdir()
+        if not any(map(Path.exists, requests)):
+            for path in storage.named(self._work, _PROBLEM_NAMES):
+                storage.remove(path)
 
 
-def _as_request(frame: Frame, attrs: dict[str, Any]) -> xarray.Dataset:
+def _stored_by_a_sweep(path: Path) -> xarray.Dataset:
+    stored = storage.opened(path)
+    if "hashes" not in stored.attrs:
+        stored.close()
+        raise ValueError(
+            f"{path} was not written by a sweep, or has lost its attribute 'hashes'; "
+            "move it away, or choose another folder"
+        )
+    return stored
+
+
+def _save_request(share: Path, frame: Frame, attrs: dict[str, Any]) -> None:
+    path = share / REQUEST
+    storage.require_replaceable(path)
+    if path.exists() and not _is_request(path):
+        raise ValueError(
+            f"{path} was not written by a sweep; move it away, or choose another folder"
+        )
+    checks.writable_folder("the work folder of out", share)
+    storage.remove_drafts(share, ".*")
     request = frame.empty_dataset().assign(
         wanted=("place", frame.wanted), order=("weight", np.arange(frame.width))
     )
-    return request.assign_attrs(attrs, dtype=frame.dtype.name)
+    storage.save(request.assign_attrs(attrs, dtype=frame.dtype.name), path)
 
 
-def _acquire(held: ExitStack, share: Path, patient: bool) -> bool:
-    try:
-        held.enter_context(FileLock(share.with_suffix(".lock"), timeout=-1 if patient else 0))
-    except Timeout:
+def _is_request(path: Path) -> bool:
+    """Without xarray, which would take long over thousands of shards."""
+    if not h5py.is_hdf5(path):
         return False
-    return True
+    with storage.reading(path), h5py.File(path) as file:
+        return "hashes" in file.attrs and "wanted" in file
+
+
+def _share_lock(share: Path, wait: bool = False) -> AbstractContextManager[bool]:
+    return locked(share.with_suffix(".lock"), wait)
 
 
 def _is_in_use(share: Path) -> bool:
-    with ExitStack() as held:
-        return not _acquire(held, share, False)
+    with _share_lock(share) as acquired:
+        return not acquired

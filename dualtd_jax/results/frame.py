@@ -1,17 +1,18 @@
 """The coordinates of a set of runs, and pieces of their results."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from dualtd_jax.results import layout
+from dualtd_jax.results.layout import SETTINGS
+
 if TYPE_CHECKING:
     import xarray
 
-SETTINGS = "learner", "gamma", "lam", "step_size"
 CONTROL_VALUES = "greedy_value", "optimal_value"
 # What results, their files, their tables and `Hyper` already use, so that no extra axis may.
 RESERVED = frozenset(
@@ -20,7 +21,6 @@ RESERVED = frozenset(
     high score seeds metric held_out at_edge grid_settings grid_runs grid_diverged count index Index
     replace traceless unchecked""".split()  # noqa: SIM905
 )
-_EXTRA = {"role": "setting"}  # marks the coordinate of an extra setting
 MOST_ERRORS = 2**32
 MOST_RUNS = 2**28
 BYTES_PER_RUN = 20  # apart from its errors
@@ -39,6 +39,7 @@ class Runs(NamedTuple):
     weights: Any = None  # if they are kept, with a third axis
     greedy_value: Any = None  # this and the next, for control
     optimal_value: Any = None
+    diverged: Any = None  # default: whether the last error is infinite
 
 
 class Piece(NamedTuple):
@@ -48,7 +49,10 @@ class Piece(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Frame:
-    """A place is an index into the flattened settings. NaN stands for a default, or for none."""
+    """A place is an index into the flattened settings. NaN stands for a default, or for none.
+
+    Labels give an extra setting's default as a number, so that they mean the same in every frame.
+    """
 
     settings: dict[str, np.ndarray]
     seeds: np.ndarray
@@ -57,23 +61,27 @@ class Frame:
     dtype: np.dtype  # of the errors
     wanted: Any = True  # a mask of places, where learners have grids of their own
     width: int = 0  # of the final weights, if they are kept
+    defaults: layout.Defaults = field(default_factory=dict)
+    folds: bool = False  # whether the seeds are folds of one log
 
     @classmethod
     def of(cls, results: "xarray.Dataset") -> "Frame":
-        axes = setting_axes(results)
-        settings = {x: results[x].values if x in results else np.array([np.nan]) for x in axes}
-        settings["learner"] = settings["learner"].astype(str)
-        time = "episode" if "episode" in results else "step"
-        wanted = results["wanted"].values.ravel() if "wanted" in results else True
-        dtype = results["error"].dtype if "error" in results else np.dtype(results.attrs["dtype"])
+        """The frame of results or of a request. An axis may have been reduced to one value."""
+        time = layout.time_axis(results)
+        axes = {
+            axis: np.atleast_1d(results[axis] if axis in results.coords else np.nan)
+            for axis in (*layout.setting_axes(results), "seed", time)
+        }
+        seeds, times, learners = axes.pop("seed"), axes.pop(time), axes.pop("learner").astype(str)
         return cls(
-            settings,
-            results["seed"].values,
+            {"learner": learners} | {axis: x.astype(float) for axis, x in axes.items()},
+            seeds.astype(np.int64),
             time,
-            results[time].values,
-            dtype,
-            wanted,
-            results.sizes.get("weight", 0),
+            times,
+            results["error"].dtype if "error" in results else np.dtype(results.attrs["dtype"]),
+            width=results.sizes.get("weight", 0),
+            defaults=layout.defaults(results),
+            folds=layout.has_folds(results),
         )
 
     @property
@@ -89,13 +97,47 @@ class Frame:
     def run_bytes(self) -> int:
         return (len(self.times) + self.width) * self.dtype.itemsize + BYTES_PER_RUN
 
+    @property
+    def extras(self) -> list[str]:
+        """The extra settings that are axes, or that have a default."""
+        return sorted(set(self.settings).union(*self.defaults.values()) - {*SETTINGS})
+
+    def default(self, axis: str) -> np.ndarray:
+        """Each learner's default for an extra setting, or NaN."""
+        own = (self.defaults.get(name, {}) for name in self.settings["learner"])
+        return np.array([defaults.get(axis, np.nan) for defaults in own], float)
+
+    def lying(self, axis: str, at_nan: bool) -> np.ndarray:
+        """The mask of the learners that have places at NaN on an extra axis, or at numbers."""
+        wanted = np.broadcast_to(self.wanted, self.size[0]).reshape(self.shape)
+        if axis in self.settings:
+            chosen = np.isnan(self.settings[axis]) == at_nan
+            wanted = wanted.compress(chosen, list(self.settings).index(axis))
+        elif not at_nan:
+            return np.zeros(len(wanted), bool)
+        return np.count_nonzero(wanted.reshape(len(wanted), -1), axis=1) > 0
+
     def labels(self, places: np.ndarray, seeds: np.ndarray) -> Labels:
-        pairs = zip(self.settings.items(), np.unravel_index(places, self.shape), strict=True)
-        return {axis: values[at] for (axis, values), at in pairs} | {"seed": self.seeds[seeds]}
+        indices = np.unravel_index(places, self.shape)
+        labels = {axis: x[at] for (axis, x), at in zip(self.settings.items(), indices, strict=True)}
+        return self._with_defaults(labels, indices[0]) | {"seed": self.seeds[seeds]}
+
+    def with_defaults(self, labels: Labels) -> Labels:
+        """Labels that were written without their defaults, with this frame's."""
+        return self._with_defaults(labels, self.learners_of(labels))
+
+    def learners_of(self, labels: Labels) -> np.ndarray:
+        """The position of each setting's learner, or −1."""
+        return self._indices["learner"].get_indexer(labels["learner"])
 
     def locate(self, labels: Labels) -> tuple[np.ndarray, np.ndarray]:
         """The places and the seeds' positions, with −1 for those that are not wanted here."""
-        *indices, seeds = (x.get_indexer(_on(axis, labels)) for axis, x in self._indices.items())
+        learners, labels = self.learners_of(labels), dict(labels)
+        for axis, (default, at_nan) in self._defaults.items():
+            given = on_axis(axis, labels)
+            labels[axis] = np.where(at_nan[learners] & (given == default[learners]), np.nan, given)
+        others = list(self._indices.items())[1:]
+        *indices, seeds = learners, *(x.get_indexer(on_axis(axis, labels)) for axis, x in others)
         places = np.ravel_multi_index(indices, self.shape, "clip")
         wanted = np.broadcast_to(self.wanted, self.size[0])[places]
         for axis in labels.keys() - self._indices.keys():
@@ -114,28 +156,31 @@ class Frame:
             rows[np.ix_(chosen, in_turn)] = runs.reshape(len(self.seeds), -1).T
         return shares
 
-    def extended(self, others: Sequence[Labels]) -> "Frame":
-        """The frame with room for these runs too. An axis that gains numbers is sorted."""
-        extras = sorted(set(self.settings).union(*others) - {*SETTINGS, "seed"})
-        axes = {x: self.settings.get(x, np.array([np.nan])) for x in (*SETTINGS, *extras)}
-        axes["seed"] = self.seeds
-        for axis, own in axes.items():
-            found = np.concatenate([own, *(_on(axis, labels) for labels in others)])
-            _, first = np.unique(found, return_index=True)
-            as_they_come = axis == "learner" or len(first) == len(own)
-            axes[axis] = found[np.sort(first) if as_they_come else first]
-        seeds = axes.pop("seed")
-        return Frame(axes, seeds, self.time, self.times, self.dtype, width=self.width)
-
     def empty_dataset(self) -> "xarray.Dataset":
         """The coordinates, with no step size if every learner has its default."""
         import xarray  # slow to import, and it reads files
 
-        coordinates: dict[str, Any] = self.settings | {"seed": self.seeds, self.time: self.times}
-        coordinates |= {x: (x, coordinates[x], _EXTRA) for x in self.settings.keys() - SETTINGS}
-        if np.isnan(self.settings["step_size"]).all():
-            del coordinates["step_size"]
-        return xarray.Dataset(coords=coordinates)
+        settings = dict(self.settings)
+        if np.isnan(settings["step_size"]).all():
+            del settings["step_size"]
+        attrs = layout.coordinate_attrs(list(settings), self.defaults, self.folds)
+        axes = settings | {"seed": self.seeds, self.time: self.times}
+        return xarray.Dataset(coords={x: (x, axes[x], attrs.get(x)) for x in axes})
+
+    def _with_defaults(self, labels: Labels, learners: np.ndarray) -> Labels:
+        labels = dict(labels)
+        for axis, (default, _) in self._defaults.items():
+            given = on_axis(axis, labels)
+            labels[axis] = np.where(np.isnan(given), default[learners], given)
+        return labels
+
+    @cached_property
+    def _defaults(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+        """By axis and learner, the default and whether it lies at NaN. The last is for −1."""
+        return {
+            axis: (np.r_[self.default(axis), np.nan], np.r_[~self.lying(axis, at_nan=False), False])
+            for axis in self.extras
+        }
 
     @cached_property
     def _indices(self) -> dict[str, Any]:
@@ -148,13 +193,7 @@ class Frame:
         return indices
 
 
-def setting_axes(results: Any) -> list[str]:
-    """The usual axes, and those of a dataset's extra settings."""
-    extras = (str(x) for x in results.coords if _EXTRA.items() <= results[x].attrs.items())
-    return [*SETTINGS, *sorted(extras)]
-
-
-def _on(axis: str, labels: Labels) -> np.ndarray:
+def on_axis(axis: str, labels: Labels) -> np.ndarray:
     return labels[axis] if axis in labels else np.full(len(labels["learner"]), np.nan)
 
 

@@ -1,41 +1,54 @@
 """The runs that a folder holds, in `results.nc` and in pieces."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from dualtd_jax.results import results_file, share, storage
+from dualtd_jax.results import additions, growth, share, storage
 from dualtd_jax.results.frame import Frame, Labels, Piece
+from dualtd_jax.results.stored_runs import StoredRuns
+
+Masked = tuple[Labels, np.ndarray | bool]  # some settings and seeds, and which of those runs
 
 
 class Holdings:
-    def __init__(self, results: Path, pieces: Sequence[Path]) -> None:
+    """`done` masks the request's runs that are here, and `grown` has room for every run."""
+
+    def __init__(self, results: Path, pieces: Sequence[Path], request: Frame) -> None:
         heads = list(share.heads(pieces))
-        self.pieces = {path: labels for path, labels, _ in heads}
+        self.pieces = {path: request.with_defaults(labels) for path, labels, _ in heads}
         self._provenances = [provenance for *_, provenance in heads]
-        self._masks: list[tuple[Labels, np.ndarray | bool]] = [
-            (x, True) for x in self.pieces.values()
-        ]
-        self._results = results if results.exists() else None
-        self.attrs: dict[str, Any] = {}  # of `results.nc`
-        if self._results:
-            with storage.opened(results) as stored:
-                frame = Frame.of(stored)
-                self.attrs = stored.attrs
-                ran = stored["ran"].values.reshape(frame.size)
-                self._masks.insert(0, (frame.labels(*map(np.arange, frame.size)), ran))
+        self._results, self._request = results, request
+        self._stored = stored = StoredRuns(results, request) if results.exists() else None
+        self.attrs: dict[str, Any] = stored.attrs if stored else {}  # of `results.nc`
 
-    def done(self, frame: Frame) -> np.ndarray:
-        """The mask of the frame's runs that are here, (places, seeds)."""
-        done = np.zeros(np.add(frame.size, 1), bool)  # the last row and column are for the rest
-        for labels, ran in self._masks:
-            done[np.ix_(*frame.locate(labels))] |= ran
-        return done[:-1, :-1]
+        self._masks: list[Masked] = [(labels, True) for labels in self.pieces.values()]
+        if stored:
+            self._masks.insert(0, _masked(stored.frame, stored.whole))
+        self.done = _union(request, self._masks)
+        held = replace(stored.frame, wanted=stored.present.any(1)) if stored else None
+        self.grown = growth.extended(request, held, [labels for labels, _ in self._masks])
+        self.unmerged = bool(self.pieces) or bool(held and growth.moves_runs(held, self.grown))
 
-    def extend(self, frame: Frame) -> Frame:
-        return frame.extended([labels for labels, _ in self._masks])
+    def additions(self) -> additions.Additions:
+        """What else `results.nc` holds. Raises ValueError if replacing it would lose anything."""
+        storage.require_replaceable(self._results)
+        if not (stored := self._stored):
+            return additions.Additions()
+        if (partial := stored.present & ~stored.whole).any():
+            request = self._request
+            asked = _masked(request, np.broadcast_to(request.wanted, request.size[::-1]).T)
+            lost = _union(self.grown, [_masked(stored.frame, partial)])
+            if count := (lost & ~_union(self.grown, [asked, *self._masks])).sum():
+                raise ValueError(
+                    f"{self._results} was saved again without {stored.lack}, so {count:,} runs "
+                    "that are not in this sweep cannot be kept; add them to the sweep to have "
+                    "them computed again, or move the file away"
+                )
+        return additions.read(self._results, stored.variables, self.grown)
 
     def provenance(self) -> dict[str, str]:
         """Each device and version that some run was computed with."""
@@ -51,8 +64,21 @@ class Holdings:
         return {key: ", ".join(dict.fromkeys(parts)) for key, parts in found.items()}
 
     def read(self) -> Iterator[Piece]:
-        if self._results:
-            with storage.opened(self._results) as stored:
-                yield from results_file.pieces(stored)
+        if self._stored:
+            yield from self._stored.pieces()
         for path, labels in self.pieces.items():
             yield Piece(labels, share.read_runs(path))
+
+
+def _masked(frame: Frame, runs: np.ndarray) -> Masked:
+    places = np.flatnonzero(runs.any(1))
+    return frame.labels(places, np.arange(len(frame.seeds))), runs[places]
+
+
+def _union(frame: Frame, masks: Iterable[Masked]) -> np.ndarray:
+    """The mask of the frame's runs that are in any of these, (places, seeds)."""
+    union = np.zeros(np.add(frame.size, 1), bool)  # the last row and column are for the rest
+    for labels, runs in masks:
+        places, seeds = np.broadcast_arrays(*np.ix_(*frame.locate(labels)))
+        union[places[runs], seeds[runs]] = True  # an older folder may hold a setting twice
+    return union[:-1, :-1]

@@ -2,7 +2,7 @@
 
 import io
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,8 +13,9 @@ import numpy as np
 import xarray
 
 from dualtd_jax.results import storage
+from dualtd_jax.results.additions import ROOT, Additions
 from dualtd_jax.results.assembly import Assembly
-from dualtd_jax.results.frame import Frame, Piece, Runs
+from dualtd_jax.results.frame import Frame, Piece
 
 NAME = "results.nc"
 _BYTES_AT_ONCE = 2**25
@@ -25,13 +26,15 @@ def write(
     frame: Frame,
     pieces: Iterable[Piece],
     attrs: dict[str, Any],
-    problem: xarray.Dataset | None,
+    additions: Additions,
 ) -> None:
     sizes, row_bytes = frame.empty_dataset().sizes, len(frame.times) * frame.dtype.itemsize
     with storage.replacing(path) as draft:
         with _for_hdf5(draft, "w+") as file, h5netcdf.File(file, "w") as skeleton:
             skeleton.dimensions = dict(sizes)
-            skeleton.create_variable("error", tuple(sizes), frame.dtype)[(0,) * len(sizes)] = 0
+            errors = skeleton.create_variable("error", tuple(sizes), frame.dtype)
+            errors[(0,) * len(sizes)] = 0
+            errors.attrs.update(additions.attrs.get("error", {}))
         with h5py.File(draft, locking=False) as skeleton:
             offset = skeleton["error"].id.get_offset()
 
@@ -54,25 +57,19 @@ def write(
 
         used = [f"float{bits}" for bits in (32, 64) if bits in assembly.per_run["precision"]]
         attrs = attrs | {"precision": ", ".join(used), "format_version": storage.FORMAT_VERSION}
-        for group, content in (None, assembly.dataset().assign_attrs(attrs)), ("problem", problem):
-            if content is not None:
-                with _for_hdf5(draft, "r+") as file:
-                    content.to_netcdf(file, "a", group=group, engine="h5netcdf")
+        root = additions.joined_to(assembly.dataset()).assign_attrs(attrs)
+        for group, content in {ROOT: root, **additions.groups}.items():
+            with _for_hdf5(draft, "r+") as file:
+                content.to_netcdf(file, "a", group=group, engine="h5netcdf")
 
 
-def pieces(results: xarray.Dataset) -> Iterator[Piece]:
-    """The runs of a dataset, which may be an opened file, in pieces that fit in memory."""
-    if "step_size" not in results.dims:
-        results = results.assign_coords(step_size=[np.nan])
-    frame = Frame.of(results)
-    axes = [*frame.settings, "seed"]
-    for block in blocks((*frame.shape, len(frame.seeds)), frame.run_bytes):
-        part = results.isel(dict(zip(axes, block, strict=True)))
-        own = Frame.of(part)
-        fields = {x: part[x].values for x in Runs._fields if x in part}
-        shapes = {x: (*own.size, -1) if x in ("error", "weights") else own.size for x in fields}
-        runs = Runs(**{name: field.reshape(shapes[name]) for name, field in fields.items()})
-        yield Piece(own.labels(*map(np.arange, own.size)), runs)
+def read_block(
+    variable: xarray.Variable, block: Mapping[Any, slice], first: Sequence[Any]
+) -> np.ndarray:
+    """Part of a variable, with those of the dimensions `first` that it has in that order."""
+    part = variable.isel(block, missing_dims="ignore")
+    # Transposing before reading would have xarray index the file number by number.
+    return part.compute().transpose(*first, ..., missing_dims="ignore").values
 
 
 def blocks(shape: tuple[int, ...], item_bytes: int) -> Iterator[tuple[slice, ...]]:

@@ -1,5 +1,6 @@
 """The subfolder in which one process keeps its finished tiles and its checkpoints."""
 
+import io
 import json
 import shutil
 import uuid
@@ -8,20 +9,23 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from dualtd_jax import __version__
 from dualtd_jax.engine.identity import digest
 from dualtd_jax.results import storage
-from dualtd_jax.results.frame import SETTINGS, Frame, Labels, Piece, Runs
+from dualtd_jax.results.frame import Frame, Labels, Piece, Runs
+from dualtd_jax.results.layout import SETTINGS
 from dualtd_jax.xla import default_device
 
+# Names as regular expressions, so exact that none of the user's own files passes for ours.
+SHARE_NAMES = r"[0-9]+-of-[0-9]+"
+PIECE_NAMES, CHECKPOINT_NAMES = r"piece-[0-9a-f]{32}\.npz", r"checkpoint-[0-9a-f]{64}\.npz"
 REQUEST, PIECES, CHECKPOINTS = "request.nc", "piece-*.npz", "checkpoint-*.npz"
 LIBRARIES = "dualtd_jax", "jax", "jaxlib", "llvmlite", "numpy", "optax", "scipy", "xarray"
 PROVENANCE = "device", *LIBRARIES
-_UNREADABLE = FileNotFoundError, zipfile.BadZipFile, EOFError, ValueError
 
 
 class Share:
@@ -48,7 +52,7 @@ class Share:
     def begun(self, pending: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
         """The places and seeds of each usable checkpoint, which may be another share's."""
         tiles, free = [], pending.copy()
-        every = self._path.parent.glob(f"*/{CHECKPOINTS}")
+        every = in_every_share(self._path.parent, CHECKPOINT_NAMES)
         for path in sorted(every, key=lambda path: path.parent != self._path):
             tile = _load(path, ["places", "seeds"])
             own = tile and self.checkpoint(*tile).path
@@ -59,7 +63,7 @@ class Share:
                     with suppress(FileNotFoundError), storage.replacing(own) as draft:
                         shutil.copyfile(path, draft)
             elif path.parent == self._path:
-                path.unlink()
+                storage.remove(path)
         return tiles
 
 
@@ -79,24 +83,33 @@ class Checkpoint:
         _save(self.path, *arrays, key=key, count=len(arrays), **self._tile)
 
     def remove(self) -> None:
-        self.path.unlink(missing_ok=True)
+        storage.remove(self.path)
+
+
+def in_every_share(work: Path, pattern: str) -> list[Path]:
+    shares = storage.named(work, SHARE_NAMES)
+    return [path for share in shares for path in storage.named(share, pattern)]
 
 
 def heads(paths: Sequence[Path]) -> Iterator[tuple[Path, Labels, dict[str, str]]]:
-    """Each piece's labels and provenance. A damaged one is removed, to be computed again."""
+    """Each piece's labels and provenance.
+
+    One that cannot be read is passed over and left, as it may still be being copied.
+    """
     for path in paths:
         labels = _named(path, lambda name: name not in Runs._fields)
         if {*SETTINGS, "seed", "provenance"} <= labels.keys():
             provenance = json.loads(str(labels.pop("provenance")))
             yield path, labels, provenance
-        else:
-            path.unlink(missing_ok=True)  # or it has just been merged
 
 
 def read_runs(path: Path) -> Runs:
-    fields = _named(path, Runs._fields.__contains__)
+    # Once all of its bytes are in memory, a failure can only be the piece's own.
+    fields = _arrays(io.BytesIO(path.read_bytes()), Runs._fields.__contains__)
     if {*Runs._fields} - Runs._field_defaults.keys() <= fields.keys():
         return Runs(**fields)
+    if path.is_symlink():
+        raise ValueError(f"{path} is damaged; remove it, and run the sweep again to replace it")
     path.unlink()
     raise ValueError(f"{path} was damaged and has been removed; run the sweep again to replace it")
 
@@ -113,8 +126,16 @@ def _load(path: Path, names: Sequence[str]) -> list[np.ndarray] | None:
 
 def _named(path: Path, wanted: Callable[[str], bool]) -> dict[str, np.ndarray]:
     """Some of a file's arrays, or none if it is damaged or gone."""
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        return _arrays(file, wanted)
+    return {}
+
+
+def _arrays(file: BinaryIO, wanted: Callable[[str], bool]) -> dict[str, np.ndarray]:
     try:
-        with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
+        with np.load(file, allow_pickle=False) as archive:
             return {name: archive[name] for name in archive if wanted(name)}
-    except _UNREADABLE:
+    except (zipfile.BadZipFile, EOFError, ValueError) as error:
+        if isinstance(error.__context__, OSError):  # zipfile takes a failed read for damage
+            raise error.__context__ from None
         return {}

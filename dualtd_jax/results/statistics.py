@@ -4,6 +4,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from dualtd_jax.results import layout
+
 if TYPE_CHECKING:
     import xarray
 
@@ -12,7 +14,7 @@ def mean_interval(errors: "xarray.DataArray", confidence: float = 0.95) -> "xarr
     """The `mean` over seeds, and the `low` and `high` ends of its Student's t interval.
 
     If any seed has diverged all three are +inf. With one seed the ends are NaN. Seeds that were
-    not run are left out.
+    not run are left out. The folds of `sweep_log` are not independent, so their ends are NaN too.
     """
     from scipy.special import stdtrit  # slow to import
 
@@ -27,5 +29,6 @@ def mean_interval(errors: "xarray.DataArray", confidence: float = 0.95) -> "xarr
     )
     freedom = (seeds - 1).where(seeds > 1)
     quantiles = stdtrit(np.arange(-1, errors.sizes["seed"]), (1 + confidence) / 2)  # by count
-    half_width = quantiles[seeds.values] * np.sqrt(squares / freedom / seeds)
+    half_width = seeds.copy(data=quantiles[seeds.values]) * np.sqrt(squares / freedom / seeds)
+    half_width = half_width.where(not layout.has_folds(errors))
     return mean.to_dataset(name="mean").assign(low=mean - half_width, high=mean + half_width)

@@ -7,7 +7,9 @@ import xarray
 
 from dualtd_jax.problems import Outcomes, Problem
 from dualtd_jax.problems.labels import Labels
+from dualtd_jax.results import storage
 
+GROUP = "/problem"
 MOST_OUTCOMES = 10**6
 _DIMS = {
     "policy": ("states", "actions"),
@@ -30,15 +32,16 @@ def as_dataset(problem: Problem | None) -> xarray.Dataset | None:
     )
 
 
-def load(path: Path, group: str | None = "problem") -> xarray.Dataset | None:
-    try:
-        return xarray.load_dataset(path, engine="h5netcdf", group=group)
-    except OSError:  # no such file, or no such group
+def load(path: Path, group: str = GROUP) -> xarray.Dataset | None:
+    """The problem in a file's group, if it is there."""
+    if not path.exists() or group not in ("/", *storage.groups(path)):
         return None
+    with storage.opened(path, group) as stored:
+        return stored.load() if all(x in stored for x in Outcomes._fields) else None
 
 
 def as_problem(stored: xarray.Dataset) -> Problem:
-    given = {name: stored[name].values if name in stored else None for name in _DIMS}
+    given = {x: stored[x].transpose(*_DIMS[x]).values if x in stored else None for x in _DIMS}
     names = [given["state_labels"], given["action_labels"]]
     texts = (None if x is None or x.dtype.kind == "i" else x for x in names)
     return Problem._assemble(
