@@ -10,17 +10,17 @@ import numpy as np
 
 from dualtd_jax import checks
 from dualtd_jax.engine import scan
+from dualtd_jax.engine.divergence import Reading
 from dualtd_jax.engine.measures import own_number
 from dualtd_jax.engine.targets import Targets
 from dualtd_jax.engine.task import Task
-from dualtd_jax.learners.contract import DIVERGENCE_FACTOR
 from dualtd_jax.sampling.log import Log
 from dualtd_jax.sampling.returns import cut_off, discounted_returns
 from dualtd_jax.sampling.transition import Transition
 from dualtd_jax.xla import full_precision
 
 MOST_FOLDS = 100
-_WATCHED = 256  # observations whose values show a divergence, where a score is the judge
+_WATCHED = 256  # observations whose values show a divergence, whatever is held out
 
 
 class Split(NamedTuple):
@@ -33,7 +33,7 @@ class Split(NamedTuple):
 
     @property
     def size(self) -> int:
-        return len(self.targets.observations)
+        return len(self.targets.observations) + _WATCHED
 
     def training_steps(self) -> Transition:
         steps, hidden, times = self.log.steps, self.hidden, np.arange(len(self.log))
@@ -63,8 +63,7 @@ def splits(
     if score is not None:
         if not callable(score):
             raise ValueError(f"score is {score!r}; pass a function of (learner, state, hyper)")
-        watched = log.steps.state[:: len(log) // _WATCHED + 1]
-        return [Split(log, range(0), gammas, Targets(watched, None, None, None), scale)]
+        return [Split(log, range(0), gammas, Targets((), None, None, None), scale)]
     if held_out is not None:
         if log.labels is not None or held_out.labels is not None:
             log.require_numbered_like(
@@ -100,14 +99,17 @@ class Judge:
         at = np.searchsorted(split.gammas, np.broadcast_to(task.hyper.gamma, task.settings))
         observations, *targets = split.targets
         targets = jax.tree.map(lambda x: x[..., at].T, targets)
-        self._judge = partial(_judged, score, *jax.device_put((task, observations, targets)))
-        self.initial_error, size = map(np.asarray, self._judge(first_states))
+        watched = split.log.steps.state[:: len(split.log) // _WATCHED + 1]
+        self._judge = partial(
+            _judged, score, *jax.device_put((task, watched, observations, targets))
+        )
+        reading, size = self._judge(first_states, split.scale[at])
         scale = np.maximum(split.scale[at], size)
-        self._bound = DIVERGENCE_FACTOR * np.where(scale > 0, scale, 1)
+        self._scale = np.where(scale > 0, scale, 1)
+        self.initial_error = np.fmin(reading.error, np.inf)
 
-    def errors(self, states: Any) -> np.ndarray:
-        errors, size = map(np.asarray, self._judge(states))
-        return np.where((size <= self._bound) & np.isfinite(errors), errors, np.inf)
+    def readings(self, states: Any) -> Reading:
+        return self._judge(states, self._scale)[0]
 
 
 def checked_score(score: Callable[..., Any]) -> Callable[..., jax.Array]:
@@ -116,19 +118,18 @@ def checked_score(score: Callable[..., Any]) -> Callable[..., jax.Array]:
 
 
 @partial(jax.jit, static_argnums=0)
-def _judged(score: Any, task: Task, observations: Any, targets: Any, states: Any) -> Any:
-    def one(task: Task, targets: Any, state: Any) -> tuple[jax.Array, jax.Array]:
+def _judged(
+    score: Any, task: Task, watched: Any, observations: Any, targets: Any, states: Any, scale: Any
+) -> Any:
+    def one(task: Task, targets: Any, state: Any, scale: jax.Array) -> tuple[Reading, jax.Array]:
         learner, hyper, (means, weights, variance) = task.learner, task.hyper, targets
-        final = learner.finalize(state)
-        values = jax.vmap(lambda observation: learner.value(final, observation, hyper))(
-            observations
-        )
-        size = jnp.where(jnp.isfinite(state.weights).all(), jnp.abs(values).max(), jnp.inf)
-        if learner.state_count() is not None:
-            size = learner.magnitude(state, hyper)
+        final, values = learner.finalize(state), jax.vmap(learner.value, (None, 0, None))
+        size = learner.magnitude_at(state, watched, hyper)
         if score is not None:
-            return score(learner, final, hyper), size
-        return jnp.sqrt(weights @ (values - means) ** 2 + variance), size
+            error = score(learner, final, hyper)
+        else:
+            error = jnp.sqrt(weights @ (values(final, observations, hyper) - means) ** 2 + variance)
+        return Reading.of(error, size, scale), size
 
     with full_precision():
-        return scan.over_settings(one, task, targets, states)
+        return scan.over_settings(one, task, targets, states, scale)

@@ -10,6 +10,7 @@ from dualtd_jax.engine import scan
 from dualtd_jax.engine.acting import example_step
 from dualtd_jax.engine.batches import Batch, batches
 from dualtd_jax.engine.collector import Collector
+from dualtd_jax.engine.divergence import as_reported
 from dualtd_jax.engine.grid import Grid
 from dualtd_jax.engine.kernels import cpu, cpu_acting, gpu, trial
 from dualtd_jax.engine.measures import Measure
@@ -104,15 +105,16 @@ class Paths:
 
         bits = np.array([8 * batch.dtype.itemsize for batch in self._batches], np.int8)
         shape = len(places), len(seeds)
-        errors = collector.errors.reshape(*shape, -1), collector.initial_error.reshape(shape)
+        errors, diverged = as_reported(collector.errors.reshape(*shape, -1))
         weights = collector.weights.reshape(*shape, -1) if self._width else None
         updates = collector.updates.reshape(-1, len(seeds))
-        runs = Runs(*errors, updates, bits[owners, None], np.bool_(bool(kernel)), weights)
+        per_run = collector.initial_error.reshape(shape), updates, bits[owners, None]
+        runs = Runs(errors, *per_run, np.bool_(bool(kernel)), weights, diverged=diverged)
         if not isinstance(self._truth, OptimalTruth):
             return runs
         gamma = self._grid.coordinates["gamma"][np.unravel_index(places, self._grid.shape)[1]]
         found = self._truth.greedy_values(gamma.repeat(len(seeds)), collector.actions)
         return runs._replace(
-            greedy_value=np.where(np.isinf(runs.error[..., -1]), -np.inf, found.reshape(shape)),
+            greedy_value=np.where(diverged, -np.inf, found.reshape(shape)),
             optimal_value=self._truth.optimal_values(gamma)[:, None],
         )

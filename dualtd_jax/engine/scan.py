@@ -12,6 +12,7 @@ from jax import lax
 from dualtd_jax.engine.acting import acts
 from dualtd_jax.engine.batches import Batch
 from dualtd_jax.engine.collector import Collector
+from dualtd_jax.engine.divergence import Reading
 from dualtd_jax.engine.monitor import Monitor
 from dualtd_jax.engine.task import Task
 from dualtd_jax.engine.tiling import Limit, Tile
@@ -28,21 +29,21 @@ def fold(
     problem: Problem,
     task: Task,
     state: Any,
-    errors: jax.Array,
+    readings: Reading,
     block: stream.Block,
     scan: Callable[..., Any] = lax.scan,
 ) -> Any:
-    """One run's state and errors, (records,), after its row of a block."""
+    """One run's state and readings, (records,), after its row of a block."""
     valid = jnp.arange(len(block.codes), dtype=jnp.int32) < block.length
     due = walk.is_due(block.codes)
 
-    def step(state: Any, inputs: Any) -> tuple[Any, jax.Array]:
+    def step(state: Any, inputs: Any) -> tuple[Any, Reading]:
         code, valid, due = inputs
         state = task.update(state, walk.decode(problem, code)._replace(valid=valid))
-        return state, _error_if(due, task, state, errors.dtype)
+        return state, _reading_if(due, task, state)
 
     state, found = scan(step, state, (block.codes, valid, due))
-    return state, _recorded(errors, block.first_record, due, found)
+    return state, _recorded(readings, block.first_record, due, found)
 
 
 def act(
@@ -52,10 +53,10 @@ def act(
     budget: Budget,
     position: walk.Position,
     state: Any,
-    errors: jax.Array,
+    readings: Reading,
     scan: Callable[..., Any] = lax.scan,
 ) -> Any:
-    """An actor's position, steps taken, state and errors after the block with this clock."""
+    """An actor's position, steps taken, state and readings after the block with this clock."""
 
     def step(carry: Any, drawn: Any) -> Any:
         (position, state), (low, words) = carry, drawn
@@ -75,11 +76,16 @@ def act(
         )
         state = state._replace(action=jnp.where(move.ended, first, state.action))
         due = walk.is_due(code)
-        return (position, state), (valid, due, _error_if(due, task, state, errors.dtype))
+        return (position, state), (valid, due, _reading_if(due, task, state))
 
     drawn = clock[1], walk.all_words(True, position.key, clock)
     (after, state), (valid, due, found) = scan(step, (position, state), drawn)
-    return after, valid.sum(dtype=jnp.int32), state, _recorded(errors, position.records, due, found)
+    return (
+        after,
+        valid.sum(dtype=jnp.int32),
+        state,
+        _recorded(readings, position.records, due, found),
+    )
 
 
 def in_stretches(step: Callable[..., Any], carry: Any, inputs: Any) -> Any:
@@ -97,19 +103,21 @@ def in_stretches(step: Callable[..., Any], carry: Any, inputs: Any) -> Any:
     return carry, found
 
 
-def _error_if(due: jax.Array, task: Task, state: Any, dtype: Any) -> jax.Array:
-    measured = lambda: task.error(state).astype(dtype)  # noqa: E731
-    return lax.cond(any_in_batch(due), measured, lambda: jnp.zeros((), dtype))
+def no_readings(shape: tuple[int, ...]) -> Reading:
+    return Reading(jnp.zeros(shape), jnp.zeros(shape, bool))
 
 
-def _recorded(errors: jax.Array, first: jax.Array, due: jax.Array, found: jax.Array) -> jax.Array:
-    slots = jnp.where(due, first + jnp.cumsum(due, dtype=jnp.int32) - 1, len(errors))
-    return errors.at[slots].set(found, mode="drop")
+def _reading_if(due: jax.Array, task: Task, state: Any) -> Reading:
+    def measured() -> Reading:
+        reading = task.reading(state)
+        return reading._replace(error=reading.error.astype(float))
+
+    return lax.cond(any_in_batch(due), measured, lambda: no_readings(()))
 
 
-def stay_diverged(errors: jax.Array) -> jax.Array:
-    """One run's errors, with +inf from the first one on."""
-    return jnp.where(lax.cummax(jnp.isinf(errors).astype(jnp.int32)) > 0, jnp.inf, errors)
+def _recorded(readings: Reading, first: jax.Array, due: jax.Array, found: Reading) -> Reading:
+    slots = jnp.where(due, first + jnp.cumsum(due, dtype=jnp.int32) - 1, len(readings.error))
+    return jax.tree.map(lambda old, new: old.at[slots].set(new, mode="drop"), readings, found)
 
 
 def cut(batch: Batch, whole: Tile, records: int, workers: int, steps: float = 0) -> Iterator[Tile]:
@@ -147,7 +155,7 @@ def run(
             monitor.report(total - recorded)
             monitor.keep((position, carry, updates))
             recorded = total
-        errors, rows = _stay_diverged(carry[1]), collector.rows(batch.places)[:, None] + seeds
+        errors, rows = _marked(carry[1]), collector.rows(batch.places)[:, None] + seeds
         if collector.weights.shape[1]:
             collector.keep_weights(rows, _final_weights(task, carry[0]))
         if collector.actions.size:
@@ -157,7 +165,7 @@ def run(
     collector.count_updates(rows, updates)
 
 
-_stay_diverged = jax.jit(jax.vmap(jax.vmap(stay_diverged)))
+_marked = jax.jit(Reading.marked)
 _final_weights = jax.jit(jax.vmap(jax.vmap(Task.final_weights, (None, 0)), (None, 0)))
 
 
@@ -178,19 +186,23 @@ def _start(problem: Problem, task: Task, state: Any, keys: jax.Array, budget: Bu
     scale, initial_error = over_settings(lambda task: task.begin(state), task)
     runs = task.settings, len(keys)
     states = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (*runs, *leaf.shape)), state)
-    errors = jnp.zeros((*runs, budget.records))
     drawn = stream.start(problem, keys, budget)
     if acts(task.learner):
         positions = jax.tree.map(lambda x: jnp.broadcast_to(x, runs), drawn.position)
         arrive = jax.vmap(partial(Task.arrived, clock=None), (None, 0, 0))
         states = over_settings(arrive, task, states, positions)
         drawn = drawn._replace(position=positions)
-    return drawn, scale, initial_error, states, errors
+    return drawn, scale, initial_error, states, no_readings((*runs, budget.records))
 
 
-@partial(jax.jit, static_argnames="budget", donate_argnames=("states", "errors"))
+@partial(jax.jit, static_argnames="budget", donate_argnames=("states", "readings"))
 def _advance(
-    problem: Problem, task: Task, position: stream.Stream, states: Any, errors: Any, budget: Budget
+    problem: Problem,
+    task: Task,
+    position: stream.Stream,
+    states: Any,
+    readings: Reading,
+    budget: Budget,
 ) -> Any:
     if acts(task.learner):
         clock = stream.block_clock(position.blocks, budget)
@@ -198,11 +210,11 @@ def _advance(
         def each_seed(task: Task, *carry: Any) -> Any:
             return jax.vmap(partial(act, problem, task, clock, budget))(*carry)
 
-        after, *rest = over_settings(each_seed, task, position.position, states, errors)
+        after, *rest = over_settings(each_seed, task, position.position, states, readings)
         return stream.Stream(after, position.blocks + 1), *rest
     position, block = stream.next_block(problem, position, budget)
 
-    def over_seeds(task: Task, states: Any, errors: jax.Array) -> Any:
-        return jax.vmap(partial(fold, problem, task))(states, errors, block)
+    def over_seeds(task: Task, states: Any, readings: Reading) -> Any:
+        return jax.vmap(partial(fold, problem, task))(states, readings, block)
 
-    return position, block.length, *over_settings(over_seeds, task, states, errors)
+    return position, block.length, *over_settings(over_seeds, task, states, readings)

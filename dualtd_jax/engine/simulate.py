@@ -17,6 +17,7 @@ from dualtd_jax.engine.dispatch import (
     over_settings_and_keys,
     with_derivative_of,
 )
+from dualtd_jax.engine.divergence import as_reported
 from dualtd_jax.engine.kernels import traced
 from dualtd_jax.engine.measures import Case, Measure, own_error
 from dualtd_jax.engine.task import Reference, Task
@@ -141,18 +142,19 @@ def _simulate(
     scale, initial_error = task.begin(untrained)
     task = task.with_scale(scale)
     if state is None:
-        state = untrained
+        state, already_diverged = untrained, False
     else:
         state = _restarted(learner, state, hyper)
-        initial_error = task.error(state)
+        reading = task.reading(state)
+        initial_error, already_diverged = reading.alone(), reading.too_large
 
     run: Callable[..., Any] = partial(_by_scan, budget, _bounded_loop)
     if not closes_over_tracers(task, state, example_step(learner)):
         run = with_derivative_of(run, partial(_fastest, budget))
     state, errors = run(problem, task, state, key)
 
-    errors = jnp.where(jnp.isinf(initial_error), jnp.inf, scan.stay_diverged(errors))
-    final, diverged = learner.finalize(state), jnp.isinf(errors[-1])
+    errors, diverged = as_reported(jnp.where(already_diverged, jnp.inf, errors))
+    final = learner.finalize(state)
     if not acts(learner):
         return Run(final, errors, initial_error, diverged)
     greedy_value = control.value_of_start(problem, hyper.gamma, task.greedy_actions(state))
@@ -198,14 +200,14 @@ def _by_scan(
     over_steps: Any = scan.in_stretches if loop is _bounded_loop else lax.scan
 
     def advance(carry: Any) -> Any:
-        drawn, state, errors = carry
+        drawn, state, readings = carry
         if acts(task.learner):
             given = problem, task, stream.block_clock(drawn.blocks, budget), budget
-            position, _, *rest = scan.act(*given, drawn.position, state, errors, over_steps)
+            position, _, *rest = scan.act(*given, drawn.position, state, readings, over_steps)
             return stream.Stream(position, drawn.blocks + 1), *rest
         drawn, block = stream.next_block(problem, drawn, budget)
         block = jax.tree.map(lambda field: field[0], block)
-        return drawn, *scan.fold(problem, task, state, errors, block, over_steps)
+        return drawn, *scan.fold(problem, task, state, readings, block, over_steps)
 
     def unfinished(carry: Any) -> jax.Array:
         return any_in_batch(carry[0].position.records < budget.records)
@@ -214,7 +216,9 @@ def _by_scan(
     if acts(task.learner):
         drawn = drawn._replace(position=jax.tree.map(lambda field: field[0], drawn.position))
         state = task.arrived(state, drawn.position, None)
-    return loop(unfinished, advance, (drawn, state, jnp.zeros(budget.records)), budget)[1:]
+    first = drawn, state, scan.no_readings((budget.records,))
+    _, state, readings = loop(unfinished, advance, first, budget)
+    return state, readings.marked()
 
 
 def _loop_until_done(unfinished: Any, advance: Any, carry: Any, budget: Budget) -> Any:

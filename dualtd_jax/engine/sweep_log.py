@@ -13,6 +13,7 @@ import numpy as np
 from dualtd_jax import checks
 from dualtd_jax.engine import execution, identity, scan
 from dualtd_jax.engine.batches import Batch, batch_of, by_kind_of_step
+from dualtd_jax.engine.divergence import Reading, as_reported
 from dualtd_jax.engine.grid import Entry, Grid
 from dualtd_jax.engine.held_out import Judge, Split, checked_score, splits
 from dualtd_jax.engine.kernels import cpu, cpu_log
@@ -57,6 +58,7 @@ def sweep_log(
     """Learn from a log at every setting, in float64, and judge each on what it has not seen.
 
     The error is the RMS distance between the values and the discounted returns of held-out steps.
+    A return that is cut off is completed from other held-out steps that start where it stopped.
 
     Args:
       held_out: a second log to judge by.
@@ -113,6 +115,8 @@ class Replays(Work):
             "the budget": f"folds={len(self.seeds)}, records={len(self._stops)}",
             "the kind of error": self.attrs["error_name"],
         }
+        if any(split.completed for split in self._splits):  # earlier versions left those steps out
+            hashes["the kind of error"] += ", with cut-off returns completed"
         with jax.enable_x64(True):
             for name, entry in self.grid.entries.items():
                 hashes |= identity.of_learner(name, entry, first, has_states=False)
@@ -171,26 +175,27 @@ class Replays(Work):
         order = np.argsort(batch.places)
         settings = order[np.searchsorted(batch.places, places, sorter=order)]
         states = jax.tree.map(lambda x: np.repeat(np.asarray(x)[None], len(places), 0), batch.start)
-        errors, clock = np.zeros((len(places), len(self._stops))), np.zeros((), np.int64)
+        shape, clock = (len(places), len(self._stops)), np.zeros((), np.int64)
+        readings = Reading(np.zeros(shape), np.zeros(shape, bool))
         with batch.precision():
             task = batch.part(settings).task
             judge = Judge(task, states, split, self._score)
             kernel = cpu_log.folder(batch, settings, states, steps) if on_cpu() else None
             fold = kernel or partial(_fold_by_scan, task, states, steps)
-            monitor.resume_in_place(lambda: "log", (states, errors, clock))
+            monitor.resume_in_place(lambda: "log", (states, readings, clock))
             stride = max(_UPDATES_BETWEEN_REPORTS // (len(places) * batch.touched), 1)
             for record in range(np.searchsorted(self._stops, clock, "right"), len(self._stops)):
                 while (stop := min(clock + stride, self._stops[record])) > clock:
                     monitor.report(0)
-                    monitor.keep((states, errors, clock))
+                    monitor.keep((states, readings, clock))
                     fold(int(clock), int(stop))
                     clock[...] = stop
-                errors[:, record] = judge.errors(states)
+                readings.error[:, record], readings.too_large[:, record] = judge.readings(states)
                 monitor.report(len(places))
-        errors[np.maximum.accumulate(np.isinf(errors), 1)] = np.inf
+        errors, diverged = as_reported(readings.marked()[:, None])
         updates = np.broadcast_to(steps.valid, len(self._log)).sum()
-        initial_error = judge.initial_error[:, None]
-        return Runs(errors[:, None], initial_error, updates, np.int8(64), np.bool_(bool(kernel)))
+        per_run = judge.initial_error[:, None], updates, np.int8(64), np.bool_(bool(kernel))
+        return Runs(errors, *per_run, diverged=diverged)
 
 
 def _fold_by_scan(task: Task, states: Any, steps: Transition, first: int, stop: int) -> None:

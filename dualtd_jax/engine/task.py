@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from dualtd_jax.engine.acting import acts
+from dualtd_jax.engine.divergence import Reading
 from dualtd_jax.engine.measures import Prepared, root_of_squares
 from dualtd_jax.hyper import Hyper
-from dualtd_jax.learners.contract import DIVERGENCE_FACTOR
 from dualtd_jax.programs import is_ours
 from dualtd_jax.sampling import walk
 from dualtd_jax.sampling.transition import Transition
@@ -61,13 +61,13 @@ class Task(NamedTuple):
         if self.reference is None:
             return state
         greedy = self.greedy_actions(state) if acts(self.learner) else None
-        return state, self.learner.finalize(state), self.error(state), greedy
+        return state, self.learner.finalize(state), self.reading(state), greedy
 
     def begin(self, state: Any) -> tuple[jax.Array, jax.Array]:
         """The scale that a run from `state` is judged by, and its error before any learning."""
         scale = jnp.maximum(self.reference.scale, self.learner.magnitude(state, self.hyper))
         scale = jax.lax.stop_gradient(jnp.where(scale > 0, scale, 1))
-        return scale, self.with_scale(scale).error(state)
+        return scale, self.with_scale(scale).reading(state).alone()
 
     def final_weights(self, state: Any) -> jax.Array:
         return self.learner.finalize(state).weights
@@ -83,8 +83,8 @@ class Task(NamedTuple):
     def with_scale(self, scale: jax.Array) -> "Task":
         return self._replace(reference=self.reference._replace(scale=scale))
 
-    def error(self, state: Any) -> jax.Array:
-        """The error if the experiment ended now, or +inf if the run has diverged."""
+    def reading(self, state: Any) -> Reading:
+        """The error if the experiment ended now, and whether the run would have diverged."""
         learner, (values, weights, scale, floor, features, other) = self.learner, self.reference
         reader = learner if features is None else learner.with_feature_table(features)
         with full_precision():
@@ -100,5 +100,4 @@ class Task(NamedTuple):
         if other is not None:
             with full_precision():
                 error = other.judge(other.numbers, learner, final, self.hyper, scale)
-        bounded = magnitude / scale <= DIVERGENCE_FACTOR
-        return jnp.where(bounded & jnp.isfinite(error), error, jnp.inf)
+        return Reading.of(error, magnitude, scale)

@@ -88,6 +88,13 @@ class Learner(ABC):
         largest = jnp.abs(self.values(state, hyper)).max()
         return jnp.where(jnp.isfinite(state.weights).all(), largest, jnp.inf)
 
+    def magnitude_at(self, state: Any, observations: Any, hyper: Hyper) -> jax.Array:
+        """`magnitude` on a log, where some of its observations stand in for a list of states."""
+        if self.state_count() is not None:
+            return self.magnitude(state, hyper)
+        values = jax.vmap(lambda observation: self.value(state, observation, hyper))(observations)
+        return jnp.where(jnp.isfinite(state.weights).all(), jnp.abs(values).max(), jnp.inf)
+
     def uncompensated(self, state: Any) -> Any:
         """`state` without its guard against float32 stalls, for runs that are safe from them."""
         return state

@@ -158,6 +158,10 @@ class Controller(Learner):
     def magnitude(self, state: LearnerState, hyper: Hyper) -> jax.Array:
         return self.pairs.magnitude(state, hyper)
 
+    def magnitude_at(self, state: LearnerState, observations: Any, hyper: Hyper) -> jax.Array:
+        pairs = jnp.divmod(jnp.arange(len(observations) * self.actions), self.actions)
+        return self.pairs.magnitude_at(state, (observations[pairs[0]], pairs[1]), hyper)
+
     def uncompensated(self, state: LearnerState) -> LearnerState:
         return self.pairs.uncompensated(state)
 

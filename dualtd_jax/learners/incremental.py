@@ -17,7 +17,7 @@ from dualtd_jax.isolation import isolated
 from dualtd_jax.learners import streams as parallel
 from dualtd_jax.learners.contract import Learner
 from dualtd_jax.learners.increments import Increment, Sums, accumulated, added
-from dualtd_jax.learners.rules import TD, Rule, Sample
+from dualtd_jax.learners.rules import TD, Rule, Sample, td_error
 from dualtd_jax.learners.state import LearnerState, Streams, step_shape
 from dualtd_jax.learners.user_code import checked_hyper, jit_signed
 from dualtd_jax.learners.vectors import Sparse, Vector, when
@@ -119,10 +119,8 @@ class Incremental(Learner):
         chex.assert_equal_shape([sample.signal, *(term.error for term in terms)])
 
         peak = state.peak_error
-        decays = self.schedule is not None or (hyper.step_size is None and not hyper.traceless)
-        if decays and self.takes_step_size():
-            # A step size that starts too large lets a run blow up and recover between records.
-            largest = jnp.abs(jax.lax.stop_gradient(terms[0].error))
+        if self._may_overshoot(hyper):  # then a run can blow up and recover between two records
+            largest = jnp.abs(jax.lax.stop_gradient(td_error(state.weights, sample, hyper)))
             peak = jnp.where(step.valid & (largest > peak), largest, peak)
             if isinstance(terms[0].direction, Sparse):  # as in `added`, read before writing
                 error, peak = materialize((terms[0].error, peak))
@@ -229,6 +227,12 @@ class Incremental(Learner):
 
     def with_signature(self, signature: str) -> Learner:
         return replace(self, signature=signature)
+
+    def _may_overshoot(self, hyper: Hyper) -> bool:
+        """Without traces, a table's default step only averages a value with its target."""
+        plain = hyper.step_size is None and self.schedule is None and self.optimizer is None
+        averages = plain and hyper.traceless and getattr(self._default_step, "is_td", False)
+        return self.takes_step_size() and not averages
 
     def _scheduled(self, size: Any, state: LearnerState) -> Any:
         factor = 1.0 if size is None else size

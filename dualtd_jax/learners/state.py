@@ -16,7 +16,7 @@ class LearnerState(NamedTuple):
     steps: jax.Array  # updates so far, which stops at the largest int32
     residue: Any  # what float32 rounded away from the weights; None in float64
     statistics: Any  # what the default step size has seen
-    peak_error: jax.Array  # the largest TD error, where the step size may start too large
+    peak_error: jax.Array  # the largest TD error, unless the steps cannot overshoot
     extra: Any = None  # the representation's own
     optimizer_state: Any = None
 

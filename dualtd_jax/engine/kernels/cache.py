@@ -41,11 +41,8 @@ def once_per_structure(build: Callable[..., T]) -> Callable[..., T | None]:
             return build(arguments, *options)
         except ScanIsFasterError as error:
             logging.getLogger("dualtd_jax").info("A learner runs through scan, as %s.", error)
-        except UntranslatableError as error:
-            fall_back(arguments, str(error))
-        except Exception as error:  # LLVM's or our own. A fault in the step itself recurs in scan
-            where = ", ".join(getattr(error, "__notes__", [])[:1])
-            fall_back(arguments, f"compiling {where or 'it'} failed with {error!r}")
+        except Exception as error:  # a fault in the step itself will be raised by the scan
+            fall_back(arguments, _reason(error))
         return None
 
     def for_arrays(arrays: Any, *options: Hashable) -> T | None:
@@ -72,6 +69,14 @@ def warn_once(message: str) -> None:
 
 
 register_backend_cache(warn_once, "warn_once")
+
+
+def _reason(error: Exception) -> str:
+    """The translator notes in each error the operation that it was writing."""
+    operation = getattr(error, "__notes__", ["it"])[0]
+    if not isinstance(error, UntranslatableError):
+        return f"compiling {operation} failed with {error!r}"
+    return str(error) if operation in str(error) else f"{error}, in {operation}"
 
 
 def _is_task(node: Any) -> bool:

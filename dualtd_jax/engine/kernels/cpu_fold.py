@@ -109,8 +109,8 @@ class _Lanes:
                 self.code.store(initial_error, (self.row,), error)
 
     def _record(self, time: Value) -> None:
-        records = self.code.convert(self.code.load(self.arguments.limits.records), INT64)
-        self.run.record(time, self.arguments.errors, self.row * records)
+        records = self.code.load(self.arguments.limits.records)
+        self.run.record(time, self.arguments.errors, self.row, records)
 
     def _keep_state_if(self, condition: Value) -> None:
         with self.code.when(condition, rare=True):

@@ -166,5 +166,6 @@ def _try_out(cupy: Any, kernel: Kernel, problem: Problem, batch: Batch, real: Bu
 
     rounding = 1e-4 * max(theirs.initial_error.max(), batch.task.reference.scale.max())
     found, expected = (np.c_[x.initial_error, x.errors] for x in (ours, theirs))
-    if (ours.updates != theirs.updates).any() or not np.allclose(found, expected, 1e-3, rounding):
+    close = np.allclose(found, expected, 1e-3, rounding, equal_nan=True)
+    if (ours.updates != theirs.updates).any() or not close:
         raise ArithmeticError("its errors differ from those of scan. Please report this.")

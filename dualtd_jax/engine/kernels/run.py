@@ -8,11 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from dualtd_jax.checks import LARGEST_COUNT
+from dualtd_jax.engine.divergence import Reading
 from dualtd_jax.engine.kernels.cache import ScanIsFasterError, Shape
 from dualtd_jax.engine.task import Task
 from dualtd_jax.sampling.transition import Transition
 from dualtd_jax.translator.arrays import read
-from dualtd_jax.translator.code import INT32, Buffer, Code, Value
+from dualtd_jax.translator.code import INT32, INT64, Buffer, Code, Value
 from dualtd_jax.translator.program import Program, assign, call
 
 _MOST_LIBRARY_CALLS = 32
@@ -34,7 +36,7 @@ class Tally(NamedTuple):
 
     scale: Any
     records: Any
-    diverged: Any
+    first_too_large: Any  # the number of that record, or the largest int32
 
 
 class Run:
@@ -74,12 +76,12 @@ class Run:
         first = jax.tree.leaves(start)
         wanted, tally = set(range(len(first))), []
         if task.reference is not None:
-            tally = [Shape((), np.dtype(x)) for x in (jnp.result_type(float), INT32, bool)]
+            tally = [Shape((), np.dtype(x)) for x in (jnp.result_type(float), INT32, INT32)]
             self._record = Program.trace(
                 _record, start, task, Tally(*tally), Shape((), np.dtype(bool))
             )
             if not whole:
-                wanted = self._with_sources(self._record.sources([0]), wanted)
+                wanted = self._with_sources(self._record.sources([0, 1]), wanted)
         self._held = [i for i in sorted(wanted) if not all(x.passes_on(i, i) for x in self._steps)]
 
         widths = self._widths([leaf.width for leaf in jax.tree.leaves(arguments)])
@@ -115,7 +117,7 @@ class Run:
             scale = self._task.reference.scale
             if measure:
                 scale, error = call(code, Task.begin, self._task, self._start)
-            assign(code, self._tally, [scale, code.constant(0), code.constant(False, bool)])
+            assign(code, self._tally, [scale, code.constant(0), code.constant(LARGEST_COUNT)])
         return error and error[()]
 
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
@@ -143,15 +145,28 @@ class Run:
         moved = self._steps[eventful](self._code, *arguments, only=self._held)
         assign(self._code, self._changing, moved)
 
-    def record(self, time: Value, errors: Buffer, first: Value) -> None:
-        """Store the error if one is due, in the run's part of `errors` that begins at `first`."""
+    def record(self, time: Value, errors: Buffer, row: Value, records: Value) -> None:
+        """Store the error if one is due, in the run's row of the flat `errors`.
+
+        After the last of so many `records`, the row is as `Reading.marked` gives it.
+        """
         code, tally = self._code, Tally(*self._tally)
         due = self._flags(code, self._source, time, only=[1])[1][()]
+
+        def store(record: Value, error: Value, where: Value) -> None:
+            place = row * code.convert(records, INT64) + code.convert(record, INT64)
+            code.store(errors, (place,), error, where)
+
         with code.when(due):
-            place = first + code.convert(code.load(tally.records), first.dtype)
-            error, counted = self._record(code, self.state, self._task, tally, due)
-            code.store(errors, (place,), error[()], where=due)
+            record = code.load(tally.records)
+            reading, counted = self._record(code, self.state, self._task, tally, due)
+            store(record, reading.error[()], due)
+            diverged = due & reading.too_large[()] & (record + 1 >= records)
             assign(code, tally, counted)
+            with code.when(diverged, rare=True), code.loop(0, records) as each:
+                lost = diverged & (each >= code.load(tally.first_too_large))
+                with code.when(lost):
+                    store(each, code.constant(np.inf, errors.dtype), lost)
 
     def advance(self, length: Value, after_event: Callable[[Value], None]) -> None:
         """Take the source's first `length` steps."""
@@ -191,7 +206,7 @@ def _in_registers(code: Code, buffer: Buffer) -> Any:
     return array.computed() if array.short else array
 
 
-def _record(state: Any, task: Task, tally: Tally, due: jax.Array) -> tuple[jax.Array, Tally]:
-    error = jnp.where(tally.diverged, jnp.inf, task.with_scale(tally.scale).error(state))
-    diverged = jnp.where(due, jnp.isinf(error), tally.diverged)
-    return error, Tally(tally.scale, tally.records + due.astype(jnp.int32), diverged)
+def _record(state: Any, task: Task, tally: Tally, due: jax.Array) -> tuple[Reading, Tally]:
+    (scale, records, first), reading = tally, task.with_scale(tally.scale).reading(state)
+    first = jnp.where(due & reading.too_large, jnp.minimum(first, records), first)
+    return reading, Tally(scale, records + due.astype(jnp.int32), first)

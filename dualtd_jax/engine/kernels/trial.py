@@ -113,7 +113,7 @@ def _made_up_steps(draw: np.random.Generator, step: Transition, states: int) -> 
 
 def _by_scan(task: Task, start: Any, steps: Transition) -> Any:
     state = jax.lax.scan(lambda state, step: (task.update(state, step), None), start, steps)[0]
-    return state, task.reference and task.error(state)
+    return state, task.reference and task.reading(state)
 
 
 @once_per_structure
@@ -125,7 +125,7 @@ def _compiled(shapes: _Arguments, settings: int, seeds: int) -> _Trial:
     run = Run(code, code.constant(0), task, start, steps, logged_step, whole=True)
     run.begin(measure=False)
     run.advance(code.constant(_STEPS), lambda time: None)
-    found = run.state, task.reference and run.call(Task.error)
+    found = run.state, task.reference and run.call(Task.reading)
     assign(code, jax.tree.map(lambda x: x.at(first_lanes(code.lanes)), results), found)
     return _Trial(native.Function(code, arguments))
 

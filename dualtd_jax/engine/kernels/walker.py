@@ -10,7 +10,7 @@ from dualtd_jax.engine.acting import acts
 from dualtd_jax.engine.kernels.run import Run, Step
 from dualtd_jax.engine.task import Task
 from dualtd_jax.sampling import walk
-from dualtd_jax.translator.code import INT32, INT64, Buffer, Code, Value
+from dualtd_jax.translator.code import INT32, Buffer, Code, Value
 from dualtd_jax.translator.program import Program, assign, call
 
 
@@ -81,8 +81,8 @@ class Walker:
             with code.when(move.ended[()]):
                 self._choose_first_action(clock)
             with code.when(call(code, walk.is_due, flagged)[()]):
-                records = code.convert(code.load(self._given[1].records), INT64)
-                run.record(unused, self._arguments.errors, self._row() * records)
+                records = code.load(self._given[1].records)
+                run.record(unused, self._arguments.errors, self._row(), records)
                 with code.when(last[()], rare=True):
                     self._finish(time)
                 after_record(last[()])
