@@ -38,14 +38,14 @@ def aggregation(problem: Problem, groups: Any) -> Any:
     """A feature for each group of states.
 
     Args:
-      groups: each state's group, (S,), or a number of equal runs of consecutive states.
+      groups: each state's group, (S,), or a number of equal runs of the non-terminal states.
 
     >>> from dualtd_jax.problems import baird_star
     >>> aggregation(baird_star(), 2).sum(0).tolist()
     [4.0, 3.0]
     """
     require_problem(problem)
-    return _indicators(problem, group_numbers(problem.padded(groups), problem.states)[:, None])
+    return _indicators(problem, group_numbers(problem.padded(groups), problem.terminal)[:, None])
 
 
 def tile_coding(problem: Problem, tilings: int = 4, tiles: Any = 4, points: Any = None) -> Any:
@@ -61,25 +61,28 @@ def tile_coding(problem: Problem, tilings: int = 4, tiles: Any = 4, points: Any 
         points = np.arange(problem.states) if problem.positions is None else problem.positions
     points = checks.finite_array("points", points)
     points = points.reshape(len(np.atleast_1d(points)), -1)
-    points = problem.padded(points - points.min(0))
+    points = problem.padded(points)
     checks.require_shape("points", points, (problem.states, points.shape[1]), "a row per state")
     tilings, dimensions = checks.whole_number("tilings", tilings, most=1024), points.shape[1]
     if np.ndim(tiles):
         checks.require_shape("tiles", tiles, (dimensions,), "a number for each dimension")
     tiles = [checks.whole_number("tiles", x) for x in np.broadcast_to(tiles, dimensions).tolist()]
 
-    span = np.ptp(points, axis=0)
-    scaled = points / np.where(span > 0, span, 1) * tiles * (1 - 1e-12)
+    live = points[~problem.terminal]  # the grids span only the states that have values
+    span = np.ptp(live, axis=0)
+    scaled = (points - live.min(0)) / np.where(span > 0, span, 1) * tiles * (1 - 1e-12)
     # Offsets by odd multiples, as Sutton and Barto advise, so that no diagonal stands out.
     offsets = np.outer(np.arange(tilings), 2 * np.arange(dimensions) + 1) % tilings / tilings
     cells = [np.unique(np.floor(scaled + x), axis=0, return_inverse=True)[1] for x in offsets]
     return _indicators(problem, np.column_stack(cells))
 
 
-def group_numbers(groups: Any, states: int) -> np.ndarray:
-    """Each state's group, numbered from 0."""
+def group_numbers(groups: Any, terminal: np.ndarray) -> np.ndarray:
+    """Each state's group, numbered from 0. Terminal states do not count towards a group's size."""
+    states = len(terminal)
     if not np.ndim(groups):
-        return np.arange(states) * checks.whole_number("groups", groups, most=states) // states
+        rank = np.maximum(np.cumsum(~terminal) - 1, 0)
+        return rank * checks.whole_number("groups", groups, most=states) // (rank[-1] + 1)
     checks.require_shape("groups", groups, (states,), "a group for each state")
     return np.unique(groups, return_inverse=True)[1]
 

@@ -199,3 +199,14 @@ def test_primal_features():
     line = dtd.features.tile_coding(dtd.problems.random_mdp(states=9), tilings=2, tiles=2)
     assert line.sum(0).tolist() == [5, 4, 3, 4, 2]
     assert (line.sum(1) == 2).all()
+
+
+@pytest.mark.parametrize("states", [8, 20, 100])
+def test_groups_and_tiles_share_out_the_states_that_have_values(states):
+    walk = dtd.problems.random_walk(states)
+    quarters = np.pad(np.eye(4).repeat(states // 4, 0), ((1, 1), (0, 0)))
+    np.testing.assert_array_equal(dtd.features.aggregation(walk, 4), quarters)
+    np.testing.assert_array_equal(dtd.features.tile_coding(walk, tilings=1, tiles=4), quarters)
+    (shares,) = dtd.bases.aggregation(walk, [4]).matrices()
+    np.testing.assert_array_equal(shares[1:-1] > 0, (quarters @ quarters.T)[1:-1])
+    assert dtd.features.aggregation(walk, walk.states).sum(0).tolist() == [1] * states

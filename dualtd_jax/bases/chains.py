@@ -77,7 +77,7 @@ def aggregation(source: Problem | Log, partitions: Any, gamma: Any = 0.0) -> Bas
     if checks.is_traced(model) or (np.shape(partitions[0]) == () and len(partitions) == states > 2):
         raise ValueError("partitions must be a list of them, for a problem that is not traced")
     partitions = [model.padded(x) if states == model.states else x for x in partitions]
-    groups = np.stack([group_numbers(partition, states) for partition in partitions])
+    groups = np.stack([group_numbers(x, model.terminal[:states]) for x in partitions])
     groups = np.pad(groups, ((0, 0), (0, model.states - states)))
     groups = np.where(model.terminal, -1 - np.arange(model.states), groups)
     groups = np.stack([np.unique(row, return_inverse=True)[1] for row in groups])
