@@ -8,6 +8,7 @@ import numpy as np
 from jax.tree_util import Partial
 
 from dualtd_jax import checks
+from dualtd_jax.labelled import labelled, labels_of
 from dualtd_jax.problems.problem import Problem, require_problem
 
 __all__ = ["aggregation", "baird", "binary", "boyan", "fourier", "random", "tile_coding"]
@@ -23,7 +24,7 @@ def random(problem: Problem, k: int = 5, seed: int = 0, constant: bool = False) 
     """
     features = _generator(seed).standard_normal(_shape(problem, k))
     features[:, : bool(constant)] = 1
-    return features * ~problem.terminal[:, None]
+    return labelled(features * ~problem.terminal[:, None], labels_of(problem))
 
 
 def binary(problem: Problem, k: int = 6, active: int = 3, seed: int = 0) -> Any:
@@ -31,7 +32,7 @@ def binary(problem: Problem, k: int = 6, active: int = 3, seed: int = 0) -> Any:
     shape = _shape(problem, k)
     ones = np.arange(shape[1]) < checks.whole_number("active", active, most=shape[1])
     features = _generator(seed).permuted(np.broadcast_to(ones, shape), axis=1)
-    return 1.0 * features * ~problem.terminal[:, None]
+    return labelled(1.0 * features * ~problem.terminal[:, None], labels_of(problem))
 
 
 def aggregation(problem: Problem, groups: Any) -> Any:
@@ -94,7 +95,7 @@ def _indicators(problem: Problem, partitions: np.ndarray) -> np.ndarray:
     used, columns = np.unique(groups, return_inverse=True)
     features = np.zeros(_shape(problem, len(used)))
     features[live[:, None], columns.reshape(groups.shape)] = 1
-    return features
+    return labelled(features, labels_of(problem))
 
 
 def boyan(problem: Problem, k: int = 4) -> Any:
@@ -106,7 +107,7 @@ def boyan(problem: Problem, k: int = 4) -> Any:
     """
     states, k = _shape(problem, k)
     distance = np.linspace(k - 1, 0, states)[:, None] - np.arange(k)
-    return np.maximum(1 - np.abs(distance), 0)
+    return labelled(np.maximum(1 - np.abs(distance), 0), labels_of(problem))
 
 
 def baird(problem: Problem) -> Any:
@@ -115,7 +116,7 @@ def baird(problem: Problem) -> Any:
     states, _ = _shape(problem, problem.states + 1)
     features = np.c_[2 * np.eye(states), np.ones(states)]
     features[-1, -2:] = 1, 2
-    return features
+    return labelled(features, labels_of(problem))
 
 
 def fourier(low: Any, high: Any, order: int = 3) -> Partial:

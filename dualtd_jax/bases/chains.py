@@ -130,6 +130,10 @@ class _OfAChain(Bases):
     def states(self) -> int:
         return self.size
 
+    @property
+    def state_labels(self) -> np.ndarray | None:
+        return self.problem.labels.states
+
     def _checked(self, reward: Any) -> Any:
         whole = self.size == self.problem.states
         return super()._checked(self.problem.padded(reward) if whole else reward)

@@ -5,9 +5,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from dualtd_jax import checks
 from dualtd_jax.hyper import check_dual_discount, check_unit_interval
+from dualtd_jax.labelled import labelled
 
 MOST_MATRIX_STATES = 10_000
 
@@ -19,9 +21,13 @@ class Bases(ABC):
     @abstractmethod
     def states(self) -> int: ...
 
+    @property
+    def state_labels(self) -> np.ndarray | None:
+        return None
+
     def apply(self, reward: Any) -> jax.Array:
         """Υ⁽ⁱ⁾·reward for each basis: (S,) → (S, k)."""
-        return _apply(self, self._checked(reward))
+        return labelled(_apply(self, self._checked(reward)), self.state_labels)
 
     def revalue(self, weights: Any, reward: Any, gamma: Any) -> jax.Array:
         """The values, (S,), that a dual learner's weights give another reward per state."""

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from dualtd_jax import checks
 from dualtd_jax.bases.continuous import KernelBases
 from dualtd_jax.bases.contract import Bases
+from dualtd_jax.labelled import labelled, labels_of, require_same_order
 from dualtd_jax.problems.problem import Problem
 from dualtd_jax.sampling.model import model_of
 
@@ -42,6 +43,7 @@ def dual_features(
             f"bases has {bases.states} states and the problem has {states}; "
             "build the bases for this problem"
         )
+    require_same_order("the bases", bases, problem)
     if (samples is None) != (key is None):
         raise ValueError("samples and key go together; pass both, or neither for the exact Γ")
     if samples is None:
@@ -49,7 +51,7 @@ def dual_features(
     else:
         samples = checks.whole_number("samples", samples, most=MOST_SAMPLES)
         features = _sampled(bases.matrices(), model, key, samples)
-    return jnp.pad(features, ((0, states - bases.states), (0, 0)))
+    return labelled(jnp.pad(features, ((0, states - bases.states), (0, 0))), labels_of(problem))
 
 
 @partial(jax.jit, static_argnames="samples")

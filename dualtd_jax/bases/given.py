@@ -9,6 +9,7 @@ import numpy as np
 
 from dualtd_jax import checks, pytrees
 from dualtd_jax.bases.contract import Bases
+from dualtd_jax.labelled import labels_of
 from dualtd_jax.problems.problem import Problem, require_problem
 from dualtd_jax.sampling.bits import threefry
 
@@ -34,7 +35,7 @@ def random(problem: Problem, k: int = 5, seed: Any = 0, support: int | None = No
             f"k={k} and support={support} on {problem.states:,} states make {draws:,} draws; "
             f"pass support=10, or whatever keeps k × states × support at most {MOST_DRAWS:,}"
         )
-    return _Random(jnp.uint32(seed), problem.terminal, k, support)
+    return _Random(jnp.uint32(seed), problem.terminal, k, support, labels_of(problem))
 
 
 def from_matrices(matrices: Any) -> Bases:
@@ -72,6 +73,7 @@ class _Random(Bases):
     terminal: Any
     k: int = field(metadata=pytrees.STATIC)
     support: int | None = field(metadata=pytrees.STATIC)
+    state_labels: np.ndarray | None = field(default=None, metadata=pytrees.UNSEEN)
 
     @property
     def states(self) -> int:

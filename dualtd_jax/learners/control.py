@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from dualtd_jax import checks, pytrees
+from dualtd_jax.labelled import labels_of, require_same_order
 from dualtd_jax.learners.adapter import as_pytree
 from dualtd_jax.learners.controller import Controller, by_pair
 from dualtd_jax.learners.incremental import Schedule
@@ -17,6 +18,7 @@ from dualtd_jax.learners.rules import Rule
 from dualtd_jax.learners.tables import OccupancyTable, require_matrix_fits, tabular_td
 from dualtd_jax.learners.vectors import row
 from dualtd_jax.problems import Problem
+from dualtd_jax.problems.labels import Labels
 from dualtd_jax.problems.pairs import offered_actions, pair_rewards
 
 
@@ -125,7 +127,7 @@ def _primal(problem: Any, features: Any, greedy: bool, weights: Any, **options: 
     else:
         weights = _padded(problem, weights) if np.ndim(weights) == 2 else weights
         pairs = tabular_td(states * actions, weights=by_pair(weights, states, actions), **options)
-    return _controller(problem, pairs, actions, greedy)
+    return _controller(problem, features, pairs, actions, greedy)
 
 
 def _dual(
@@ -133,20 +135,23 @@ def _dual(
 ) -> Controller:
     (states, actions), project = _sizes(problem, features), checked_timing(project)
     if features is not None:
-        features = _of_pairs(problem, features, copies=False)
-        pairs: Any = dual_td(features, project, weights=weights, **options)
+        of_pairs = _of_pairs(problem, features, copies=False)
+        pairs: Any = dual_td(of_pairs, project, weights=weights, **options)
     else:
         require_matrix_fits(states * actions, "pairs of a state and an action")
         known: Any = None, None
         if isinstance(problem, Problem):
             known = pair_rewards(problem).ravel(), problem.terminal.repeat(actions)
         pairs = PairOccupancies(*shared_options(weights, **options), states * actions, *known)
-    return _controller(problem, pairs, actions, greedy)
+    return _controller(problem, features, pairs, actions, greedy)
 
 
-def _controller(problem: Any, pairs: Any, actions: int, greedy: bool) -> Controller:
+def _controller(problem: Any, features: Any, pairs: Any, actions: int, greedy: bool) -> Controller:
+    if actions > 1 and getattr(features, "shape", ())[:1] == (pairs.state_count(),):
+        features = None  # any labels that they have are those of pairs
     if not isinstance(problem, Problem):
-        return Controller(pairs, None, actions, greedy)
+        return Controller(pairs, None, actions, greedy, Labels(labels_of(features)))
+    require_same_order("the features", features, problem)
     return Controller(pairs, offered_actions(problem), actions, greedy, problem.labels)
 
 

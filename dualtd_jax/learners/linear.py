@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from dualtd_jax import checks, pytrees
 from dualtd_jax.hyper import Hyper, check_dual_discount
+from dualtd_jax.labelled import labels_of
 from dualtd_jax.learners.adapter import as_pytree
 from dualtd_jax.learners.contract import Learner
 from dualtd_jax.learners.incremental import Incremental, Schedule
@@ -17,6 +18,7 @@ from dualtd_jax.learners.rules import Rule
 from dualtd_jax.learners.state import LearnerState
 from dualtd_jax.learners.step_sizes import for_features
 from dualtd_jax.learners.vectors import row, rows, when
+from dualtd_jax.sampling.log import Log
 from dualtd_jax.sampling.transition import Transition
 from dualtd_jax.sampling.validation import checked_entry
 from dualtd_jax.xla import full_precision
@@ -44,7 +46,8 @@ def td(
     >>> learner.values(state, hyper).tolist()
     [0.5, 1.0]
     """
-    return Linear(*shared_options(weights, rule, schedule, optimizer), *_read_features(features))
+    options = shared_options(weights, rule, schedule, optimizer)
+    return Linear(*options, *_read_features(features), state_labels=labels_of(features))
 
 
 def dual_td(
@@ -71,7 +74,9 @@ def dual_td(
     """
     project = checked_timing(project)
     options = shared_options(weights, rule, schedule, optimizer)
-    return DualLinear(*options, *_read_features(features), project)
+    return DualLinear(
+        *options, *_read_features(features), project, state_labels=labels_of(features)
+    )
 
 
 def checked_timing(project: Any) -> str | int | None:
@@ -101,6 +106,7 @@ def _read_features(features: Any) -> tuple[Any, Any]:
 class Linear(Incremental):
     features: Any
     extent: Any  # each feature's largest size, or None for a function
+    state_labels: Any = field(default=None, kw_only=True, metadata=pytrees.UNSEEN)
 
     @property
     def _default_step(self) -> Any:
@@ -112,6 +118,9 @@ class Linear(Incremental):
 
     def state_count(self) -> int | None:
         return None if callable(self.features) else self.features.shape[-2]
+
+    def check_log(self, log: Log) -> None:
+        log.require_labels(self.state_labels)
 
     def on_states(self, states: int) -> Learner:
         if not callable(self.features):

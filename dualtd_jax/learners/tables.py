@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from dualtd_jax import checks, pytrees
 from dualtd_jax.hyper import Hyper, check_dual_discount
+from dualtd_jax.labelled import labels_of
 from dualtd_jax.learners.contract import DIVERGENCE_FACTOR
 from dualtd_jax.learners.incremental import Incremental, Schedule
 from dualtd_jax.learners.options import shared_options
@@ -50,7 +51,7 @@ def tabular_td(
     return ValueTable(
         *shared_options(weights, rule, schedule, optimizer),
         _state_count(problem),
-        labels=_labels(problem),
+        labels=labels_of(problem),
     )
 
 
@@ -117,13 +118,11 @@ def _matrix_table(kind: Any, problem: Problem | Log | int, options: Any) -> "Occ
         else (None, None)
     )
     return kind(
-        *options, states, *known, labels=_labels(problem), hidden=getattr(problem, "hidden", False)
-    )
-
-
-def _labels(problem: Problem | Log | int) -> Any:
-    return (
-        problem.labels.states if isinstance(problem, Problem) else getattr(problem, "labels", None)
+        *options,
+        states,
+        *known,
+        labels=labels_of(problem),
+        hidden=getattr(problem, "hidden", False),
     )
 
 
