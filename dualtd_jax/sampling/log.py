@@ -1,17 +1,17 @@
 """Logged trajectories, with every gap marked so that no trace or return crosses one."""
 
-from dataclasses import dataclass, replace
+import logging
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import numpy as np
 
 from dualtd_jax import checks
-from dualtd_jax.problems.labels import distinct_texts
-from dualtd_jax.problems.problem import Problem
+from dualtd_jax.labelled import in_other_order, labels_of
+from dualtd_jax.sampling.rows import REASONS, read_rows
 from dualtd_jax.sampling.transition import Transition
 
-MOST_STATES = 10**8
 LIKE_THE_LEARNER = "load it with states=, and whatever the learner was built from"
 
 
@@ -20,16 +20,25 @@ class Log:
     """Steps to learn from, without a model. Build one with `from_arrays` or `load_log`."""
 
     steps: Transition  # a step before a gap is `truncated`, and so is an unfinished last one
-    rows: np.ndarray  # where each step was in the input; incomplete rows are left out
+    rows: np.ndarray  # where each step was in the input
     states: int | None  # or None if they are observations and not indices
     labels: np.ndarray | None = None
     action_labels: np.ndarray | None = None
+    starts: np.ndarray | None = None  # whether each step is known to begin an episode
+    omitted: dict[str, np.ndarray] = field(default_factory=dict)  # the other rows, by reason
+    numbers_may_be_labels: bool = False  # as in a file that was read without states=
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __repr__(self) -> str:
-        return f"Log(steps={len(self)}, stretches={self.ended.sum()}, states={self.states})"
+        sizes = f"steps={len(self)}, stretches={self.ended.sum()}, states={self.states}"
+        return f"Log({sizes}, left_out={self.left_out})" if self.omitted else f"Log({sizes})"
+
+    @property
+    def left_out(self) -> int:
+        """How many of the input's rows are not steps. `omitted` lists them by reason."""
+        return sum(map(len, self.omitted.values()))
 
     @property
     def ended(self) -> np.ndarray:
@@ -49,7 +58,11 @@ class Log:
 
     def require_labels(self, labels: Any) -> None:
         """Refuse the labels of a learner that numbers the log's states in another way."""
-        if self.labels is not None:
+        named = self.labels is not None
+        if self.numbers_may_be_labels and labels is not None:
+            left = np.flatnonzero(np.bincount(self.steps.state))
+            named = {*map(str, left)} <= {*map(str, labels)}
+        if named:
             self.require_numbered_like(labels, "the learner", LIKE_THE_LEARNER)
 
     def require_action_labels(
@@ -75,25 +88,30 @@ class Log:
 
     def require_numbered_like(self, labels: Any, other: str, cure: str) -> None:
         """Refuse labels that give the log's states other numbers. None has nothing to compare."""
-        if labels is not None and self.states is not None:
-            common = min(len(labels), len(self.state_labels))
-            ours, theirs = (np.asarray(x[:common]).astype(str) for x in (self.state_labels, labels))
-            if (ours != theirs).any():
-                raise ValueError(f"the log numbers its states in another way than {other}; {cure}")
+        if self.states is not None and in_other_order(self.state_labels, labels):
+            raise ValueError(f"the log numbers its states in another way than {other}; {cure}")
 
     @classmethod
-    def from_steps(cls, steps: Transition, states: Any = None) -> "Log":
+    def from_steps(
+        cls, steps: Transition, states: Any = None, *, autoreset: object = None
+    ) -> "Log":
         """A log of the valid steps, such as those of `sample`. `states` may be a problem."""
-        steps = jax.tree.map(np.asarray, steps)
-        reward = np.where(steps.valid, steps.reward, np.nan)
-        ended = steps.terminated & steps.valid, steps.truncated
-        given = {
-            "action": steps.action,
-            "ratio": steps.ratio,
-            "states": getattr(states, "states", states),
-        }
-        log = cls.from_arrays(steps.state, reward, steps.next_state, *ended, **given)
-        return replace(log, labels=states.labels.states) if isinstance(states, Problem) else log
+        steps = Transition(*(None if x is None else np.asarray(x) for x in steps))
+        times = np.flatnonzero(np.broadcast_to(steps.valid, len(steps.state)))
+        if len(times) < len(steps.state):
+            steps = jax.tree.map(lambda x: x[times] if x.ndim else x, steps)
+        rows = read_rows(
+            *(steps.state, steps.reward, steps.next_state, steps.terminated, steps.truncated),
+            step=times,  # so that padding between steps is a gap
+            action=steps.action,
+            ratio=steps.ratio,
+            states=getattr(states, "states", states),
+            autoreset=autoreset,
+            numbers=times,
+        )
+        if getattr(states, "states", None):
+            rows = rows._replace(labels=labels_of(states))
+        return announced(cls(**rows._asdict()), "The log")
 
     @classmethod
     def from_arrays(
@@ -109,6 +127,7 @@ class Log:
         action: Any = None,
         ratio: Any = 1.0,
         states: Any = None,
+        autoreset: object = None,
     ) -> "Log":
         """A log from arrays with a row per step. NaN marks what is missing.
 
@@ -123,169 +142,29 @@ class Log:
           episode: a name for each row's episode. Episodes may be interleaved.
           step: each row's number within its episode.
           states: how many states there are, or their labels. Default: up to the largest index.
+          autoreset: how a vector environment reset: "next_step", whose reset rows are left out;
+            "same_step", whose truncated rows are; or "disabled". Default: as the rows show.
 
         >>> log = Log.from_arrays(state=[0, 1, 5], reward=[1, 1, 1], next_state=[1, 2, 0])
         >>> log.steps.truncated.tolist()
         [False, True, True]
         """
-        if episode is not None and all(x is None for x in (next_state, terminated, truncated)):
-            raise ValueError(
-                "each episode's last reward would be lost, as nothing says how it ends; "
-                "add terminated, truncated or next_state"
-            )
-        state, next_state, states = _by_label(state, next_state, states)
-        state = _observations("state", state)
-        count = len(state)
-        reward, ratio = _column("reward", reward, count), _column("ratio", ratio, count)
-        checks.require(~(ratio < 0), "ratio", ratio, "π/μ must not be negative")
-        terminated, truncated = (
-            checks.mask(
-                name,
-                np.nan_to_num(_column(name, 0 if flags is None else flags, count)),
-                (count,),
-                "",
-            )
-            for name, flags in [("terminated", terminated), ("truncated", truncated)]
+        columns = state, reward, next_state, terminated, truncated, episode, step, action, ratio
+        return announced(cls(**read_rows(*columns, states, autoreset)._asdict()), "The log")
+
+
+def announced(log: Log, name: object) -> Log:
+    """The log, after saying which rows it lacks. It goes without saying that it has a last one."""
+    if log.omitted.keys() - {"last state"}:
+        parts = ", ".join(f"{len(x):,} {REASONS[reason]}" for reason, x in log.omitted.items())
+        first = min(rows[0] for rows in log.omitted.values())
+        total = len(log) + log.left_out
+        logging.getLogger("dualtd_jax").warning(
+            f"{name}: left out {log.left_out:,} of {total:,} rows, from row {first} on: {parts}"
         )
-        rows, follows = _order(episode, step, count, can_tell=next_state is not None)
-        if next_state is None:
-            next_state = np.full(state.shape, np.nan)
-            going_on = np.flatnonzero(follows & ~(terminated | truncated)[rows])
-            next_state[rows[going_on]] = state[rows[going_on + 1]]
-            # A last row may only name the terminal state, which the step before it led to.
-            only_named = (
-                terminated
-                & np.isnan(reward)
-                & ~np.isin(state, state[~np.isnan(reward)]).reshape(count, -1).all(1)
-            )
-            terminated[rows[going_on]] |= only_named[rows[going_on + 1]]
-        else:
-            next_state = _observations("next_state", next_state)
-            checks.require_shape("next_state", next_state, state.shape, "like state")
-        if state.ndim == 1 and np.nanmin(state, initial=0) >= 0:  # some write −1 for the end
-            next_state[terminated & (next_state < 0)] = np.nan
-        total, labels = _state_count(states, state, next_state)
-        unused = terminated & _is_missing(next_state)
-        next_state[unused] = state[unused]
-
-        complete = ~(_is_missing(state) | _is_missing(next_state) | np.isnan(reward + ratio))[rows]
-        if not complete.any():
-            raise ValueError(
-                "every row is next to a gap: check that state and reward are filled in, and "
-                "that step counts up by one within each episode"
-            )
-        joined = (next_state[rows] == state[np.roll(rows, -1)]).reshape(count, -1).all(1)
-        cut = ~(follows & joined & np.roll(complete, -1))[complete]
-        rows, kind = rows[complete], float if total is None else np.int32
-        steps = Transition(
-            state[rows].astype(kind),
-            reward[rows],
-            next_state[rows].astype(kind),
-            terminated[rows],
-            (truncated[rows] | cut) & ~terminated[rows],
-            action=None if action is None else _actions(action, count)[rows],
-            ratio=1.0 if (ratio[rows] == 1).all() else ratio[rows],
-        )
-        return cls(steps, rows, total, labels)
-
-
-def _by_label(state: Any, next_state: Any, states: Any) -> tuple[Any, Any, Any]:
-    """The two columns as indices, if they hold text or `states` lists numbers, and the labels."""
-    if np.ndim(state) != 1 or not (_is_text(state) or (np.ndim(states) and not _is_text(states))):
-        return state, next_state, states
-    import pandas  # slow to import
-
-    columns = [
-        pandas.Series(np.asarray(x), dtype=object) for x in (state, next_state) if x is not None
-    ]
-    if not np.ndim(states):
-        states = sorted(pandas.concat(columns).dropna().unique(), key=str)
-    distinct_texts("states", states)
-    indices = []
-    for name, column in zip(["state", "next_state"], columns, strict=False):
-        places = pandas.Index(states, object).get_indexer(column)
-        checks.require(
-            (places >= 0) | column.isna().to_numpy(), name, column, "it is not in states"
-        )
-        indices.append(np.where(places < 0, np.nan, places))
-    return indices[0], None if next_state is None else indices[1], states
-
-
-def _is_text(column: Any) -> bool:
-    array = np.asarray(column)
-    return array.dtype.kind in "UO" and any(isinstance(x, str) for x in array)
-
-
-def _real(name: str, given: Any) -> np.ndarray:
-    array = checks.real_array(name, given)
-    return np.where(given.mask, np.nan, array) if np.ma.is_masked(given) else array
-
-
-def _observations(name: str, given: Any) -> np.ndarray:
-    array = _real(name, given)
-    if not array.ndim or not array.size:
-        raise ValueError(f"{name} has shape {array.shape}; pass a row for each of some steps")
-    checks.require(~np.isinf(array), name, array, "pass a finite number, or NaN for a gap")
-    return array
-
-
-def _column(name: str, given: Any, count: int) -> np.ndarray:
-    array = _real(name, given)
-    if array.ndim:
-        checks.require_shape(name, array, (count,), "an entry per step")
-    checks.require(~np.isinf(array), name, array, "pass a finite number")
-    return np.broadcast_to(array, count)
+    return log
 
 
 def are_numbers_for(own: np.ndarray, labels: Any) -> bool:
     """Whether a log has whole numbers where these labels are all words."""
     return own.dtype.kind == "i" and not any(str(label).isdecimal() for label in labels)
-
-
-def _actions(action: Any, count: int) -> np.ndarray:
-    actions = checks.real_view("action", action)
-    checks.require_shape("action", actions, (count, *actions.shape[1:]), "an entry per step")
-    return actions
-
-
-def _is_missing(observations: np.ndarray) -> np.ndarray:
-    return np.isnan(observations).reshape(len(observations), -1).any(1)
-
-
-def _order(episode: Any, step: Any, count: int, can_tell: bool) -> tuple[np.ndarray, np.ndarray]:
-    """The rows episode by episode, and whether the next of them may carry on from each."""
-    numbers = np.zeros(count, int)
-    if episode is not None:
-        import pandas  # slow to import
-
-        checks.require_shape("episode", episode, (count,), "an entry per step")
-        numbers = pandas.factorize(np.asarray(episode), use_na_sentinel=False)[0]
-    rows = np.argsort(numbers, kind="stable")
-    follows = np.diff(numbers[rows]) == 0
-    if step is not None:
-        step = _column("step", step, count)
-        by_step = np.lexsort((step, numbers))
-        if (np.diff(step[by_step]) > 0)[follows].all():  # or else the numbers start again
-            rows = by_step
-        follows &= np.diff(step[rows]) == 1
-    elif not can_tell and (follows & (np.diff(rows) != 1)).any():
-        raise ValueError(
-            "an episode's rows are not together, and it may be interleaved or a name used "
-            "twice; add next_state or step, or give each episode its own block of rows"
-        )
-    return rows, np.append(follows, False)
-
-
-def _state_count(states: Any, state: np.ndarray, next_state: np.ndarray) -> tuple[int | None, Any]:
-    """How many states there are, and their labels. None if they are observations."""
-    labels = distinct_texts("states", states) if np.ndim(states) else None
-    if states is not None:
-        states = checks.whole_number("states", states if labels is None else len(labels))
-        checks.require_shape("state", state, state.shape[:1], "an index per step")
-    most = states or MOST_STATES
-    for name, index in ("state", state), ("next_state", next_state):
-        known = np.isnan(index) | ((index >= 0) & (index < most) & (index == np.floor(index)))
-        if states is None and (index.ndim > 1 or not known.all()):
-            return None, None
-        checks.require(known, name, index, f"states are whole numbers from 0 to {most - 1}")
-    return states or int(np.nanmax([state, next_state], initial=0)) + 1, labels

@@ -8,9 +8,12 @@ from dualtd_jax.sampling.log import Log
 
 
 def model_of(source: Problem | Log) -> tuple[Problem, int]:
-    """A problem or a log's model, and the source's states, to which a model may add one."""
+    """A problem or a log's model, and the source's states, to which a model may add one.
+
+    A log's model starts wherever the log has been, so that gaps leave no state out of reach.
+    """
     if isinstance(source, Log):
-        return estimate_model(source), len(source.state_labels)
+        return _from_frequencies(source), len(source.state_labels)
     require_problem(source)
     return source, source.states
 
@@ -18,9 +21,9 @@ def model_of(source: Problem | Log) -> tuple[Problem, int]:
 def estimate_model(log: Log) -> Problem:
     """The problem whose outcomes, rewards and policy are a log's frequencies and means.
 
-    Steps count by their ratio, so the policy is the one to evaluate. Episodes start wherever the
-    log has been, as often as it was there. A state that it never left is terminal, unless a
-    step went on to it. Then it stays there, and pays the log's mean reward.
+    Steps count by their ratio, so the policy is the one to evaluate. Episodes start where the log's
+    do or, if it has none, wherever it has been, as often as it was there. A state that it never
+    left is terminal, unless a step went on to it. Then it stays there, and pays the mean reward.
 
     >>> estimate_model(Log.from_arrays([0, 0, 1], reward=[1, 3, 0])).expected_reward.tolist()
     [2.0, 2.0]
@@ -29,6 +32,12 @@ def estimate_model(log: Log) -> Problem:
         raise ValueError(
             f"log is a {type(log).__name__}; pass one from load_log or Log.from_arrays"
         )
+    model = _from_frequencies(log)
+    starts = np.bincount(log.steps.state, log.starts, model.states) * ~model.terminal
+    return model.with_policy(initial=starts / starts.sum()) if starts.any() else model
+
+
+def _from_frequencies(log: Log) -> Problem:
     steps, states = log.steps, len(log.state_labels)
     ratio = np.broadcast_to(steps.ratio, len(log))
     if steps.action is None:  # the one action then stands for the policy's mixture
