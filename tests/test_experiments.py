@@ -203,3 +203,36 @@ def test_rules_optimizers_and_bases_of_pairs_are_those_of_python(tmp_path):
         cliff, learners, gamma=0.9, lam=0.5, step_size=0.01, seeds=2, total_steps=300
     )
     xarray.testing.assert_allclose(xarray.load_dataset(tmp_path / "results.nc"), expected)
+
+
+def test_an_experiment_maps_its_files_columns(sweep, caplog):
+    rows = "0,0,1,0\n1,1,2,1\n2,0,0,0\n" * 20
+    Path("sub/log.csv").write_text("here,r,there,terminal\n" + rows)
+    Path("sub/other.csv").write_text("s,paid,sp,terminal\n" + rows)
+    Path("sub/features.csv").write_text("room,x,y,note\n0,1,0,a\n1,0,1,b")
+    text = """
+    grid = { gamma = 0.5, step_size = 1 }
+    [log]
+    file = "log.csv"
+    columns = { here = "state", there = "next_state" }
+    autoreset = "next_step"
+    held_out = { file = "other.csv", columns = { paid = "reward" } }
+    [learners.linear]
+    kind = "td"
+    features = { file = "features.csv", columns = { room = "state", note = "ignore" } }
+    """
+    assert sweep(text) == 0
+    assert xarray.load_dataset("out/results.nc")["error"][..., -1].item() == pytest.approx(0)
+    assert "log.csv: left out 20 of 60 rows" in caplog.messages[0]
+
+
+def test_an_experiment_maps_a_problems_columns(tmp_path, capsys):
+    (tmp_path / "p.csv").write_text("s,a,sp,p,paid\nx,low,x,1,0\nx,high,x,1,1")
+    (tmp_path / "policy.csv").write_text("s,do\nx,high")
+    (path := tmp_path / "e.toml").write_text("""[problem]
+        file = "p.csv"
+        columns = { paid = "reward" }
+        policy = { file = "policy.csv", columns = { do = "action" } }
+    """)
+    assert cli.main(["solve", str(path), "--gamma", "0.5"]) == 0
+    assert capsys.readouterr().out.split()[1] == "x,2"

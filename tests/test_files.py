@@ -40,6 +40,10 @@ SAME = {
     "old mac": CLEAN.replace("\n", "\r"),
     "one accent apart": CLEAN.replace("é", unicodedata.normalize("NFD", "é"), 1),
     "case": CLEAN.replace("next_state", "Next State").replace("true", "TRUE").replace("rew", "REW"),
+    "other names": CLEAN.replace(CLEAN.split()[0], "s,a,s',p,r,done"),
+    "names with ids": CLEAN.replace("state,action,next_state", "idstatefrom,idaction,idstateto"),
+    "short names beside the full": lines(lambda x: x + (",s,a,p,r" if "rew" in x else ",1,2,3,4")),
+    "a no-break space": CLEAN.replace("wait,home", "wait,home\u00a0"),
     "spaces": CLEAN.replace(",", " , ").replace("\n", " \n"),
     "empty rows": "\n" + CLEAN.replace("\n", "\n\n,,,,,\n  \n"),
     "title": f'My model, "second try\nsep=,\nstate of the art;;\n\n{CLEAN}',
@@ -77,7 +81,7 @@ def test_a_saved_csv_reads_like_a_clean_one(variant, saved, x64):
         (CLEAN.splitlines()[0], "no rows"),
         (CLEAN.replace("probability", "chance"), "no column 'probability'.*'chance'"),
         (CLEAN.replace("terminated", "terminted"), "'terminted' would be ignored"),
-        (CLEAN.replace("terminated", "done"), "call it 'terminated'"),
+        (CLEAN.replace("terminated", "ended"), "call it 'terminated'"),
         (lines(lambda x: f"{x},{x.split(',')[4]}"), "two columns are called reward"),
         ("title\n" + CLEAN.replace("0.75", "0,75"), "row 4 has 7 cells"),
         (CLEAN.replace("0.25", "0,25"), "row 2 has 7 cells"),
@@ -213,3 +217,73 @@ def test_files_past_the_limits_and_missing_ones(saved, tmp_path, monkeypatch):
             dtd.load_problem(path)
     with pytest.raises(ValueError, match=r"absent\.csv: No such file"):
         dtd.load_problem(tmp_path / "absent.csv")
+
+
+def test_a_problems_columns_are_mapped_and_so_are_its_other_files(saved):
+    path = saved(CLEAN.replace("probability,reward,terminated", "chance,payoff,ended"))
+    policy = {"file": saved("s,do\nhome,wait\ncafé,pay", "a.csv"), "columns": {"do": "action"}}
+    start = {"file": saved("room,p\ncafé,1", "b.csv"), "columns": {"room": "state"}}
+    columns = {"chance": "probability", "payoff": "reward", "ended": "terminated"}
+    problem = dtd.load_problem(path, policy, initial=start, columns=columns)
+    assert dtd.exact.start_value(problem, 0.5) == 2000
+    assert problem.policy[0].tolist() == [0, 1, 0]
+    features = saved("room,s,note\nhome,1,x\ncafé,2,y", "c.csv")
+    found = dtd.load_features(features, problem, columns={"room": "state", "note": None})
+    assert found.tolist() == [[1], [2], [0]]
+
+
+def test_an_action_may_be_called_like_a_column(saved):
+    problem = dtd.Problem.from_outcomes(0, [0, 1, 2], 0, 1, 0, action_labels=["a", "p", "s"])
+    policy = dtd.load_policy(saved("state,s,a,p\n0,0.5,0.125,0.375"), problem)
+    assert policy.tolist() == [[0.125, 0.375, 0.5]]
+
+
+@pytest.mark.parametrize("word", ["-inf", "-Infinity", "−∞"])
+def test_a_reward_of_minus_infinity_reaches_the_problem(word, saved, monkeypatch):
+    rewards = []
+    monkeypatch.setattr(dtd.Problem, "from_outcomes", lambda *x, **_: rewards.extend(x[4]))
+    content = CLEAN.replace("wait,home,1,0", f"wait,home,1,{word}")
+    dtd.load_problem(saved(content), terminal=["end"])
+    assert rewards == [1.5, -1234.5, -np.inf, 2000]
+    with pytest.raises(ValueError, match=r"row 4, reward is 'inf'; write a finite"):
+        dtd.load_problem(saved(content.replace(word, "inf")))
+    with pytest.raises(ValueError, match=r"row 4, reward is .*; write a finite"):
+        dtd.load_log(saved(content))
+
+
+@pytest.mark.parametrize(
+    ("labels", "encoding"),
+    [
+        (["кот", "кит", "кота"], "utf-8"),
+        (["кота", "кита", "дом"], "cp866"),
+        (["кот", "кота", "а"], "cp1251"),
+        (["猫", "犬", "鳥"], "shift_jis"),
+        (["a b", "a\u00a0c", unicodedata.normalize("NFD", "é")], "utf-16"),
+        (["1", "01", "+1"], "utf-8"),
+        ([2**53, 2**53 + 1, 2**53 + 2], "utf-8"),
+        ([2**64, 2**64 + 1, 2**64 + 2], "utf-32"),
+    ],
+)
+def test_labels_that_differ_stay_different(labels, encoding, saved):
+    rows = "".join(f"{label},go,{label},1,{n}\n" for n, label in enumerate(labels))
+    path = saved(f"state,action,next_state,probability,reward\n{rows}".encode(encoding))
+    assert sorted(dtd.load_problem(path).expected_reward) == [0, 1, 2]
+    assert len(set(dtd.load_log(path).steps.state)) == 3
+
+
+def test_only_accents_are_normalised(saved):
+    names = ["\ufa10", "\u585a", "é"]  # two Japanese names that NFC would make one
+    path = saved("state,reward,terminated\n\ufa10,1,1\n\u585a,1,1\né,1,1\ne\u0301,1,1")
+    assert dtd.load_log(path, names).steps.state.tolist() == [0, 1, 2, 2]
+    with pytest.raises(ValueError, match="may be one"):
+        dtd.load_log(path)
+
+
+@pytest.mark.parametrize(
+    ("labels", "encoding"),
+    [(["лис", "лиса"], "cp866"), (["а", "б"], "cp866"), (["est", "está"], "cp850")],
+)
+def test_a_letter_that_reads_as_a_space_is_not_dropped(labels, encoding, saved):
+    rows = "".join(f"{label},1\n" for label in labels * 2)
+    with pytest.raises(ValueError, match="save it as UTF-8"):
+        dtd.load_log(saved(f"state,reward\n{rows}".encode(encoding)))

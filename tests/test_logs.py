@@ -91,9 +91,9 @@ def test_a_log_from_a_spreadsheet(tmp_path):
         ("state,reward/0,1/,/1,1/1,1", "row 3 is empty, and may be a gap"),
         ("episode,state,reward/1,0,0/1,1,5", "last reward would be lost"),
         ('state,reward,note/0,1,"big/1,2,ok/3,4,5" pipe/4,1,', "takes in the rows below"),
-        ("state,reward,is_terminated/0,1,0", "call it 'terminated'"),
+        ("state,reward,has_terminated/0,1,0", "call it 'terminated'"),
         ("state,reward,episode_done/0,1,0", "call it 'terminated'"),
-        ("state,reward,timeouts/0,1,0", "call it 'truncated'"),
+        ("state,reward,hit_timeout/0,1,0", "call it 'truncated'"),
     ],
 )
 def test_what_may_be_a_gap_or_an_ending_is_never_guessed(content, expected, tmp_path):

@@ -32,7 +32,7 @@ _FOR_A_PROBLEM = (
     "keep_weights",
 )
 _KEYS = *_FOR_A_PROBLEM, "log", "grid", "learners"
-_LOG_KEYS = "file", "held_out", "states", "folds", "records"
+_LOG_KEYS = "file", "held_out", "states", "columns", "autoreset", "folds", "records"
 _DEFAULT_AXES = {"gamma": None, "lam": 0.0, "step_size": None}
 
 
@@ -131,11 +131,11 @@ class Experiment:
         with checks.naming("[log]"):
             path = keys.path("file", options.pop("file", None), folder)
             states = options.pop("states", None)
-            log = load_log(path, folder / states if isinstance(states, str) else states)
+            how = {key: options.pop(key, None) for key in ("columns", "autoreset")}
+            log = load_log(path, folder / states if isinstance(states, str) else states, **how)
             if "held_out" in options:
-                options["held_out"] = load_log(
-                    keys.path("held_out", options["held_out"], folder), log
-                )
+                own = keys.file("held_out", options["held_out"], folder)
+                options["held_out"] = load_log(own.pop("file"), log, **how | own)
         return Replays(log, self._built(log), self._axes, **options)
 
     def _built(self, source: Any) -> dict[str, Any]:

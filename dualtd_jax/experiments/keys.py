@@ -49,6 +49,13 @@ def path(name: str, given: Any, folder: Path) -> Path:
     return folder / given
 
 
+def file(name: str, given: Any, folder: Path) -> dict[str, Any]:
+    """A file and its `columns`, from its name or from a table with those two keys."""
+    with checks.naming(name):
+        given = table(given, ["file", "columns"]) if isinstance(given, dict) else {"file": given}
+        return given | {"file": path("file", given.get("file"), folder)}
+
+
 def is_fresh(given: Mapping[str, Any], function: Callable[..., Any]) -> bool:
     """Whether the table asks for a new draw for each seed."""
     if not isinstance(fresh := given.get("fresh", False), bool):

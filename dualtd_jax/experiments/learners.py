@@ -1,6 +1,7 @@
 """The tables `[learners.NAME]`."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -110,8 +111,10 @@ def _features(key: str, given: Any, folder: Path) -> Recipe:
         given = {"file" if Path(given).suffix else "name": given}
     given = keys.table(given)
     if "file" in given:
-        path = keys.path("file", keys.table(given, ["file"])["file"], folder)
-        draw: Any = (lambda x: load_features(path, x)) if key == "features" else _from_file(path)
+        keys.table(given, ["file", "columns"] if key == "features" else ["file"])
+        path = keys.path("file", given["file"], folder)
+        load = partial(load_features, path, columns=given.get("columns"))
+        draw: Any = load if key == "features" else _from_file(path)
         arguments, fresh = {}, False
     else:
         draw = keys.choice(

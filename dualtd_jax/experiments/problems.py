@@ -23,12 +23,16 @@ def read(given: Any, folder: Path) -> tuple[Callable[[int], Problem], bool]:
         checks.require_known("key", [key for key in given if _is_like_a_source(key)], _SOURCES)
         raise ValueError("it needs exactly one of the keys name, file and gymnasium")
     policies = {key: given[key] for key in _POLICIES if key in given}
-    policies = {key: folder / x if isinstance(x, str) else x for key, x in policies.items()}
+    policies = {
+        key: keys.file(key, x, folder) if isinstance(x, str | dict) else x
+        for key, x in policies.items()
+    }
 
     if "file" in given:
-        checks.require_known("key", given, ["file", "terminal", *_POLICIES])
+        checks.require_known("key", given, ["file", "terminal", "columns", *_POLICIES])
         path = keys.path("file", given["file"], folder)
-        return lambda _: load_problem(path, **policies, terminal=given.get("terminal")), False
+        options = {key: given.get(key) for key in ("terminal", "columns")}
+        return lambda _: load_problem(path, **policies, **options), False
     if "gymnasium" in given:
         make = _environment(given)
         return lambda _: with_files(Problem.from_gymnasium(make()), **policies), False

@@ -8,6 +8,8 @@ import numpy as np
 
 from dualtd_jax.files.sheets import Sheet
 
+MISSING = "", "na", "n/a", "#n/a", "nan", "null", "none"
+_MOST_UNVISITED = 10**5
 _PLAIN = re.compile(r"0|-?[1-9][0-9]{0,17}")
 # As pandas writes a column that has a gap, and as NumPy writes any. "1.000" may be a thousand.
 _AS_FLOAT = re.compile(r"-?(?:0|[1-9][0-9]{0,14})[.,](?:00?|0{4,})|-?[0-9]\.[0-9]{6,}e\+[01][0-9]")
@@ -33,6 +35,20 @@ def listed(*columns: np.ndarray, as_spelled: bool = True) -> np.ndarray:
     if as_spelled and len(distinct) == len(labels):
         return np.concatenate(found)[first]
     return distinct.astype(str).astype(object) if as_spelled else distinct
+
+
+def own_labels(columns: list[np.ndarray]) -> np.ndarray:
+    """An order that does not depend on which label happens to come first."""
+    labels = listed(*columns, as_spelled=False)
+    if labels.dtype.kind != "i":
+        present = [label for label in labels if label.casefold() not in MISSING]
+        numbers = listed(np.array(present, object), as_spelled=False)
+        if numbers.dtype.kind != "i":
+            return np.sort(labels)
+        labels = numbers
+    largest = labels.max(initial=0)
+    are_indices = labels.min(initial=0) >= 0 and largest < len(labels) + _MOST_UNVISITED
+    return np.arange(largest + 1) if are_indices else labels.astype(str).astype(object)
 
 
 def numbered(

@@ -10,7 +10,9 @@ import jax
 import numpy as np
 
 from dualtd_jax import checks
-from dualtd_jax.files.labels import examples, listed, numbered, places_of
+from dualtd_jax.files.columns import Columns, refuse_column
+from dualtd_jax.files.contents import Contents, are_names, filled_down
+from dualtd_jax.files.labels import MISSING, examples, listed, numbered, own_labels, places_of
 from dualtd_jax.files.reading import read_arrays
 from dualtd_jax.files.sheets import Sheet
 from dualtd_jax.learners.adapter import as_learner
@@ -19,55 +21,121 @@ from dualtd_jax.learners.state import LearnerState, step_shape
 from dualtd_jax.problems import Problem
 from dualtd_jax.problems.labels import distinct_texts
 from dualtd_jax.results import storage
-from dualtd_jax.sampling.log import Log, are_numbers_for
+from dualtd_jax.sampling.log import Log, announced, are_numbers_for
+from dualtd_jax.sampling.rows import read_rows
 
-_OPTIONAL = "next_state", "terminated", "truncated", "episode", "step", "action", "ratio"
-_MISSING = "", "na", "n/a", "#n/a", "nan", "null", "none"
+_OPTIONAL = "next_state", "terminated", "truncated", "episode", "step", "action", "ratio", "done"
+_SHORT = "a", "at", "ep", "sp", "ns", "s1", "s2", "to", "next"
 _DECIMAL = re.compile(r"[+-]?[0-9]*[.,]?[0-9]+(e[+-]?[0-9]+)?")
-_MOST_UNVISITED = 10**5
 _LABELS, _VERSION, _STREAMS = "state_labels", "format_version", "streams"
 _ACTIONS = "action_labels"
 _STATE_FORMAT = 1
 
 
-def load_log(path: str | PathLike[str], states: Any = None) -> Log:
+def load_log(
+    path: str | PathLike[str],
+    states: Any = None,
+    *,
+    columns: Columns | None = None,
+    autoreset: object = None,
+) -> Log:
     """A log from a CSV with a row per step.
 
     The columns are `state` and `reward`, and any of `next_state`, `terminated`, `truncated`,
-    `episode`, `step`, `action` and `ratio`, as in `Log.from_arrays`. An empty cell is a gap.
+    `episode`, `step`, `action` and `ratio`, as in `Log.from_arrays`, or their usual other names.
+    An empty cell is a gap.
 
     Args:
       states: how to number the states: as a problem, another log or a saved state's file does, or
         by a list of labels or a count. Default: whole numbers stand for themselves, and other
         labels are sorted. The first three number the actions too.
+      columns: from the file's names to these, or to "ignore": `{"to_room": "next_state"}`.
+      autoreset: as in `Log.from_arrays`.
     """
     labels = None if states is None else _labels_of(states)
     with checks.naming(path := Path(path)):
-        sheet = Sheet(path, ["state", "reward"], _OPTIONAL)
+        sheet = Sheet(path, ["state", "reward"], _OPTIONAL, columns)
+        read = _read_columns(sheet)
         places = [name for name in ("state", "next_state") if name in sheet]
         labels = _state_labels(sheet, places) if labels is None else labels
-        columns: dict[str, Any] = {x: numbered(sheet, x, labels, _MISSING) for x in places}
-        columns = {name: np.where(x < 0, np.nan, x) for name, x in columns.items()}
-        reals = [name for name in ("reward", "ratio", "step") if name in sheet]
-        columns |= zip(reals, sheet.numbers(reals, _MISSING), strict=True)
-        columns |= {
-            name: sheet.flags(name) for name in ("terminated", "truncated") if name in sheet
-        }
-        if "ratio" in sheet:
-            sheet.require(~(columns["ratio"] < 0), "ratio", "π/μ must not be negative")
+        for name in places:
+            read[name] = np.where((x := numbered(sheet, name, labels, MISSING)) < 0, np.nan, x)
+        if "done" in sheet and not {"terminated", "truncated"} & read.keys():
+            read["terminated"] = _done_as_terminated(sheet, read)
         actions = None
         if "action" in sheet:
             actions = _action_labels(sheet.text("action"), states)
-            columns["action"] = numbered(sheet, "action", actions, _MISSING)
-        if "episode" in sheet:  # a spreadsheet may name it only in its first row
-            names = sheet.text("episode")
-            columns["episode"] = names[np.maximum.accumulate(np.arange(len(names)) * (names != ""))]
+            read["action"] = numbered(sheet, "action", actions, MISSING)
         if "next_state" not in sheet and "step" not in sheet:
-            _refuse_empty_rows(sheet, columns)
+            _refuse_empty_rows(sheet, read)
         count = getattr(states, "states", len(labels))  # a problem may have a hidden state
-        log = Log.from_arrays(**columns, states=count)
+        rows = read_rows(**read, states=count, autoreset=autoreset, numbers=sheet.rows)
     numbers = np.array_equal(labels.astype(str), np.arange(len(labels)).astype(str))
-    return Log(log.steps, sheet.rows[log.rows], count, None if numbers else labels, actions)
+    fields = rows._replace(labels=None if numbers else labels)._asdict()
+    log = Log(**fields, action_labels=actions, numbers_may_be_labels=numbers and states is None)
+    return announced(log, path)
+
+
+def _read_columns(sheet: Sheet) -> dict[str, Any]:
+    """The columns that hold no states or actions, once it is settled which column is which."""
+    for role in "action", "episode":
+        if _has_a_short_name(sheet, role) and not are_names(sheet.text(role)):
+            sheet.release(role)
+    reals = [name for name in ("reward", "ratio", "step") if name in sheet]
+    read = dict(zip(reals, sheet.numbers(reals, MISSING), strict=True))
+    if "ratio" in sheet:
+        sheet.require(~(read["ratio"] < 0), "ratio", "π/μ must not be negative")
+    if "episode" in sheet:
+        read["episode"] = filled_down(sheet.text("episode"))
+    read |= _endings(sheet)
+    if not (sheet.unread() or _has_a_short_name(sheet, "next_state")):
+        return read
+
+    done = {"terminated": sheet.flags("done")} if "done" in sheet else {}
+    contents = Contents(sheet, done | read)
+    if sheet.is_guess("next_state") and not contents.holds_next_states("next_state", by_name=True):
+        is_short = _has_a_short_name(sheet, "next_state")
+        if is_short and not contents.may_hold_states("next_state"):
+            sheet.release("next_state")
+        elif is_short or sheet.has_another("state"):
+            finding = "may hold the next states, but the rows do not follow on from it"
+            refuse_column(sheet.name("next_state"), finding, "next_state")
+    contents.refuse_hidden_columns()
+    return read
+
+
+def _has_a_short_name(sheet: Sheet, role: str) -> bool:
+    """Whether it may be unrelated, like `sp` for a set point, in a file that spells out `state`."""
+    return (
+        sheet.is_guess(role) and not sheet.is_guess("state") and sheet.name(role).lower() in _SHORT
+    )
+
+
+def _endings(sheet: Sheet) -> dict[str, np.ndarray]:
+    """The flags. `done` marks both kinds of ending, so with one of them it gives the other."""
+    flags = {name: sheet.flags(name) for name in ("terminated", "truncated") if name in sheet}
+    if "done" in sheet and len(flags) == 1:
+        done, (known,) = sheet.flags("done"), flags.values()
+        # If some truncation is not done, as after `obs, r, done, truncated, _ = env.step(a)`,
+        # done is only termination.
+        other = done if "truncated" in flags and (known & ~done).any() else done & ~known
+        flags = {"terminated": other, "truncated": other} | flags
+    return flags
+
+
+def _done_as_terminated(sheet: Sheet, read: dict[str, Any]) -> np.ndarray:
+    """Alone, `done` shows termination only by leading to states that no step leaves."""
+    done, name = sheet.flags("done"), sheet.name("done")
+    last = read.get("next_state", read["state"])[done]
+    if done.any() and (
+        "next_state" not in read or np.isin(last, read["state"]).any() or np.isnan(last).any()
+    ):
+        raise ValueError(
+            f"the column {name!r} may mark terminations, time limits or both; if no time limit "
+            f"cut an episode, call it 'terminated' or pass columns={ {name: 'terminated'} }, and "
+            "otherwise add a column 'truncated' that marks those that one did"
+        )
+    return done
 
 
 def save_state(path: str | PathLike[str], state: Any, log: Log | None = None) -> None:
@@ -154,33 +222,19 @@ def _action_labels(cells: np.ndarray, source: Any) -> np.ndarray:
             else getattr(source, _ACTIONS, None)
         )
     if known is None:
-        return _own_labels([cells])
+        return own_labels([cells])
     known, own = known.astype(str).astype(object), listed(cells)
     others = [
-        x for x in own[places_of(own, known) < 0] if x.casefold() not in {*_MISSING} - {"none"}
+        x for x in own[places_of(own, known) < 0] if x.casefold() not in {*MISSING} - {"none"}
     ]
-    if others and are_numbers_for(_own_labels([cells]), known):
-        return _own_labels([cells])
+    if others and are_numbers_for(own_labels([cells]), known):
+        return own_labels([cells])
     return np.concatenate([known, np.array(others, object)])
-
-
-def _own_labels(columns: list[np.ndarray]) -> np.ndarray:
-    """An order that does not depend on which label happens to come first."""
-    labels = listed(*columns, as_spelled=False)
-    if labels.dtype.kind != "i":
-        present = [label for label in labels if label.casefold() not in _MISSING]
-        numbers = listed(np.array(present, object), as_spelled=False)
-        if numbers.dtype.kind != "i":
-            return np.sort(labels)
-        labels = numbers
-    largest = labels.max(initial=0)
-    are_indices = labels.min(initial=0) >= 0 and largest < len(labels) + _MOST_UNVISITED
-    return np.arange(largest + 1) if are_indices else labels.astype(str).astype(object)
 
 
 def _state_labels(sheet: Sheet, columns: list[str]) -> np.ndarray:
     """A problem's sums would show a slip of the pen. In a log it would pass for a new state."""
-    labels, seen = _own_labels(list(map(sheet.text, columns))), dict[str, str]()
+    labels, seen = own_labels(list(map(sheet.text, columns))), dict[str, str]()
     cure = "or list every state's label as states="
     for label in labels if labels.dtype.kind != "i" else ():
         key = unicodedata.normalize("NFKC", label).casefold()
@@ -188,7 +242,7 @@ def _state_labels(sheet: Sheet, columns: list[str]) -> np.ndarray:
             raise ValueError(
                 f"the states {other!r} and {label!r} may be one; spell them alike, {cure}"
             )
-        if key in _MISSING and key != "none":
+        if key in MISSING and key != "none":
             raise ValueError(f"{label!r} may be a state or a gap; empty its cells, {cure}")
     if seen and all(map(_DECIMAL.fullmatch, seen)) and any("." in x or "," in x for x in seen):
         raise ValueError(

@@ -18,7 +18,7 @@ _GROUPED = {
 def read(
     cells: np.ndarray, separator: str, missing: Collection[str]
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The numbers, with NaN for `missing` words and inf for other text, and which are in doubt.
+    """The numbers, with NaN for `missing` words and +inf for other text, and which are in doubt.
 
     "1.234" and "1,234" can be read in two ways. They follow the cells that can be read in only
     one or, without any, the mark that goes with the separator.
@@ -29,7 +29,7 @@ def read(
         if _OTHER[usual] not in text and "_" not in text:
             plain = text.replace(",", ".").split("\n")
             numbers = np.fromiter(map(float, plain), float).reshape(cells.shape)
-            if np.isfinite(numbers).all():
+            if (numbers < math.inf).all():
                 return numbers, np.zeros(cells.shape, bool)
 
     import pandas  # slow to import
@@ -56,7 +56,7 @@ def _readings(word: str, missing: Collection[str]) -> tuple[float, float]:
         return math.nan, math.nan
     if not word.isascii():
         word = unicodedata.normalize("NFKC", word) if not set(word) & set("⁰¹²³⁴⁵⁶⁷⁸⁹") else ""
-        word = word.replace("−", "-")
+        word = word.replace("−", "-").replace("∞", "inf")
     return _number(word, "."), _number(word, ",")
 
 
@@ -74,4 +74,4 @@ def _number(word: str, mark: str) -> float:
         number = float(word.replace(",", ".")) / divisor
     except ValueError:
         return math.inf
-    return number if math.isfinite(number) else math.inf
+    return number if number < math.inf else math.inf

@@ -1,6 +1,7 @@
 """Problems, policies and features from files."""
 
 import inspect
+from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -8,9 +9,11 @@ from typing import Any
 import numpy as np
 
 from dualtd_jax import checks
+from dualtd_jax.files.columns import Columns
 from dualtd_jax.files.labels import examples, listed, numbered, places_of
 from dualtd_jax.files.reading import read_arrays
 from dualtd_jax.files.sheets import Sheet
+from dualtd_jax.labelled import labelled, labels_of
 from dualtd_jax.problems.outcomes import Outcomes
 from dualtd_jax.problems.problem import Problem, require_problem
 
@@ -24,21 +27,24 @@ def load_problem(
     behavior: Any = None,
     initial: Any = None,
     terminal: Any = None,
+    columns: Columns | None = None,
 ) -> Problem:
     """A problem from a CSV or an .npz file.
 
     A CSV has a row per outcome, with the columns `state`, `action`, `next_state`, `probability`,
-    `reward` and optionally `terminated`. An .npz file has arrays that are named like the arguments
-    of `Problem.from_arrays` or of `Problem.from_outcomes`.
+    `reward` and optionally `terminated`, or their usual other names. An .npz file has arrays that
+    are named like the arguments of `Problem.from_arrays` or of `Problem.from_outcomes`.
 
     Args:
       policy, behavior: arrays, or files as for `load_policy`.
       initial: an array, or a file with the columns `state` and `probability`.
       terminal: for a CSV, the labels of states that are terminal whatever its rows say.
+      columns: from the file's names to these, or to "ignore": `{"payoff": "reward"}`. The other
+        files take theirs as in `policy={"file": path, "columns": ...}`.
     """
     with checks.naming(path := Path(path)):
-        if not _holds_arrays(path):
-            problem = _from_sheet(path, initial, terminal)
+        if not _holds_arrays(path, columns):
+            problem = _from_sheet(path, initial, terminal, columns)
         elif terminal is None:
             problem = _from_arrays(read_arrays(path), initial)
         else:
@@ -52,39 +58,45 @@ def with_files(
     """`Problem.with_policy`, for arrays or files."""
     if policy is None and behavior is None and initial is None:
         return problem
-    policies = (load_policy(x, problem) if _is_path(x) else x for x in (policy, behavior))
+    policies = (_policy(x, problem) for x in (policy, behavior))
     return problem.with_policy(*policies, initial=_initial(initial, problem.state_labels))  # type: ignore[misc]
 
 
-def load_policy(path: str | PathLike[str], problem: Problem) -> np.ndarray:
+def load_policy(
+    path: str | PathLike[str], problem: Problem, *, columns: Columns | None = None
+) -> np.ndarray:
     """A policy, (S, A), from an .npy file or from a CSV with the problem's labels.
 
     The CSV has the columns `state`, `action` and, unless the policy is deterministic,
-    `probability`; or `state` and a column of probabilities per action.
+    `probability`; or `state` and a column of probabilities per action. `columns` is as in
+    `load_problem`.
     """
     require_problem(problem)
     with checks.naming(path := Path(path)):
-        if _holds_arrays(path):
+        if _holds_arrays(path, columns):
             return problem.with_policy(one_array(path), one_array(path)).policy
-        sheet, actions = Sheet(path, ["state"], ["action", "probability"]), problem.action_labels
+        actions = problem.action_labels
+        sheet = Sheet(path, ["state"], ["action", "probability"], columns, actions.astype(str))
         sheet.keep(~problem.terminal[_known(sheet, "state", problem.state_labels)])
         state, policy = _known(sheet, "state", problem.state_labels), np.zeros(problem.policy.shape)
         if "action" in sheet:
-            columns: list[Any] = ["probability"] * ("probability" in sheet)
+            chances: list[Any] = ["probability"] * ("probability" in sheet)
             action = _known(sheet, "action", actions)[None]
         else:
-            columns = sheet.others("state")
+            if "probability" in sheet:
+                sheet.release("probability")
+            chances = sheet.others()
             spelled = {str(label).casefold(): str(label) for label in actions}
             if len(spelled) < len(actions):  # then case matters
                 spelled = {}
-            names = [spelled.get(sheet.header[x].casefold(), sheet.header[x]) for x in columns]
+            names = [spelled.get(sheet.header[x].casefold(), sheet.header[x]) for x in chances]
             action = places_of(names, actions)[:, None]
             for at in np.flatnonzero(action < 0)[:1]:
-                name = sheet.header[columns[at]]
+                name = sheet.header[chances[at]]
                 raise ValueError(
                     f"the column {name!r} is not one of the actions {examples(actions)}"
                 )
-        np.add.at(policy, (state, action), _probabilities(sheet, columns) if columns else 1)
+        np.add.at(policy, (state, action), _probabilities(sheet, chances) if chances else 1)
         policy[problem.terminal] = 1 / problem.actions
         sums = policy.sum(1)
         for wrong in np.flatnonzero(np.abs(sums - 1) > checks.ROW_SUM_TOLERANCE)[:1]:
@@ -95,23 +107,25 @@ def load_policy(path: str | PathLike[str], problem: Problem) -> np.ndarray:
         return policy
 
 
-def load_features(path: str | PathLike[str], problem: Any) -> np.ndarray:
+def load_features(
+    path: str | PathLike[str], problem: Any, *, columns: Columns | None = None
+) -> np.ndarray:
     """Features, (S, k), for the states of a problem or a log.
 
     The file is an .npy array, or a CSV with the column `state` and a column per feature. Terminal
-    states may be left out of the CSV, and then get zeros.
+    states may be left out of the CSV, and then get zeros. `columns` is as in `load_problem`.
     """
     if not hasattr(problem, "state_labels"):
         require_problem(problem)
     with checks.naming(path := Path(path)):
-        if _holds_arrays(path):
+        if _holds_arrays(path, columns):
             features = checks.finite_array("features", one_array(path))
             if features.shape[:1] == (len(problem.state_labels),) and features.ndim == 2:
                 features = np.pad(features, ((0, problem.states - len(features)), (0, 0)))
             shape = problem.states, features.shape[-1] if features.ndim > 1 else 1
             checks.require_shape("features", features, shape, "a row per state")
-            return features
-        sheet, labels = Sheet(path, ["state"]), problem.state_labels
+            return labelled(features, labels_of(problem))
+        sheet, labels = Sheet(path, ["state"], (), columns), problem.state_labels
         # A log need not visit every state that the file has.
         in_problem = isinstance(problem, Problem)
         state = (
@@ -125,18 +139,18 @@ def load_features(path: str | PathLike[str], problem: Any) -> np.ndarray:
         absent = ~np.isin(np.arange(problem.states), state) & ~problem.terminal
         for at in np.flatnonzero(absent)[:1]:
             raise ValueError(f"state {str(labels[at])!r} has no row; add one")
-        if not (columns := sheet.others("state")):
+        if not (named := sheet.others()):
             raise ValueError("it has no features; add a named column for each")
-        features = np.zeros((problem.states, len(columns)))
-        features[state[used]] = sheet.numbers(columns).T[used]
-        return features
+        features = np.zeros((problem.states, len(named)))
+        features[state[used]] = sheet.numbers(named).T[used]
+        return labelled(features, labels_of(problem))
 
 
-def _from_sheet(path: Path, initial: Any, terminal: Any) -> Problem:
-    sheet = Sheet(path, Outcomes._fields[:5], ["terminated"])
+def _from_sheet(path: Path, initial: Any, terminal: Any, columns: Columns | None) -> Problem:
+    sheet = Sheet(path, Outcomes._fields[:5], ["terminated"], columns)
     states = listed(sheet.labels("state"), sheet.labels("next_state"))
     actions = listed(sheet.labels("action"))
-    probability, reward = sheet.numbers(["probability", "reward"])
+    probability, reward = sheet.numbers(["probability", "reward"], unbounded=["reward"])
     _require_probabilities(sheet, "probability", probability)
     if terminal is not None:
         names = [str(label) for label in np.atleast_1d(terminal)]
@@ -180,7 +194,7 @@ def _from_arrays(arrays: dict[str, Any], initial: Any) -> Problem:
         if parameter.default is parameter.empty and name not in arrays:
             raise ValueError(f"it has the arrays {', '.join(arrays)} and no {name}; save that too")
     checks.require_known("array", arrays, [*parameters, *_LABELS])
-    if _is_path(initial) and not _holds_arrays(Path(initial)):  # it needs the states' labels
+    if (file := _file(initial)) and not _holds_arrays(*file):  # it needs the states' labels
         initial = _initial(initial, _from_arrays(dict(arrays), None).state_labels)
     if initial is not None:  # which states are terminal depends on it
         arrays["initial"] = _initial(initial, np.arange(0))
@@ -190,13 +204,18 @@ def _from_arrays(arrays: dict[str, Any], initial: Any) -> Problem:
     return problem.with_labels(**{key: arrays.get(name) for name, key in _LABELS.items()})
 
 
+def _policy(policy: Any, problem: Problem) -> Any:
+    return load_policy(file[0], problem, columns=file[1]) if (file := _file(policy)) else policy
+
+
 def _initial(initial: Any, labels: np.ndarray) -> Any:
-    if not _is_path(initial):
+    if not (file := _file(initial)):
         return initial
-    with checks.naming(path := Path(initial)):
-        if _holds_arrays(path):
+    path, columns = file
+    with checks.naming(path):
+        if _holds_arrays(path, columns):
             return one_array(path)
-        sheet = Sheet(path, ["state", "probability"])
+        sheet = Sheet(path, ["state", "probability"], (), columns)
         (probability,) = _probabilities(sheet, ["probability"])
         return np.bincount(_known(sheet, "state", labels), probability, len(labels))
 
@@ -226,9 +245,15 @@ def one_array(path: Path) -> np.ndarray:
     return next(iter(arrays.values()))
 
 
-def _holds_arrays(path: Path) -> bool:
-    return path.suffix.lower() in (".npz", ".npy")
+def _holds_arrays(path: Path, columns: Columns | None) -> bool:
+    if (holds := path.suffix.lower() in (".npz", ".npy")) and columns:
+        raise ValueError("columns is for CSV; remove it")
+    return holds
 
 
-def _is_path(value: Any) -> bool:
-    return isinstance(value, str | PathLike)
+def _file(given: object) -> tuple[Path, Columns | None] | None:
+    """A file and what its columns are, or None for an array."""
+    if isinstance(given, Mapping) and "file" in given:
+        checks.require_known("key", given, ["file", "columns"])
+        return Path(given["file"]), given.get("columns")
+    return (Path(given), None) if isinstance(given, str | PathLike) else None

@@ -1,21 +1,23 @@
 """CSV as people and spreadsheets save it. Every cell is text until its column is asked for."""
 
 import csv
-import difflib
 import io
 import itertools
 import re
-from collections.abc import Collection, Mapping, Sequence
+import string
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
 
 from dualtd_jax.files import numerals
-from dualtd_jax.files.reading import read_text
+from dualtd_jax.files.columns import Columns, Naming, key, refuse_near_miss, shown
+from dualtd_jax.files.reading import decoded
 
 _SEPARATORS = ",;\t|"
 _MOST_TITLE_LINES = 100
+_LABELS = "state", "next_state", "action", "episode"
 _FLAGS = {
     **dict.fromkeys(
         ["true", "t", "yes", "y", "1", "1.0", "1,0", "wahr", "vrai", "verdadero"], True
@@ -23,27 +25,30 @@ _FLAGS = {
     **dict.fromkeys(["false", "f", "no", "n", "0", "0.0", "0,0", "falsch", "faux", "falso"], False),
     **dict.fromkeys(["", "na", "nan"], False),
 }
-# Names that may stand for an optional column, which it would be wrong to ignore.
-_OTHER_NAMES = {
-    "terminated": r"(?<!de)termin|dones?$|^(is|episode)?(end|ended|finished|last|final)$",
-    "truncated": "trunc|timeout",
-    "next_state": "^(statenext|snext|nextobs|newstate)",
-    "step": "^timestep$",
-    "ratio": "^rho$",
-    "probability": "^(p|probs?|chance)$",
-}
 
 
 class Sheet:
     """The rows below a header, which is the first row that names the `required` columns.
 
     Other columns are ignored, unless their name is close to an `optional` one that is absent.
+    `columns` and `labels` are as in `Naming`.
     """
 
-    def __init__(self, path: Path, required: Sequence[str], optional: Sequence[str] = ()) -> None:
-        text = read_text(path)
-        self._separator, above, start, self.header = _find_header(text, required)
-        cells = _parse(text[start:], self._separator, len(self.header), above)
+    def __init__(
+        self,
+        path: Path,
+        required: Sequence[str],
+        optional: Sequence[str] = (),
+        columns: Columns | None = None,
+        labels: Collection[str] = (),
+    ) -> None:
+        text, is_unicode = decoded(path)
+        self._naming = naming = Naming([*required, *optional], columns, labels)
+        self._separator, above, start, self.header = _find_header(text, required, naming)
+        text = text[start:]
+        spaced = _parse(text, self._separator, len(self.header), above)
+        is_tight = text.isascii() and not any(x in text for x in {*' \t"'} - {self._separator})
+        cells = spaced if is_tight else np.frompyfunc(str.strip, 1, 1)(spaced)
         blank = cells == ""
         comment = blank[:, 1:].all(1) & ~blank[:, 0]
         comment[comment] = [bool(re.match(r"#(\s|#|$)|```", cell)) for cell in cells[comment, 0]]
@@ -52,83 +57,134 @@ class Sheet:
         self.empty_rows = above + 1 + np.flatnonzero(blank.all(1))
         if not len(self.rows):
             raise ValueError("it has a header and no rows")
-        self._keys = [_key(name) for name in self.header]
-        self._refuse_near_misses([*required, *optional])
+        self._claims = naming.claims(self.header)
+        absent = [role for role in optional if role not in self]
+        for column in self.others():
+            refuse_near_miss(self.header[column], absent)
+        if not is_unicode and re.search("[\x85\xa0]", text):
+            named = [x for role in _LABELS for x in self._claims.get(role, ())]
+            _refuse_lost_letters(spaced[kept][:, named])
 
-    def __contains__(self, name: str) -> bool:
-        return _key(name) in self._keys
+    def __contains__(self, role: str) -> bool:
+        return role in self._claims
 
     def keep(self, chosen: np.ndarray) -> None:
         self._cells, self.rows = self._cells[chosen], self.rows[chosen]
 
-    def others(self, *names: str) -> list[int]:
-        """The columns that have a name, and not one of these."""
+    def name(self, column: str | int) -> str:
+        """What the file calls a column, unless that is only another spelling of its role."""
+        name = self.header[self._place(column)]
+        return column if isinstance(column, str) and key(name) == key(column) else name
+
+    def is_guess(self, role: str) -> bool:
+        """Whether a column has this role only by one of the usual other names."""
+        return role in self and self._naming.is_guess(role, self.name(role))
+
+    def has_another(self, role: str) -> bool:
+        """Whether a column that is not read has one of the role's usual other names."""
+        return any(self._naming.may_mean(role, self.header[x]) for x in self.unread())
+
+    def release(self, role: str) -> None:
+        """Take back a guess."""
+        del self._claims[role]
+
+    def unread(self) -> list[int]:
+        """The columns that have no role, and that the user has not said to ignore."""
+        claimed = {*itertools.chain(*self._claims.values())}
+        return [column for column in range(len(self.header)) if column not in claimed]
+
+    def others(self) -> list[int]:
+        """Those of them that have a name."""
         row_numbers = re.compile(r"|index|unnamed:\d+")  # as pandas saves them
-        left_out = {*filter(row_numbers.fullmatch, self._keys), *map(_key, names)}
-        return [column for column, key in enumerate(self._keys) if key not in left_out]
+        return [x for x in self.unread() if not row_numbers.fullmatch(key(self.header[x]))]
 
     def text(self, column: str | int) -> np.ndarray:
-        if isinstance(column, int):
-            return self._cells[:, column]
-        if self._keys.count(_key(column)) > 1:
-            raise ValueError(f"two columns are called {column}; remove or rename one")
-        return self._cells[:, self._keys.index(_key(column))]
+        return self._cells[:, self._place(column)]
 
     def labels(self, column: str) -> np.ndarray:
         self.require(self.text(column) != "", column, "fill it in, or remove the row")
         return self.text(column)
 
-    def numbers(self, columns: Sequence[str | int], missing: Collection[str] = ()) -> np.ndarray:
-        """(columns, rows), read together because they share a decimal mark. `missing` give NaN."""
+    def numbers(
+        self,
+        columns: Sequence[str | int],
+        missing: Collection[str] = (),
+        unbounded: Collection[str] = (),
+    ) -> np.ndarray:
+        """(columns, rows), read together because they share a decimal mark.
+
+        `missing` words give NaN, and the `unbounded` columns may hold −inf.
+        """
         cells = np.stack([self.text(column) for column in columns])
         found, doubtful = numerals.read(cells, self._separator, missing)
         for column, numbers, doubts in zip(columns, found, doubtful, strict=True):
             cure = "its mark may be for decimals or for thousands, so add a 0 or remove the mark"
             self.require(~doubts, column, cure)
-            self.require(~np.isinf(numbers), column, "write a finite number")
+            wrong = numbers == np.inf if column in unbounded else np.isinf(numbers)
+            self.require(~wrong, column, "write a finite number")
+        return found
+
+    def any_numbers(self, cells: np.ndarray) -> np.ndarray:
+        """The cells as numbers, or all NaN if some are not."""
+        for part in cells[:10], cells:  # a few words save reading the rest
+            if not np.isfinite(found := numerals.read(part, self._separator, ())[0]).all():
+                return np.full(len(cells), np.nan)
         return found
 
     def flags(self, column: str) -> np.ndarray:
         """True or false for each row. An empty cell is false, and so is an absent column."""
-        import pandas  # slow to import
-
         if column not in self:
             return np.zeros(len(self.rows), bool)
-        codes, words = pandas.factorize(self.text(column))
-        flags = np.array([_FLAGS.get(word.casefold(), np.nan) for word in words], float)[codes]
+        flags = as_flags(self.text(column))
         self.require(~np.isnan(flags), column, "write true or false")
         return flags == 1
 
     def require(self, ok: np.ndarray, column: str | int, cure: str) -> None:
         """Refuse the first row at which `ok` is false."""
         for at in np.flatnonzero(~ok)[:1]:
-            name, cell = (
-                self.header[column] if isinstance(column, int) else column,
-                self.text(column)[at],
-            )
-            shown = repr(cell[:60]) if cell else "empty"
-            raise ValueError(f"in row {self.rows[at]}, {name} is {shown}; {cure}")
+            cell = repr(self.text(column)[at][:60]) if self.text(column)[at] else "empty"
+            raise ValueError(f"in row {self.rows[at]}, {self.name(column)} is {cell}; {cure}")
 
-    def _refuse_near_misses(self, known: Sequence[str]) -> None:
-        absent: Mapping[str, str] = {_key(name): name for name in known if name not in self}
-        for column in self.others(*known):
-            key = self._keys[column]
-            alike = [name for name in absent if name[0] == key[0]]
-            vague = [x for x in absent if re.search(_OTHER_NAMES.get(absent[x], "^$"), key)]
-            for meant in vague + difflib.get_close_matches(key, alike, cutoff=0.75):
+    def _place(self, column: str | int) -> int:
+        if isinstance(column, int):
+            return column
+        first, *others = self._claims[column]
+        for other in others:
+            one, two = self.header[first], self.header[other]
+            if key(one) == key(two):
+                raise ValueError(f"two columns are called {one}; remove or rename one")
+            if (self._cells[:, first] != self._cells[:, other]).any():
                 raise ValueError(
-                    f"the column {self.header[column]!r} would be ignored; "
-                    f"call it {absent[meant]!r} if it means that, and otherwise remove it"
+                    f"the columns {one!r} and {two!r} may both be {column}; "
+                    f"say which alone is, as in columns={ {one: column} }"
                 )
+        return first
 
 
-def _key(name: str) -> str:
-    return re.sub(r"[\s_.#?\-]", "", name).casefold()
+def as_flags(cells: np.ndarray) -> np.ndarray:
+    """1 for true, 0 for false, and NaN for any other word."""
+    import pandas  # slow to import
+
+    codes, words = pandas.factorize(cells)
+    return np.array([_FLAGS.get(word.casefold(), np.nan) for word in words], float)[codes]
 
 
-def _find_header(text: str, required: Sequence[str]) -> tuple[str, int, int, list[str]]:
+def _refuse_lost_letters(cells: np.ndarray) -> None:
+    """The no-break space of Windows-1252 is a letter in other old encodings, such as DOS's."""
+    seen = {"": ""}
+    for cell in sorted({x.strip(string.whitespace) for x in cells.flat}):
+        if (other := seen.setdefault(cell.strip(), cell)) != cell:
+            raise ValueError(
+                f"{cell!r} differs from {other!r} by a no-break space or by a letter, and the file "
+                "does not say which encoding it has; save it as UTF-8"
+            )
+
+
+def _find_header(
+    text: str, required: Sequence[str], naming: Naming
+) -> tuple[str, int, int, list[str]]:
     """The separator, the lines and the characters above the header, and the header's names."""
-    wanted, nearest = set(map(_key, required)), list[str]()
+    nearest, fewest = list[str](), len(required)
     lines = itertools.islice(re.finditer(r".*\n?", text), _MOST_TITLE_LINES)
     for (above, line), separator in itertools.product(enumerate(lines), _SEPARATORS):
         try:
@@ -136,31 +192,37 @@ def _find_header(text: str, required: Sequence[str]) -> tuple[str, int, int, lis
         except csv.Error:  # a field too long to be a name
             continue
         names = [name.strip() for name in names]
-        if wanted <= set(map(_key, names)) and sum(map(bool, names)) > 1:
+        missing = len({*required} - naming.claims(names).keys())
+        if not missing and sum(map(bool, names)) > 1:
             while not names[-1]:
                 names.pop()
+            naming.require_mapped(names)
             return separator, above, line.start(), names
-        nearest = max(nearest, names, key=lambda x: len(wanted.intersection(map(_key, x))))
-    _refuse_header(text, required, nearest)
+        if missing < fewest:
+            nearest, fewest = names, missing
+    _refuse_header(text, required, nearest, naming)
 
 
-def _refuse_header(text: str, required: Sequence[str], nearest: list[str]) -> NoReturn:
+def _refuse_header(
+    text: str, required: Sequence[str], nearest: list[str], naming: Naming
+) -> NoReturn:
     if not text.strip():
         raise ValueError("it is empty")
-    missing = [name for name in required if _key(name) not in map(_key, nearest)]
+    missing = [name for name in required if name not in naming.claims(nearest)]
     if nearest and missing:
+        naming.require_mapped(nearest)
         raise ValueError(
-            f"its header has no column {' or '.join(map(repr, missing))}; "
-            f"its columns are {', '.join(map(repr, nearest[:12]))}"
+            f"its header has no column {' or '.join(map(repr, missing))}; its columns are "
+            f"{shown(nearest)}, so rename one, or pass columns={ {'its name': missing[0]} }"
         )
     raise ValueError(
         f"it has no header; add a first row that names {', '.join(required)} and any other "
-        "columns, with commas, semicolons or tabs between them"
+        "columns, with commas, semicolons or tabs between them, or map other names with columns="
     )
 
 
 def _parse(text: str, separator: str, width: int, above: int) -> Any:
-    """The cells without their surrounding spaces, (rows, width), from the header on."""
+    """The cells, (rows, width), from the header on."""
     import pandas  # slow to import
 
     mark = re.escape(separator)
@@ -190,5 +252,4 @@ def _parse(text: str, separator: str, width: int, above: int) -> Any:
                     f"a quotation mark in row {above + row + 1} takes in the rows below it; "
                     "remove it, or close it"
                 )
-    is_tight = text.isascii() and not any(space in text for space in {*' \t"'} - {separator})
-    return frame.to_numpy() if is_tight else np.frompyfunc(str.strip, 1, 1)(frame.to_numpy())
+    return frame.to_numpy()
