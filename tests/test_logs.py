@@ -176,16 +176,18 @@ def test_a_saved_state_keeps_its_states_apart(tmp_path):
 
 
 def held_out_error(values, steps, gamma):
-    squares, following, unseen = [], 0, 0
+    """Off-policy, a cut is worth its state's value in the model that the steps estimate."""
+    moves, rewards = np.zeros((6, 6)), np.zeros(6)
+    chances = steps.ratio / np.bincount(steps.state, steps.ratio)[steps.state]
+    np.add.at(moves, (steps.state, steps.next_state), chances * ~steps.terminated)
+    np.add.at(rewards, steps.state, chances * steps.reward)
+    at_cut = np.linalg.solve(np.eye(6) - gamma * moves, rewards)
+    squares, following = [], 0
     for time in reversed(range(len(steps.reward))):
-        if steps.terminated[time] or steps.truncated[time] or time == len(steps.reward) - 1:
-            following, unseen = 0, 0 if steps.terminated[time] else 1
-        following, unseen = (
-            steps.ratio[time] * (steps.reward[time] + gamma * following),
-            unseen * gamma,
-        )
-        if unseen <= 0.01:
-            squares.append((values[steps.state[time]] - following) ** 2)
+        if steps.terminated[time] or steps.truncated[time]:
+            following = 0 if steps.terminated[time] else at_cut[steps.next_state[time]]
+        following = steps.ratio[time] * (steps.reward[time] + gamma * following)
+        squares.append((values[steps.state[time]] - following) ** 2)
     return np.sqrt(np.mean(squares))
 
 
@@ -240,10 +242,19 @@ def test_a_score_of_ones_own_on_observations(tmp_path):
     np.testing.assert_allclose(by_returns["error"][..., -1], 0, atol=1e-12)
 
 
+def test_scores_that_left_out_cut_off_returns_are_not_mixed_with_new_ones():
+    def kind_of_error(terminated):
+        log = dtd.Log.from_arrays([0] * 1000, 1, [0] * 1000, terminated)
+        work = sweep_log.Replays(log, dtd.tabular_td(log), GRID)
+        return work.hashes([0])["the kind of error"]
+
+    assert kind_of_error(True) == "Held-out RMS error" != kind_of_error(False)
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"gamma": 0.999}, "no held-out episode terminates"),
+        ({"gamma": 0.999}, "no other held-out steps show"),
         ({"folds": 1}, "folds is 1"),
         ({"folds": 2, "score": max}, "pass one of them"),
         ({"learners": dtd.tabular_td(2)}, "reaches state 2"),
