@@ -106,9 +106,9 @@ def test_kept_weights_on_the_scan_and_in_a_folder(problem, features, tmp_path, m
 def test_the_bellman_error_of_a_large_table():
     problem = dtd.problems.garnet(states=600, termination=0.1)
     values, hyper = np.cos(np.arange(601)), dtd.Hyper(0.9, 0, 0)
-    run = dtd.simulate(
-        problem, dtd.tabular_td(601, weights=values), hyper, jax.random.key(0), 1, error="bellman"
-    )
+    table = dtd.tabular_td(601, weights=values)
+    with pytest.warns(RuntimeWarning, match="scatter"):
+        run = dtd.simulate(problem, table, hyper, jax.random.key(0), 1, error="bellman")
     gaps = problem.expected_reward + 0.9 * dtd.exact.chain(problem)[:, :600] @ values[:600] - values
     assert run.error[0] == pytest.approx(np.sqrt(dtd.exact.state_distribution(problem) @ gaps**2))
 

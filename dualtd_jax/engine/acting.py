@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -99,8 +99,8 @@ class Actor(Learner):
     def user_code(self) -> dict[str, Any]:
         return self.original.user_code()
 
-    def with_signature(self, signature: str) -> "Actor":
-        return Actor(self.original.with_signature(signature))
+    def with_signature(self, signature: str) -> Self:
+        return replace(self, original=self.original.with_signature(signature))
 
     def feature_table(self) -> Any:
         return self.original.pairs.feature_table()

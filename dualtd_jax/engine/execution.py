@@ -13,7 +13,7 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from dualtd_jax import checks
-from dualtd_jax.engine import identity, threads
+from dualtd_jax.engine import identity, recheck, threads
 from dualtd_jax.engine.kernels import cpu
 from dualtd_jax.engine.monitor import Monitor
 from dualtd_jax.engine.tiling import Tile
@@ -74,14 +74,17 @@ def store(
     if problem is not None:
         attrs["problem_hash"] = identity.of_problem(problem)
 
-    shares, done = frame.shares(count), np.zeros(frame.size, bool)
+    shares, done, rechecked = frame.shares(count), np.zeros(frame.size, bool), False
     # After its own share, a process waits for each of the others, and finishes any that is left.
     for index in [first] if shard is not None else np.roll(np.arange(count), -first):
         own = shares == index
         if index != first and done[own].all():
             continue
         seeds = [*frame.seeds[own.any(0)].tolist(), int(frame.seeds[0])]
-        attrs["hashes"] = json.dumps(work.hashes(seeds, folder.stored_hashes()))
+        stored = folder.stored_hashes()
+        attrs["hashes"] = json.dumps(hashes := work.hashes(seeds, set().union(*stored)))
+        if index == first and (doubts := recheck.Doubts(frame, hashes, stored)):
+            rechecked = _recheck(work, folder, attrs, doubts, own, progress) and doubts.has_older
         patient = shard is None and count > 1
         with folder.share(index, count, frame, attrs, problem, patient) as share:
             done, pending = share.done, own & ~share.done
@@ -93,8 +96,28 @@ def store(
             if pending.any():
                 _compute(work, frame, pending, share.add, share, progress)
     if shard is None:
-        folder.merge(frame, attrs)
+        folder.merge(frame, attrs, rewrite=rechecked)  # so that the new hashes are kept
     return folder
+
+
+def _recheck(
+    work: Work,
+    folder: "Folder",
+    attrs: dict[str, Any],
+    doubts: recheck.Doubts,
+    own: np.ndarray,
+    progress: bool | str,
+) -> bool:
+    """Refuse if this share's doubtful runs now give other numbers. Returns whether it has any."""
+    frame = work.frame()
+    stored, found = recheck.Summary(frame), recheck.Summary(frame)
+    holdings = folder.stored_runs(frame, attrs, stored.add)
+    growing = holdings.unmerged or not holdings.done[frame.wanted].all()
+    if not (again := own & doubts.runs(holdings.done, growing, folder.path)).any():
+        return False
+    _compute(work, frame, again, found.add, None, progress and "checking stored runs")
+    found.require_like(stored, folder.path)
+    return True
 
 
 def estimate(work: Work, shard: tuple[int, int] | None) -> str:

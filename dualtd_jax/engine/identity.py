@@ -6,12 +6,13 @@ JAX program that it traces to, with every constant that it has captured.
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.extend.core import ClosedJaxpr
 
 from dualtd_jax import pytrees
 from dualtd_jax.engine.acting import Actor, acts
@@ -21,8 +22,12 @@ from dualtd_jax.engine.task import Task
 from dualtd_jax.hyper import Hyper, TracelessHyper
 from dualtd_jax.learners.contract import Learner
 from dualtd_jax.problems import Problem
-from dualtd_jax.programs import digest, trace
+from dualtd_jax.programs import calls_python, digest, trace
 from dualtd_jax.sampling.transition import Transition
+
+# Begins the names of hashes that do not compare with earlier ones. Raise it when learners' numbers
+# or programs change, and a folder's older runs are checked before it grows.
+_REVISION = 2
 
 
 def of_problem(problem: Problem) -> str:
@@ -30,43 +35,63 @@ def of_problem(problem: Problem) -> str:
     return digest(*problem.outcomes, *given)
 
 
-def of_learner(name: str, entry: Entry, step: Transition, has_states: bool) -> dict[str, str]:
-    """Hashes under the names that a message would use.
+class Keys(NamedTuple):
+    """The names of a learner's hashes, as a message would use them."""
 
-    `step` is any that the learner takes. With `has_states`, it can list its values.
-    """
-    key, learner = f"learner {name!r}", entry.learner
+    kind: str  # of a built-in learner, or of any before there were revisions
+    code: str  # of any learner, in this revision
+    callback: str  # there if some of its numbers come from one
+
+
+def keys_of(name: str) -> Keys:
+    kind = f"learner {name!r}"
+    return Keys(kind, f"{_REVISION}: {kind}", f"the use of callbacks by {kind}")
+
+
+def of_learner(name: str, entry: Entry, step: Transition, has_states: bool) -> dict[str, str]:
+    """`step` is any that the learner takes. With `has_states`, it can list its values."""
+    keys, learner = keys_of(name), entry.learner
     own = learner.original.pairs if isinstance(learner, Actor) else learner
     if learner.user_code().keys() <= {"schedule"} and not callable(getattr(own, "features", None)):
         names = [x.name for x in dataclasses.fields(own) if x.metadata != pytrees.UNSEEN]
         fields = {x: getattr(own, x) for x in names if x not in ("optimizer", "signature")}
-        if fields["schedule"] is not None:
-            fields["schedule"] = of_program(fields["schedule"], np.int32(0))
+        hashes = {keys.code: "built in"}
+        if own.schedule is not None:
+            fields["schedule"] = digest(schedule := trace(own.schedule, np.int32(0)))
+            hashes |= {keys.callback: "yes"} if calls_python(schedule) else {}
         if isinstance(learner, Actor):
             fields["greedy"] = learner.original.greedy
-        return {key: digest(type(own).__name__, fields)}
+        return hashes | {keys.kind: digest(type(own).__name__, fields)}
 
-    def traced(step_size: float | None) -> str:
-        kinds, defaults = (Hyper, TracelessHyper), dict(learner.setting_defaults())
-        hypers = [x.unchecked(gamma=0.5, lam=0.5, step_size=step_size, **defaults) for x in kinds]
-        everything = _with_values if has_states or learner.state_count() else _a_step
-        programs = [of_program(everything, learner, hyper, step) for hyper in hypers]
-        return digest(jax.tree.leaves(learner), defaults, programs)
+    defaults = dict(learner.setting_defaults())
+    everything = _with_values if has_states or learner.state_count() else _a_step
 
+    def traced(step_size: float | None) -> list[ClosedJaxpr]:
+        settings = {"gamma": 0.5, "lam": 0.5, "step_size": step_size, **defaults}
+        hypers = (kind.unchecked(**settings) for kind in (Hyper, TracelessHyper))
+        return [trace(everything, learner, hyper, step) for hyper in hypers]
+
+    programs = {"": traced(0.5)}
     if np.isnan(entry.axes["step_size"][0]):
-        return {key: traced(0.5), f"the default step size of {key}": traced(None)}
-    return {key: traced(0.5)}
+        programs["the default step size of "] = traced(None)
+    return of_programs(name, programs, jax.tree.leaves(learner), defaults)
 
 
-def of_error(function: Callable[..., Any], learner: Learner, problem: Problem) -> str:
+def of_error(
+    name: str, function: Callable[..., Any], learner: Learner, problem: Problem
+) -> dict[str, str]:
     hyper = Hyper(0.5, 0.5, 0.5).with_defaults(learner.setting_defaults())
     values = np.zeros(problem.policy.size if acts(learner) else problem.states)
     given = learner, jax.eval_shape(learner.init), hyper, values
-    return of_program(partial(own_error, function), *given)
+    return of_programs(name, {"the error of ": [trace(partial(own_error, function), *given)]})
 
 
-def of_program(function: Callable[..., Any], *args: Any) -> str:
-    return digest(trace(function, *args))
+def of_programs(name: str, programs: Mapping[str, list[ClosedJaxpr]], *data: Any) -> dict[str, str]:
+    """The hashes of a learner's programs, named by role, together with `data` that they read."""
+    keys = keys_of(name)
+    hashes = {f"{_REVISION}: {role}{keys.kind}": digest(data, x) for role, x in programs.items()}
+    opaque = any(calls_python(program) for some in programs.values() for program in some)
+    return hashes | ({keys.callback: "yes"} if opaque else {})
 
 
 def _a_step(learner: Learner, hyper: Hyper, step: Transition) -> Any:

@@ -158,8 +158,7 @@ class Simulations(Work):
                 if (name in self._fresh) == fresh:
                     found |= identity.of_learner(name, entry, example_step(entry.learner), True)
                     if own:
-                        key = f"the error of learner {name!r}"
-                        found[key] = identity.of_error(self.measure.kind, entry.learner, problem)
+                        found |= identity.of_error(name, self.measure.kind, entry.learner, problem)
             return found
 
         hashes |= of(*self._first, fresh=False)

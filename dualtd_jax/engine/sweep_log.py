@@ -26,7 +26,7 @@ from dualtd_jax.hyper import Hyper
 from dualtd_jax.learners.adapter import as_learner
 from dualtd_jax.learners.contract import Learner
 from dualtd_jax.learners.controller import is_controller
-from dualtd_jax.programs import digest
+from dualtd_jax.programs import digest, trace
 from dualtd_jax.results.frame import Runs
 from dualtd_jax.sampling.log import Log
 from dualtd_jax.sampling.transition import Transition
@@ -123,9 +123,8 @@ class Replays(Work):
                 if self._score is not None:
                     hyper = Hyper(0.5, 0.5, 0.5).with_defaults(entry.learner.setting_defaults())
                     given = entry.learner, entry.learner.init_for(first.state), hyper
-                    hashes[f"the score of learner {name!r}"] = identity.of_program(
-                        self._score, *given
-                    )
+                    score = {"the score of ": [trace(self._score, *given)]}
+                    hashes |= identity.of_programs(name, score)
         return hashes
 
     def held_bytes(self) -> tuple[int, int]:

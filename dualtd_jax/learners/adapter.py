@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -11,6 +11,7 @@ from jax.tree_util import Partial
 
 from dualtd_jax import pytrees
 from dualtd_jax.isolation import isolated
+from dualtd_jax.labelled import require_same_order
 from dualtd_jax.learners.contract import Learner
 from dualtd_jax.learners.user_code import inside_users_learner
 from dualtd_jax.problems import Problem
@@ -61,6 +62,7 @@ def _parted(structure: Any, leaves: list[Any], traced: list[bool]) -> tuple[list
 def for_problem(learner: Any, problem: Problem) -> Learner:
     """`as_learner`, ready for the problem's states. Features may leave out a hidden one."""
     learner = as_learner(learner)
+    require_same_order("the features", learner, problem)
     features = learner.feature_table()
     if features is not None and (padded := problem.padded(features)) is not features:
         learner = learner.with_feature_table(padded)
@@ -135,6 +137,7 @@ class _Adapted(_Parted, Learner):
     finalize = _forwarded("finalize", computes=True)
     restarted = _forwarded("restarted", computes=True)
     magnitude = _forwarded("magnitude", computes=True)
+    magnitude_at = _forwarded("magnitude_at", computes=True)
     state_count = _forwarded("state_count")
     setting_defaults = _forwarded("setting_defaults")
     takes_step_size = _forwarded("takes_step_size")
@@ -157,5 +160,5 @@ class _Adapted(_Parted, Learner):
     def user_code(self) -> dict[str, Any]:
         return {"learner": self.original}
 
-    def with_signature(self, signature: str) -> Learner:
+    def with_signature(self, signature: str) -> Self:
         return replace(self, signature=signature)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -123,7 +123,7 @@ class Learner(ABC):
         """The objects and functions in it that are not the package's own, by their roles."""
         return {"learner": self}
 
-    def with_signature(self, signature: str) -> "Learner":
+    def with_signature(self, signature: str) -> Self:
         """The learner with this in its pytree's structure. The engine wraps one that cannot."""
         raise NotImplementedError
 

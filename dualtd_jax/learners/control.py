@@ -13,7 +13,7 @@ from dualtd_jax.learners.adapter import as_pytree
 from dualtd_jax.learners.controller import Controller, by_pair
 from dualtd_jax.learners.incremental import Schedule
 from dualtd_jax.learners.linear import checked_timing, dual_td, td
-from dualtd_jax.learners.options import shared_options
+from dualtd_jax.learners.options import as_built, shared_options
 from dualtd_jax.learners.rules import Rule
 from dualtd_jax.learners.tables import OccupancyTable, require_matrix_fits, tabular_td
 from dualtd_jax.learners.vectors import row
@@ -138,11 +138,14 @@ def _dual(
         of_pairs = _of_pairs(problem, features, copies=False)
         pairs: Any = dual_td(of_pairs, project, weights=weights, **options)
     else:
+        if project not in ("step", None):
+            raise ValueError(f"project is {project!r}, and a table is never projected; remove it")
         require_matrix_fits(states * actions, "pairs of a state and an action")
         known: Any = None, None
         if isinstance(problem, Problem):
             known = pair_rewards(problem).ravel(), problem.terminal.repeat(actions)
         pairs = PairOccupancies(*shared_options(weights, **options), states * actions, *known)
+        pairs = as_built(pairs)
     return _controller(problem, features, pairs, actions, greedy)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -172,7 +172,7 @@ class Controller(Learner):
     def user_code(self) -> dict[str, Any]:
         return self.pairs.user_code() | ({} if is_ours(self) else {"learner": self})
 
-    def with_signature(self, signature: str) -> "Controller":
+    def with_signature(self, signature: str) -> Self:
         return replace(self, pairs=self.pairs.with_signature(signature))
 
     def _only_offered(self, steps: Transition, names: list[str]) -> Transition:

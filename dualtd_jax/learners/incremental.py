@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import chex
 import jax
@@ -225,7 +225,7 @@ class Incremental(Learner):
         code = {role: x for role, x in parts.items() if x is not None and not programs.is_ours(x)}
         return code | ({"rule": self.rule} if vars(self.rule) else {})
 
-    def with_signature(self, signature: str) -> Learner:
+    def with_signature(self, signature: str) -> Self:
         return replace(self, signature=signature)
 
     def _may_overshoot(self, hyper: Hyper) -> bool:

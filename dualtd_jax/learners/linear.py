@@ -12,7 +12,7 @@ from dualtd_jax.labelled import labels_of
 from dualtd_jax.learners.adapter import as_pytree
 from dualtd_jax.learners.contract import Learner
 from dualtd_jax.learners.incremental import Incremental, Schedule
-from dualtd_jax.learners.options import shared_options
+from dualtd_jax.learners.options import as_built, shared_options
 from dualtd_jax.learners.projections import onto_simplex
 from dualtd_jax.learners.rules import Rule
 from dualtd_jax.learners.state import LearnerState
@@ -47,7 +47,7 @@ def td(
     [0.5, 1.0]
     """
     options = shared_options(weights, rule, schedule, optimizer)
-    return Linear(*options, *_read_features(features), state_labels=labels_of(features))
+    return as_built(Linear(*options, *_read_features(features), state_labels=labels_of(features)))
 
 
 def dual_td(
@@ -74,9 +74,8 @@ def dual_td(
     """
     project = checked_timing(project)
     options = shared_options(weights, rule, schedule, optimizer)
-    return DualLinear(
-        *options, *_read_features(features), project, state_labels=labels_of(features)
-    )
+    labels = labels_of(features)
+    return as_built(DualLinear(*options, *_read_features(features), project, state_labels=labels))
 
 
 def checked_timing(project: Any) -> str | int | None:
@@ -158,6 +157,11 @@ class Linear(Incremental):
     def magnitude(self, state: LearnerState, hyper: Hyper) -> jax.Array:
         bound = self._read_out(self.extent, self._largest_weights(state), hyper)
         return jnp.maximum(bound, self._as_values(state.peak_error / 2, hyper))
+
+    def magnitude_at(self, state: LearnerState, observations: Any, hyper: Hyper) -> jax.Array:
+        return (self.tabulated(observations) if callable(self.features) else self).magnitude(
+            state, hyper
+        )
 
     def _extent(self) -> Any:
         return self.extent

@@ -1,11 +1,17 @@
 """The arguments that every learner takes."""
 
-from typing import Any
+from contextlib import suppress
+from typing import Any, TypeVar
 
 from dualtd_jax import checks
-from dualtd_jax.learners.incremental import Schedule
+from dualtd_jax.hyper import Hyper
+from dualtd_jax.learners.incremental import Incremental, Schedule
 from dualtd_jax.learners.rules import TD, Rule
+from dualtd_jax.learners.user_code import signed
+from dualtd_jax.sampling.transition import Transition
 from dualtd_jax.snapshots import snapshot
+
+Built = TypeVar("Built", bound=Incremental)
 
 
 def shared_options(
@@ -33,3 +39,19 @@ def shared_options(
         raise ValueError(f"{rule} has no step size; remove the schedule")
     start = None if weights is None else checks.finite_array("weights", weights)
     return start, rule, schedule, optimizer
+
+
+def as_built(learner: Built) -> Built:
+    """The learner, signed for the user's own `jax.jit`, whose cache comes before any call of ours.
+
+    A step may need what only such a call brings: an observation, or a setting that is not declared.
+    """
+    if learner.user_code() and learner.state_count() is not None:
+        hyper = Hyper(0.5, 0.5, 0.5).with_defaults(learner.setting_defaults())
+        with suppress(Exception):  # which that call will raise again
+            return signed(_first_step, learner, hyper, Transition(0, 0.0, 0))
+    return learner
+
+
+def _first_step(learner: Incremental, hyper: Hyper, step: Transition) -> Any:
+    return learner.update_unchecked(learner.init(), step, hyper)

@@ -11,7 +11,7 @@ from dualtd_jax.hyper import Hyper, check_dual_discount
 from dualtd_jax.labelled import labels_of
 from dualtd_jax.learners.contract import DIVERGENCE_FACTOR
 from dualtd_jax.learners.incremental import Incremental, Schedule
-from dualtd_jax.learners.options import shared_options
+from dualtd_jax.learners.options import as_built, shared_options
 from dualtd_jax.learners.rules import Rule
 from dualtd_jax.learners.state import LearnerState
 from dualtd_jax.learners.step_sizes import for_table
@@ -48,11 +48,8 @@ def tabular_td(
     >>> learner.values(state, hyper).tolist()
     [0.5, 0.0]
     """
-    return ValueTable(
-        *shared_options(weights, rule, schedule, optimizer),
-        _state_count(problem),
-        labels=labels_of(problem),
-    )
+    options = shared_options(weights, rule, schedule, optimizer)
+    return as_built(ValueTable(*options, _state_count(problem), labels=labels_of(problem)))
 
 
 def dual_tabular_td(
@@ -117,13 +114,8 @@ def _matrix_table(kind: Any, problem: Problem | Log | int, options: Any) -> "Occ
         if isinstance(problem, Problem)
         else (None, None)
     )
-    return kind(
-        *options,
-        states,
-        *known,
-        labels=labels_of(problem),
-        hidden=getattr(problem, "hidden", False),
-    )
+    hidden = getattr(problem, "hidden", False)
+    return as_built(kind(*options, states, *known, labels=labels_of(problem), hidden=hidden))
 
 
 def _state_count(problem: Problem | Log | int) -> int:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import wraps
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import jax
@@ -18,6 +18,7 @@ from dualtd_jax import programs
 from dualtd_jax.hyper import Hyper, one_setting, refuse_settings
 from dualtd_jax.learners.contract import Learner
 
+Signed = TypeVar("Signed", bound=Learner)
 _inside_users_learner = ContextVar("inside a user's learner", default=False)
 
 
@@ -41,8 +42,8 @@ def checked_hyper(learner: Learner, hyper: Hyper, own_error: bool = False) -> Hy
 
 
 def signed(
-    run: Callable[..., Any], learner: Learner, hyper: Hyper, *args: Any, own_error: bool = False
-) -> Learner:
+    run: Callable[..., Any], learner: Signed, hyper: Hyper, *args: Any, own_error: bool = False
+) -> Signed:
     """The learner with the signature of `run(learner, hyper, *args)`, if that has users' code."""
     code = learner.user_code()
     if not code and not own_error:

@@ -11,8 +11,7 @@ import math
 import os
 import re
 import shutil
-from collections import ChainMap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import replace
 from itertools import islice
@@ -28,7 +27,7 @@ from dualtd_jax import checks
 from dualtd_jax.problems import Problem
 from dualtd_jax.results import results_file, storage, stored_problem
 from dualtd_jax.results.assembly import Assembly
-from dualtd_jax.results.frame import Frame, require_within_limits
+from dualtd_jax.results.frame import Frame, Piece, require_within_limits
 from dualtd_jax.results.holdings import Holdings
 from dualtd_jax.results.locks import locked
 from dualtd_jax.results.share import (
@@ -61,10 +60,21 @@ class Folder:
         with locked(self._work / "folder.lock"):
             yield
 
-    def stored_hashes(self) -> dict[str, str]:
+    def stored_hashes(self) -> list[dict[str, str]]:
+        """Those of `results.nc` and of the newest request, as far as there are any."""
         with self._lock():
-            stored = [json.loads(x.attrs["hashes"]) for x in self._requests(newest=1)]
-        return dict(ChainMap(*stored))
+            return [json.loads(x.attrs["hashes"]) for x in self._requests(newest=1)]
+
+    def stored_runs(
+        self, frame: Frame, attrs: dict[str, Any], add: Callable[[Piece], None]
+    ) -> Holdings:
+        """Pass each piece of this experiment's runs to `add`."""
+        with self._lock():
+            self._joined_hashes(attrs, newest=1)
+            holdings = self._holdings(frame)
+            for piece in holdings.read():
+                add(piece)
+        return holdings
 
     @contextmanager
     def share(
@@ -134,14 +144,17 @@ class Folder:
         self.merge(frame, attrs)
         return self.results
 
-    def merge(self, frame: Frame, attrs: dict[str, Any]) -> None:
-        """Write `results.nc` with every run that the folder has, and remove the pieces."""
+    def merge(self, frame: Frame, attrs: dict[str, Any], rewrite: bool = False) -> None:
+        """Write `results.nc` with every run that the folder has, and remove the pieces.
+
+        Unless asked to `rewrite` it, one that has them all is left as it is.
+        """
         with self._lock():
             attrs = attrs | {"hashes": json.dumps(self._joined_hashes(attrs))}
             holdings = self._holdings(frame)
             if not holdings.done[frame.wanted].all():
                 raise ValueError(f"{self.path} has lost some runs meanwhile; run the sweep again")
-            if holdings.unmerged:
+            if holdings.unmerged or rewrite:
                 self._write_results(holdings, attrs)
             for path in holdings.pieces:
                 storage.remove(path)
@@ -198,8 +211,9 @@ class Folder:
             for key, stored in (_UNLESS_STATED | json.loads(request.attrs["hashes"])).items():
                 if hashes.setdefault(key, stored) != stored:
                     was = f" (it was {stored})" * (" " in stored or len(stored) < 64)
+                    name = re.sub("^[0-9]+: ", "", key)  # without the hash's revision
                     raise ValueError(
-                        f"{self.path} belongs to a different experiment: {key} has changed{was}; "
+                        f"{self.path} belongs to a different experiment: {name} has changed{was}; "
                         "choose another folder, or undo the change"
                     )
         return hashes
