@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import dualtd_jax as dtd
+import oracle
 
 GRID = {"gamma": [0.9, 0.5], "lam": [0, 0.4, 0.8], "step_size": np.linspace(0.01, 0.1, 13)}
 BUDGET = {"episodes": 40, "max_steps": 5}
@@ -64,3 +65,49 @@ def test_a_diverged_run_stays_so_when_resumed(problem):
     run = dtd.simulate(problem, table, dtd.Hyper(0.5, 0, 0.5), key, 2, state=blown)
     assert run.diverged
     assert np.isinf(run.error).all()
+
+
+def test_divergence_does_not_depend_on_what_is_recorded():
+    """At λ = 1 and α = 0.4, some runs on the random walk blow up and then recover."""
+    walk, steps = dtd.problems.random_walk(), 2000
+    table, grid = dtd.tabular_td(walk), {"gamma": 1, "lam": 1, "step_size": 0.4}
+    expected, recovered = [], []
+    for seed in range(12):
+        run = dtd.sample(walk, jax.random.key(seed), total_steps=steps)
+        history = oracle.table(run, walk.states, 1, 1, lambda t: 0.4)
+        values = np.array([np.zeros(walk.states), *(x for _, x in history)])
+        now, then = (values[np.arange(steps), x[:steps]] for x in (run.state, run.next_state))
+        errors = run.reward[:steps] + then * ~run.terminated[:steps] - now
+        recovered.append(np.abs(values[-1]).max() <= 1e6)
+        expected.append(bool(np.abs(errors).max() > 2e6 or not recovered[-1]))
+    assert 0 < sum(np.logical_and(expected, recovered)) < 12
+
+    for recording in {"record_every": 1}, {"record_every": steps}, {"error": "max"}:
+        results = dtd.sweep(walk, table, **grid, seeds=12, total_steps=steps, **recording).squeeze()
+        assert results["diverged"].values.tolist() == expected
+        lost = np.isinf(results["error"].values.reshape(12, -1))
+        assert lost.any(1).tolist() == expected
+        assert (lost[:, 1:] >= lost[:, :-1]).all()
+
+    seed = np.argmax(np.logical_and(expected, recovered))
+    log = dtd.Log.from_steps(dtd.sample(walk, jax.random.key(seed), total_steps=steps), walk)
+    assert dtd.sweep_log(log, table, **grid, held_out=log, records=1)["diverged"].all()
+
+
+def test_an_error_that_is_not_finite_is_no_divergence(problem):
+    def error(learner, state, hyper, values):
+        return jnp.sqrt(jnp.where(state.steps % 2 == 0, -1.0, 4.0))
+
+    table, budget = dtd.tabular_td(problem), {"total_steps": 4, "error": error}
+    run = dtd.simulate(problem, table, dtd.Hyper(0.9), jax.random.key(0), **budget)
+    results = dtd.sweep(problem, table, gamma=0.9, seeds=1, **budget).squeeze()
+    for errors, diverged in (run.error, run.diverged), (results["error"], results["diverged"]):
+        np.testing.assert_array_equal(errors, [2, np.inf, 2, np.inf])
+        assert not diverged
+
+
+def test_a_projection_hides_no_blow_up_on_observations():
+    points = np.random.default_rng(0).normal(size=(200, 2))
+    log, learner = dtd.Log.from_arrays(points, 1), dtd.dual_td(lambda x: x)
+    results = dtd.sweep_log(log, learner, gamma=0.5, step_size=[0.1, 1e12], held_out=log)
+    assert results["diverged"].values.ravel().tolist() == [False, True]
