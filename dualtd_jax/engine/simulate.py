@@ -44,7 +44,7 @@ class Run(NamedTuple):
     """What `simulate` returns."""
 
     state: Any  # finalized
-    error: jax.Array  # (records,); +inf from where the run diverged
+    error: jax.Array  # (records,); +inf from where the run diverged, or where it is not finite
     initial_error: jax.Array
     diverged: jax.Array
 
