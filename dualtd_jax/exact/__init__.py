@@ -1,13 +1,13 @@
-"""Exact solutions and the paper's theory, in JAX's current precision."""
+"""Exact solutions and the paper's theory, with results in JAX's current precision."""
 
 from dualtd_jax.exact.control import (
-    Solution,
     action_values,
     pair_occupancy,
     policy_iteration,
     start_value,
     value_iteration,
 )
+from dualtd_jax.exact.iteration import Solution
 from dualtd_jax.exact.limits import expected_update, fixed_point
 from dualtd_jax.exact.solutions import (
     chain,

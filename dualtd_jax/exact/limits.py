@@ -11,7 +11,7 @@ from jax import lax
 
 from dualtd_jax import checks
 from dualtd_jax.exact.other_traces import emphatic_times, replacing_times
-from dualtd_jax.exact.precision import in_float64_if_concrete
+from dualtd_jax.exact.precision import in_float64
 from dualtd_jax.exact.simplex import rest_point
 from dualtd_jax.exact.solutions import (
     chain,
@@ -35,6 +35,7 @@ from dualtd_jax.problems.problem import Problem, require_problem
 _KNOWN_RULES = TD, ReplacingTD, TrueOnlineTD, EmphaticTD, GTD2, TDC, TDRC, LSTD
 
 
+@in_float64
 def expected_update(
     problem: Problem, learner: Any, hyper: Hyper, max_steps: int | None = None
 ) -> tuple[jax.Array, jax.Array]:
@@ -49,7 +50,7 @@ def expected_update(
     return _expected_update(*checked(problem, learner, hyper, max_steps, linear=True))
 
 
-@in_float64_if_concrete
+@in_float64
 def fixed_point(
     problem: Problem, learner: Any, hyper: Hyper, max_steps: int | None = None
 ) -> jax.Array:

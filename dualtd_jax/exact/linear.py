@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 
 _EPSILON = np.finfo(np.float64).eps
-_NEGLIGIBLE = 1e-40  # as a share of the largest entry of b
+NEGLIGIBLE = 1e-40  # as a share of the smallest reward that is not 0
+_UNDERFLOW = 1e-290
 _MOST_TERMS = 128
-_MOST_REFINEMENTS = 10
+_MOST_REFINEMENTS = 40  # each gains up to ten digits
 _MOST_FILL = 2e8
 _QUICK_BAND, _WIDEST_BAND = 500, 5000  # a band is at most S/2, so 10,000 states always factorise
 
@@ -61,12 +62,26 @@ def _residual(moves: Any, gamma: Any, side: np.ndarray, x: np.ndarray) -> tuple[
     """
     terms = len(moves) ** 0.5 if isinstance(moves, np.ndarray) else np.diff(moves.indptr)[:, None]
     size = np.abs(side) + gamma * (moves @ np.abs(x)) + np.abs(x)
-    return side + gamma * (moves @ x) - x, _EPSILON * (8 + terms) * size + _NEGLIGIBLE
+    smallest = np.abs(side).min(0, initial=1, where=side != 0)
+    floor = np.maximum(NEGLIGIBLE * smallest, _UNDERFLOW)
+    return side + gamma * (moves @ x) - x, _EPSILON * (8 + terms) * size + floor
+
+
+def tilt(states: int) -> np.ndarray:
+    """Factors for the rows of (I − γP)ᵀ, with which its LU factorisation swaps none.
+
+    A swap would mix a state's equation with those of states that it never reaches, and their
+    rounding can swamp it. Each column's diagonal entry is its largest, and the factors break ties.
+    """
+    return 2 ** np.linspace(0, -16, states)
 
 
 def _solve_dense(moves: np.ndarray, gamma: float, sides: np.ndarray) -> Any:
+    system, scales = np.eye(len(moves)) - gamma * moves, tilt(len(moves))
     with suppress(np.linalg.LinAlgError):
-        return np.linalg.solve(np.eye(len(moves)) - gamma * moves, sides.T).T
+        inverse = np.linalg.inv(scales[:, None] * system.T) * scales
+        x = sides @ inverse
+        return x + (sides - x @ system.T) @ inverse
     return np.nan
 
 
@@ -93,8 +108,9 @@ def _correction(system: Any, inverse: Any, residual: np.ndarray) -> np.ndarray:
     """What removes most of the residual, or NaN. LGMRES cannot break down, as BiCGSTAB can."""
     from scipy.sparse.linalg import lgmres
 
-    step, _ = lgmres(system, residual, rtol=1e-10, maxiter=5, inner_m=60, M=inverse)
-    helps = np.abs(residual - system @ step).max() <= np.abs(residual).max() / 10
+    size = np.abs(residual).max() or 1  # the squares of a tiny residual would underflow
+    step = size * lgmres(system, residual / size, rtol=1e-10, maxiter=5, inner_m=60, M=inverse)[0]
+    helps = np.abs(residual - system @ step).max() <= size / 10
     return step if helps else step * np.nan
 
 

@@ -1,33 +1,83 @@
-"""Computing in float64 whenever no transformation stands in the way."""
+"""Computing in float64 whatever JAX's precision, and rounding only the result.
+
+Float32 cannot bear a long horizon, which multiplies its rounding, or nearly dependent features.
+"""
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 
 from dualtd_jax import checks
+from dualtd_jax.exact.float64 import call_with_x64
+from dualtd_jax.problems.pairs import pair_sums
+from dualtd_jax.problems.problem import Problem
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def in_float64_if_concrete(function: Callable[P, T]) -> Callable[P, T]:
-    """A squares the features' condition number, which float32 often cannot bear."""
+def in_float64(function: Callable[P, T]) -> Callable[P, T]:
+    """The function with its arguments widened to float64 and its results in JAX's precision."""
 
     @wraps(function)
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
-        if jax.enable_x64.value or checks.is_traced((args, kwargs)):
+        if jax.enable_x64.value:
             return function(*args, **kwargs)
 
-        def compute() -> Any:
-            with jax.enable_x64(True):
-                return jax.device_get(function(*args, **kwargs))
+        def compute() -> T:
+            named = {name: _widened(value) for name, value in kwargs.items()}
+            return function(*map(_widened, args), **named)  # type: ignore[arg-type]
 
-        # A new thread is outside any trace that the caller is in, where `enable_x64` would break.
+        if checks.is_traced((args, kwargs)):
+            return call_with_x64(lambda: jax.tree.map(_narrowed, compute()))
+
+        def compute_now() -> T:
+            with jax.enable_x64(True):
+                return jax.device_get(compute())
+
+        # A new thread is outside any trace that the caller is in, so its checks can see numbers.
         with ThreadPoolExecutor(1) as pool:
-            return jax.tree.map(jnp.asarray, pool.submit(compute).result())
+            return jax.tree.map(jnp.asarray, pool.submit(compute_now).result())
 
     return wrapped
+
+
+def _is_float32(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array | np.ndarray) and leaf.dtype == np.float32
+
+
+def _widened(argument: Any) -> Any:
+    if not any(map(_is_float32, jax.tree.leaves(argument))):
+        return argument
+    wide = jax.tree.map(lambda x: x.astype(np.float64) if _is_float32(x) else x, argument)
+    if isinstance(argument, Problem) and argument.terminal.ndim == 1:
+        return _without_rounding(replace(wide, labels=argument.labels))
+    return wide
+
+
+def _narrowed(leaf: Any) -> jax.Array:
+    array = jnp.asarray(leaf)
+    return array.astype(array.dtype.name.replace("64", "32"))
+
+
+def rescaled(chances: jax.Array, sums: jax.Array) -> jax.Array:
+    """Probabilities with sums of 1 again. What float32 lost of those would act as a discount."""
+    rounded = jnp.abs(sums - 1) <= checks.ROW_SUM_TOLERANCE
+    return chances / lax.stop_gradient(jnp.where(rounded, sums, 1))
+
+
+def _without_rounding(problem: Problem) -> Problem:
+    state, action, _, probability, *_ = problem.outcomes
+    probability = rescaled(probability, jnp.asarray(pair_sums(problem, probability))[state, action])
+    policy, behavior = jax.tree.map(
+        lambda x: rescaled(x, x.sum(1, keepdims=True)), (problem.policy, problem.behavior)
+    )
+    outcomes = problem.outcomes._replace(probability=probability)
+    return replace(problem, outcomes=outcomes, policy=policy, behavior=behavior)

@@ -9,8 +9,9 @@ import numpy as np
 from jax import lax
 
 from dualtd_jax import checks
-from dualtd_jax.exact import sums, visits
+from dualtd_jax.exact import dense, sums, visits
 from dualtd_jax.exact.moves import chances, is_dense
+from dualtd_jax.exact.precision import in_float64
 from dualtd_jax.hyper import check_dual_discount, check_representable, check_unit_interval
 from dualtd_jax.problems.problem import Problem, require_problem
 from dualtd_jax.xla import on_host
@@ -19,6 +20,7 @@ MOST_MATRIX_STATES = 30_000  # a matrix then takes 3.6 GB in float32
 MOST_KEPT_FOR_GRADIENT = 2**31
 
 
+@in_float64
 def values(problem: Problem, gamma: Any) -> jax.Array:
     """The policy's values v = Πr + γΠPv, (S,).
 
@@ -31,12 +33,13 @@ def values(problem: Problem, gamma: Any) -> jax.Array:
     check_problem_and_gamma(problem, gamma)
     problem.check_discount(gamma)
     if is_dense(problem) or checks.is_traced((problem, gamma)):
-        return _values(problem, jnp.asarray(gamma, float))
+        return _require_found(problem, gamma, _values(problem, jnp.asarray(gamma, float)))
     problem = jax.device_get(problem)
     reward = np.bincount(problem.outcomes.state, chances(problem) * problem.outcomes.reward)
     return discounted_sum(problem, gamma, reward[:, None])[:, 0]
 
 
+@in_float64
 def occupancy(problem: Problem, gamma: Any) -> jax.Array:
     """The paper's M = (1−γ)I + γΠPM, (S, S): row s is where discounted time is spent from s.
 
@@ -46,11 +49,11 @@ def occupancy(problem: Problem, gamma: Any) -> jax.Array:
     """
     check_problem_and_gamma(problem, gamma)
     check_dual_discount(gamma)
-    moves, identity = chain(problem), jnp.eye(problem.states)
     gamma = jnp.asarray(gamma, float)
-    return jnp.linalg.solve(identity - gamma * moves, (1 - gamma) * identity)
+    return dense.solve(gamma * chain(problem), (1 - gamma) * jnp.eye(problem.states))
 
 
+@in_float64
 def successor_representation(problem: Problem, gamma: Any) -> jax.Array:
     """Ψ, (S, S): the expected discounted visits to each state. A terminal state is visited once.
 
@@ -62,10 +65,12 @@ def successor_representation(problem: Problem, gamma: Any) -> jax.Array:
     """
     check_problem_and_gamma(problem, gamma)
     problem.check_discount(gamma)
-    identity, gamma = jnp.eye(problem.states), jnp.asarray(gamma, float)
+    gamma = jnp.asarray(gamma, float)
     undefined = problem.endless[:, None] & (gamma == 1)
     moves = jnp.where(problem.terminal[:, None] | undefined, 0, chain(problem))
-    return jnp.where(undefined, jnp.nan, jnp.linalg.solve(identity - gamma * moves, identity))
+    found = dense.solve(gamma * moves, jnp.eye(problem.states))
+    undefined |= ~sums.is_modest(found.sum(1, keepdims=True))
+    return _require_found(problem, gamma, jnp.where(undefined, jnp.nan, found))
 
 
 def state_distribution(problem: Problem, max_steps: int | None = 1000) -> jax.Array:
@@ -105,6 +110,7 @@ def chain(problem: Problem, sampled: bool = False) -> jax.Array:
     return empty.at[state, next_state].add(chance)
 
 
+@in_float64
 def discounted_sum(problem: Problem, gamma: Any, reward: Any) -> jax.Array:
     """The expected discounted sums of `reward`, (S,) or (S, n), up to termination."""
     check_problem_and_gamma(problem, gamma)
@@ -114,7 +120,7 @@ def discounted_sum(problem: Problem, gamma: Any, reward: Any) -> jax.Array:
     if np.ndim(reward) == 1:
         return discounted_sum(problem, gamma, checks.finite_array("reward", reward)[:, None])[:, 0]
     if is_dense(problem) or checks.is_traced((problem, gamma, reward)):
-        return _discounted_sum(problem, gamma, reward)
+        return _require_found(problem, gamma, _discounted_sum(problem, gamma, reward))
     problem, gammas = jax.device_get(problem), np.array([gamma], np.float64)
     undefined = problem.endless[:, None] & (gammas == 1)
     paid = np.where(problem.terminal[:, None] | undefined, 0, checks.finite_array("reward", reward))
@@ -134,6 +140,14 @@ def mean_rewards(problem: Problem) -> jax.Array:
     return jax.ops.segment_sum(paid, problem.outcomes.state, problem.states)
 
 
+def _require_found(problem: Problem, gamma: Any, found: jax.Array) -> jax.Array:
+    """Refuse sums that are missing where sampling goes, unless they are traced."""
+    if not checks.is_traced(found):
+        needed = np.asarray(problem.reachable) & ~(np.asarray(problem.endless) & (gamma == 1))
+        sums.require_found(np.asarray(found)[needed].reshape(1, -1, 1), np.array([gamma]))
+    return found
+
+
 @jax.jit
 def _values(problem: Problem, gamma: jax.Array) -> jax.Array:
     return _discounted_sum(problem, gamma, mean_rewards(problem)[:, None])[:, 0]
@@ -145,8 +159,9 @@ def _discounted_sum(problem: Problem, gamma: jax.Array, reward: jax.Array) -> ja
     solved = ~problem.terminal[:, None] & ~undefined
     reward = jnp.where(solved, reward, 0).astype(float)
     if is_dense(problem):
-        system = jnp.eye(problem.states) - gamma * jnp.where(solved, chain(problem), 0)
-        return jnp.where(undefined, jnp.nan, jnp.linalg.solve(system, reward))
+        moves = gamma * jnp.where(solved, chain(problem), 0)
+        found = dense.solve(moves, jnp.pad(reward, ((0, 0), (0, 1)), constant_values=1), True)
+        return jnp.where(undefined | ~sums.is_modest(found[:, -1:]), jnp.nan, found[:, :-1])
 
     state, _, next_state, *_, terminated = problem.outcomes
     chance = jnp.where(solved[state] & ~terminated[:, None], outcome_chances(problem)[:, None], 0)
@@ -181,20 +196,20 @@ def _derivative(steps: int, primals: Any, tangents: Any) -> Any:
 def _plain_distribution(problem: Problem, steps: int) -> jax.Array:
     # Squaring costs as much as about S steps, and halves the number of steps that are left.
     states, few = problem.states, max(problem.states, 1024)
-    dense = is_dense(problem) or (steps > few and states <= visits.MOST_SQUARED_STATES)
-    if not dense and steps * states > MOST_KEPT_FOR_GRADIENT:
+    by_matrix = is_dense(problem) or (steps > few and states <= visits.MOST_SQUARED_STATES)
+    if not by_matrix and steps * states > MOST_KEPT_FOR_GRADIENT:
         raise ValueError(
             f"max_steps is {steps}; the derivative of a large problem's state distribution keeps "
             f"every step, so lower it to at most {MOST_KEPT_FOR_GRADIENT // states:,}"
         )
     state, _, next_state, *_ = problem.outcomes
-    moves = chain(problem, sampled=True) if dense else outcome_chances(problem, sampled=True)
+    moves = chain(problem, sampled=True) if by_matrix else outcome_chances(problem, sampled=True)
     walk = visits.Walk(jnp.zeros_like(problem.initial), problem.initial, moves, steps)
 
     @partial(jax.checkpoint, prevent_cse=False)  # a gradient keeps S numbers a step
     def step(carry: Any, _: None) -> tuple[Any, None]:
         total, current = carry
-        if dense:
+        if by_matrix:
             return (total + current, current @ walk.moves), None
         return (
             total + current,
@@ -202,7 +217,7 @@ def _plain_distribution(problem: Problem, steps: int) -> jax.Array:
         ), None
 
     with jax.default_matmul_precision("highest"):
-        while dense and walk.steps > few:
+        while by_matrix and walk.steps > few:
             walk = walk.halved()
         (total, _), _ = lax.scan(step, (walk.visits, walk.current), length=walk.steps)
     total = jnp.where(problem.terminal, 0, total)

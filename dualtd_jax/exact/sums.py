@@ -1,5 +1,8 @@
 """Expected discounted sums of rewards, in float64 on the host."""
 
+from typing import TypeVar
+
+import jax
 import numpy as np
 
 from dualtd_jax import checks
@@ -8,6 +11,8 @@ from dualtd_jax.exact.moves import continuing, is_dense
 from dualtd_jax.problems.problem import Problem
 
 LONGEST_HORIZON = 1e13  # beyond it, rounding the probabilities to float64 changes the values
+
+Array = TypeVar("Array", np.ndarray, jax.Array)
 
 
 def discounted_sums(
@@ -26,11 +31,16 @@ def discounted_sums(
             moves = moves.T if is_dense(problem) else moves.T.tocsr()
         if transposed or gamma.max() < 1 - 1 / LONGEST_HORIZON:
             sums[..., chosen] = linear.solve(moves, gamma, rewards)
-        else:  # a small residual means a small error only if the horizon is within bounds
+        else:
             found = linear.solve(moves, gamma, np.vstack([rewards, np.ones(problem.states)]))
-            bounded = np.all((found[-1] > 0) & (found[-1] <= LONGEST_HORIZON), 0)
+            bounded = is_modest(found[-1]).all(0)
             sums[..., chosen] = np.where(bounded, found[:-1], np.nan)
     return sums
+
+
+def is_modest(horizon: Array) -> Array:
+    """Whether a solve that found this many discounted steps can be trusted."""
+    return (horizon > 0) & (horizon <= LONGEST_HORIZON)
 
 
 def require_found(sums: np.ndarray, gammas: np.ndarray) -> np.ndarray:

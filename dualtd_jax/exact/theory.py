@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from dualtd_jax import checks
-from dualtd_jax.exact import limits
-from dualtd_jax.exact.precision import in_float64_if_concrete
+from dualtd_jax.exact import dense, limits
+from dualtd_jax.exact.precision import in_float64
 from dualtd_jax.exact.simplex import rest_point
 from dualtd_jax.exact.solutions import chain, mean_rewards, state_distribution, values
 from dualtd_jax.hyper import Hyper, check_dual_discount, one_setting
@@ -21,6 +21,7 @@ from dualtd_jax.problems.problem import Problem, require_problem
 _exactly = partial(jax.default_matmul_precision, "highest")
 
 
+@in_float64
 def td_operator(problem: Problem, matrix: Any, gamma: Any, lam: Any) -> jax.Array:
     """T⁽λ⁾M of equations 7 and 8, summed: (I − γλΠP)⁻¹[(1−γ)I + γ(1−λ)ΠPM]."""
     matrix, hyper = _square(problem, matrix), one_setting(Hyper(gamma, lam))
@@ -28,7 +29,7 @@ def td_operator(problem: Problem, matrix: Any, gamma: Any, lam: Any) -> jax.Arra
     gamma, lam, moves, identity = hyper.gamma, hyper.lam, chain(problem), jnp.eye(problem.states)
     with _exactly():
         one_step = (1 - gamma) * identity + gamma * (1 - lam) * moves @ matrix
-        return jnp.linalg.solve(identity - gamma * lam * moves, one_step)
+        return dense.solve(gamma * lam * moves, one_step)
 
 
 def contraction(gamma: Any, lam: Any) -> jax.Array:
@@ -49,7 +50,7 @@ def pseudo_norm(problem: Problem, matrix: Any, max_steps: int | None = None) -> 
         return _norm(matrix @ mean_rewards(problem), state_distribution(problem, max_steps))
 
 
-@in_float64_if_concrete
+@in_float64
 def projection(problem: Problem, features: Any, max_steps: int | None = None) -> jax.Array:
     """𝒫 = Γ(ΓᵀDΓ)⁻¹ΓᵀD of equation 14, (S, S), with a pseudo-inverse if Γ lacks full rank."""
     require_problem(problem)
@@ -62,7 +63,7 @@ def projection(problem: Problem, features: Any, max_steps: int | None = None) ->
         return basis @ (basis.T * distribution)
 
 
-@in_float64_if_concrete
+@in_float64
 def error_bound(problem: Problem, learner: Any, hyper: Hyper) -> jax.Array:
     """Theorem 1's bound on the error of a linear learner's limit, on the scale of v.
 
@@ -75,7 +76,7 @@ def error_bound(problem: Problem, learner: Any, hyper: Hyper) -> jax.Array:
         return factor * _norm(basis @ (basis.T @ (distribution * truth)) - truth, distribution)
 
 
-@in_float64_if_concrete
+@in_float64
 def simplex_error_bound(problem: Problem, learner: Any, hyper: Hyper) -> jax.Array:
     """The same bound from the least error on the simplex, which holds for a dual learner that
     projects along the way. It does not for one that projects only at the end."""
