@@ -11,9 +11,10 @@ import numpy as np
 from dualtd_jax import checks, exact, pytrees
 from dualtd_jax.bases import Bases
 from dualtd_jax.engine.acting import acts
-from dualtd_jax.engine.control_measures import for_regret, regret, widest
+from dualtd_jax.engine.control_measures import Layout, Regret, regret_numbers
 from dualtd_jax.exact import limits, theory
 from dualtd_jax.exact.moves import is_dense
+from dualtd_jax.exact.precision import in_float64
 from dualtd_jax.exact.solutions import mean_rewards, outcome_chances
 from dualtd_jax.exact.traces import following
 from dualtd_jax.hyper import Hyper
@@ -36,6 +37,7 @@ CONTROL_NAMES = {
     "max": "Largest error against q*",
     "regret": "Regret of the greedy policy",
 }
+_HUGE = 2.0**24
 
 
 class Case(NamedTuple):
@@ -61,7 +63,7 @@ class Measure:
     kind: Any = field(metadata=pytrees.STATIC)  # a name, or the user's function
     bases: Bases | None = None
     sampled: bool = field(default=False, metadata=pytrees.STATIC)
-    width: int | None = field(default=None, metadata=pytrees.STATIC)  # the regret's `widest`
+    layout: Layout | None = field(default=None, metadata=pytrees.STATIC)  # for the regret
 
     @classmethod
     def of(cls, error: Any) -> "Measure":
@@ -74,7 +76,7 @@ class Measure:
 
     def sized(self, problem: Problem) -> "Measure":
         """The measure with what it can learn only from a problem that is not traced."""
-        return replace(self, width=widest(problem)) if self.kind == "regret" else self
+        return replace(self, layout=Layout.of(problem)) if self.kind == "regret" else self
 
     def check(self, problem: Problem, learner: Any) -> None:
         names, kind = (CONTROL_NAMES, "control") if acts(learner) else (NAMES, "prediction")
@@ -111,19 +113,22 @@ class Measure:
                 case "max":
                     return Prepared((values, 1.0 * seen), _largest)
                 case "limit":
-                    limit = exact.fixed_point(problem, learner, hyper, max_steps)
-                    state = learner.init()._replace(weights=limit)
-                    if getattr(learner, "expected_reward", ()) is None:  # it learns that too
-                        state = state._replace(extra=(mean_rewards(problem), None))
-                    return Prepared((learner.values(state, hyper), distribution), _root_mean_square)
+                    limit = _values_in_the_limit(problem, learner, hyper, max_steps)
+                    return Prepared((limit, distribution), _root_mean_square)
                 case "bellman":
-                    return _bellman(case)
+                    return _bellman(problem, learner.feature_table(), hyper.gamma, distribution)
                 case "occupancy":
-                    return _occupancy(case, self.bases)
+                    return _occupancy(problem, learner, hyper.gamma, distribution, self.bases)
                 case "regret":
-                    numbers = for_regret(problem, hyper.gamma, values, seen, self.width, max_steps)
-                    return Prepared(numbers, regret)
+                    return self.for_regret(problem, hyper.gamma, values, seen, max_steps)
         return Prepared(values, _Own(self.kind))
+
+    def for_regret(
+        self, problem: Problem, gamma: Any, optimal: jax.Array, seen: jax.Array, max_steps: int
+    ) -> Prepared:
+        layout = self.layout or Layout.of(problem)
+        numbers = regret_numbers(problem, gamma, optimal, seen, layout, max_steps)
+        return Prepared(numbers, Regret(layout.band))
 
 
 def occupancy_error(bases: Bases, sampled: bool = False) -> Measure:
@@ -135,6 +140,8 @@ def occupancy_error(bases: Bases, sampled: bool = False) -> Measure:
 
 def root_of_squares(gaps: jax.Array, weights: Any, scale: Any, floor: Any = 0.0) -> jax.Array:
     # In units of the scale, the squares cannot overflow before the run counts as diverged.
+    # Beside a huge penalty, those of ordinary gaps would underflow, so the unit is then smaller.
+    scale = jnp.where(scale > _HUGE, scale * (1 / _HUGE), scale)
     gaps = gaps * (1 / scale)
     return scale * safe_root((weights * gaps * gaps).sum() + (floor / scale) ** 2)
 
@@ -156,13 +163,22 @@ def _within_span(numbers: Any, learner: Any, state: Any, hyper: Hyper, scale: An
     return root_of_squares(gaps, 1.0, scale, floor)
 
 
-def _bellman(case: Case) -> Prepared:
-    problem, learner, hyper, _, distribution = case
-    reward, features = mean_rewards(problem), learner.feature_table()
+@in_float64
+def _values_in_the_limit(problem: Problem, learner: Any, hyper: Hyper, max_steps: int) -> jax.Array:
+    """Read out before any rounding, as the weights of nearly dependent features cancel."""
+    state = learner.init()._replace(weights=exact.fixed_point(problem, learner, hyper, max_steps))
+    if getattr(learner, "expected_reward", ()) is None:  # it learns that too
+        state = state._replace(extra=(mean_rewards(problem), None))
+    return learner.values(state, hyper)
+
+
+@in_float64
+def _bellman(problem: Problem, features: Any, gamma: Any, distribution: jax.Array) -> Prepared:
+    reward = mean_rewards(problem)
     if features is not None:
         features = jnp.asarray(features, float)
         coordinates = theory.orthonormal(features, distribution).T * distribution
-        drop = features - hyper.gamma * following(problem, features)
+        drop = features - gamma * following(problem, features)
         return Prepared((coordinates @ drop, coordinates @ reward, jnp.zeros(())), _within_span)
     state, _, next_state, *_, terminated = problem.outcomes
     moves: Any = state, next_state, outcome_chances(problem) * ~terminated
@@ -180,10 +196,12 @@ def _residual(numbers: Any, learner: Any, state: Any, hyper: Hyper, scale: Any) 
     return root_of_squares(reward + hyper.gamma * ahead - values, weights, scale)
 
 
-def _occupancy(case: Case, bases: Bases | None) -> Prepared:
-    problem, learner, hyper, _, distribution = case
+@in_float64
+def _occupancy(
+    problem: Problem, learner: Any, gamma: Any, distribution: jax.Array, bases: Bases | None
+) -> Prepared:
     solve = exact.successor_representation if type(learner) is SuccessorTable else exact.occupancy
-    truth = jnp.where(problem.reachable[:, None], solve(problem, hyper.gamma), 0)
+    truth = jnp.where(problem.reachable[:, None], solve(problem, gamma), 0)
     if isinstance(learner, OccupancyTable) or bases is None:
         return Prepared((truth, distribution), _between_matrices)
     # Each entry of M is a state of a larger problem, on which the bases are features.
@@ -191,9 +209,7 @@ def _occupancy(case: Case, bases: Bases | None) -> Prepared:
     basis = theory.orthonormal(features, weights)
     inside = (basis.T * weights) @ truth.ravel()
     floor = root_of_squares(basis @ inside - truth.ravel(), weights, 1.0)
-    return Prepared(
-        ((1 - hyper.gamma) * (basis.T * weights) @ features, inside, floor), _within_span
-    )
+    return Prepared(((1 - gamma) * (basis.T * weights) @ features, inside, floor), _within_span)
 
 
 def _between_matrices(numbers: Any, learner: Any, state: Any, hyper: Hyper, scale: Any) -> Any:

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 from jax import lax
 
+from dualtd_jax.engine.reference import optimal_reference
 from dualtd_jax.engine.truth import Truth
 from dualtd_jax.exact import control
 from dualtd_jax.problems import Problem
@@ -21,12 +22,15 @@ class OptimalTruth(Truth):
         self.problem, self.gammas, self.max_steps = problem, np.sort(gammas), max_steps
         with jax.enable_x64(True):
             self._on_device = jax.device_put(problem)
-            found = [control.optimum(self._on_device, gamma) for gamma in self.gammas]
-            self.values, taken, self._best = (np.stack(x, -1) for x in zip(*found, strict=True))
+            found = [optimal_reference(self._on_device, gamma) for gamma in self.gammas]
+        stacked, self._best = jax.tree.map(lambda *x: np.stack(x, -1), *found)
+        self.values, self._weights, self.scale, *_ = stacked
         control.require_bounded(self.values)
-        self.distribution = taken[:, 0] / taken[:, 0].sum()
+        self.distribution = self.distribution_at(0)
         self.horizon = 1 / np.maximum(1 - self.gammas, (self.gammas == 1) / max_steps)
-        self.scale = np.maximum(np.abs(self.values).max(0), np.abs(problem.outcomes.reward).max())
+
+    def distribution_at(self, place: int) -> np.ndarray:
+        return self._weights[:, place]
 
     @cached_property
     def sampled(self) -> Problem:

@@ -1,13 +1,14 @@
 """A sweep's exact references, in float64 on the host, and what they say about precision."""
 
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import jax
 import numpy as np
 
 from dualtd_jax.engine.measures import Case, Measure, Prepared
+from dualtd_jax.engine.reference import largest_sampled_reward
 from dualtd_jax.engine.task import Reference
 from dualtd_jax.exact import moves, sums, visits
 from dualtd_jax.hyper import Hyper
@@ -34,19 +35,23 @@ class Truth:
         found = sums.require_found(found, self.gammas)
         self.values, horizons = np.where(problem.reachable[:, None], found, 0)
         self.horizon = horizons.max(0)  # 1/(1−γ), or less where episodes terminate
-        self.scale = np.maximum(np.abs(self.values).max(0), np.abs(problem.outcomes.reward).max())
+        self.scale = np.maximum(np.abs(self.values).max(0), largest_sampled_reward(problem))
 
     @cached_property
     def sampled(self) -> Problem:
         """The problem that runs draw from."""
         return self.problem
 
+    def distribution_at(self, place: int) -> np.ndarray:
+        """The weights of the error at a place in `gammas`. Only γ=1 may have its own."""
+        return self.distribution
+
     def prepared(self, measure: Measure, learner: Any, setting: dict[str, float]) -> Prepared:
         """Another error's exact numbers for one setting, in float64."""
-        values = self.values[:, np.searchsorted(self.gammas, setting["gamma"])]
+        at = int(np.searchsorted(self.gammas, setting["gamma"]))
         hyper = Hyper.unchecked(**{"lam": 0.0, "step_size": None} | setting)
         with jax.enable_x64(True):
-            case = Case(self.problem, learner, hyper, values, self.distribution)
+            case = Case(self.problem, learner, hyper, self.values[:, at], self.distribution_at(at))
             prepared = jax.device_get(_prepared(measure.sized(self.problem), case, self.max_steps))
         if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(prepared)):
             named = " and ".join(f"{name}={value:g}" for name, value in setting.items())
@@ -92,25 +97,40 @@ class Yardstick:
 
     def __init__(self, truth: Truth, features: Any) -> None:
         self._truth, self._features = truth, features
-        if features is None:
-            floor = np.zeros(len(truth.gammas))
-            self._reference = Reference(truth.values, truth.distribution, truth.scale, floor)
-            return
-        root = np.sqrt(truth.distribution)[:, None]
-        basis, sizes, directions = _decompose(root * np.asarray(features, np.float64))
+        self._reference, self._sizes, self._directions = self._weighted(truth.distribution)
+        last = truth.distribution_at(-1)
+        self._undiscounted = (
+            None if np.array_equal(last, truth.distribution) else self._weighted(last)[0]
+        )
+
+    def _weighted(self, distribution: np.ndarray) -> tuple[Reference, np.ndarray, np.ndarray]:
+        """The reference, and the singular values and directions of the weighted features."""
+        truth = self._truth
+        if self._features is None:
+            floor, none = np.zeros(len(truth.gammas)), np.zeros(0)
+            return Reference(truth.values, distribution, truth.scale, floor), none, none
+        root = np.sqrt(distribution)[:, None]
+        basis, sizes, directions = _decompose(root * np.asarray(self._features, np.float64))
         inside = basis.T @ (root * truth.values)
         floor = np.linalg.norm(root * truth.values - basis @ inside, axis=0)
         condensed = sizes[:, None] * directions
-        self._reference = Reference(inside, np.ones(len(sizes)), truth.scale, floor, condensed)
+        reference = Reference(inside, np.ones(len(sizes)), truth.scale, floor, condensed)
         used = sizes > sizes[0] * 1e-7  # weights do not move along the rest
-        self._sizes, self._directions = sizes[used], directions[used]
+        return reference, sizes[used], directions[used]
 
     def reference(self, gamma: np.ndarray) -> Reference:
         """The reference for runs at these discounts, whose axes it gets as lanes."""
-        values, weights, scale, floor, features, _ = self._reference
         at, lanes = np.searchsorted(self._truth.gammas, gamma), (..., *[None] * np.ndim(gamma))
-        features = None if features is None else features[lanes]
-        return Reference(values[:, at], weights[lanes], scale[at], floor[at], features)
+
+        def in_lanes(reference: Reference) -> Reference:
+            values, weights, scale, floor, features, _ = reference
+            features = None if features is None else features[lanes]
+            return Reference(values[:, at], weights[lanes], scale[at], floor[at], features)
+
+        usual = in_lanes(self._reference)
+        if self._undiscounted is None:
+            return usual
+        return jax.tree.map(partial(np.where, gamma == 1), in_lanes(self._undiscounted), usual)
 
     def stalls_in_float32(
         self, gamma: np.ndarray, step_size: Any, steps: int, floored: bool
