@@ -39,6 +39,7 @@ def test_sparse_matrices_give_the_dense_problem(arrays, problem, kind, layout):
 @pytest.mark.parametrize("shape", [(6,), (6, 2)])
 def test_sparse_transitions_with_plain_rewards(arrays, shape):
     rewards, listed = np.random.default_rng(0).normal(size=shape), np.empty(2, object)
+    rewards[5] = 0
     listed[:] = [sparse.csr_array(arrays["transitions"][:, action]) for action in range(2)]
     dense = arrays | {"rewards": rewards}
     assert_same(*(dtd.Problem.from_arrays(**x) for x in (dense, dense | {"transitions": listed})))
@@ -56,7 +57,7 @@ def test_sparse_matrices_stay_sparse():
 )
 def test_states_that_offer_different_actions(as_given):
     transitions = as_given(np.array([[[0, 1], [1, 0]], [[1, 0], [0, 0]]], float))
-    rewards, available = [[1, 3], [5, -np.inf]], [[True, True], [True, False]]
+    rewards, available = [[1, 3], [5, np.nan]], [[True, True], [True, False]]
     with pytest.raises(ValueError, match=r"sums to 0 for state 1 and action 1.*available"):
         dtd.Problem.from_arrays(transitions, rewards)
     problem = dtd.Problem.from_arrays(transitions, rewards, available=available)
@@ -142,6 +143,40 @@ def test_features_need_not_know_of_a_hidden_state():
 def test_environments_whose_table_is_not_the_truth(make, message):
     with pytest.raises(ValueError, match=message):
         dtd.Problem.from_gymnasium(make())
+
+
+class Steps(gymnasium.Env):
+    P = {s: {0: [(1.0, min(s + 1, 3), -1, s >= 2)]} for s in range(4)}
+
+
+def start_value(env, **options):
+    return dtd.exact.start_value(dtd.Problem.from_gymnasium(env, **options), 1)
+
+
+def test_an_environments_start_is_read_or_asked_for():
+    env = Steps()
+    with pytest.raises(ValueError, match="start distribution is not known; pass initial="):
+        start_value(env)
+    assert start_value(env, initial=[0, 0, 1, 0]) == -1
+    env.isd = [1, 0, 0, 0]
+    wrapped = gymnasium.Wrapper(env)
+    assert start_value(wrapped) == -3
+    wrapped.initial_state_distrib = [0, 1, 0, 0]
+    assert start_value(gymnasium.wrappers.TimeLimit(wrapped, 5)) == -2
+    env.initial_state_distrib = [0, 1, 0, 0]
+    with pytest.raises(ValueError, match="that differ"):
+        start_value(env)
+
+
+def test_a_wrappers_own_table_is_read():
+    doubled = gymnasium.wrappers.TransformReward(Steps(), lambda reward: 2 * reward)
+    doubled.isd, doubled.P = [1, 0, 0, 0], dict(Steps.P)
+    with pytest.raises(ValueError, match="TransformReward, whose changes are not in its table"):
+        start_value(doubled)
+    doubled.P = {s: {0: [(1.0, min(s + 1, 3), -2, s >= 2)]} for s in range(4)}
+    assert start_value(gymnasium.wrappers.TimeLimit(doubled, 5)) == -6
+    with pytest.raises(ValueError, match="ClipReward"):
+        start_value(gymnasium.wrappers.ClipReward(doubled, -1, 1))
 
 
 def test_labels_do_not_recompile(compilations):

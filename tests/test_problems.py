@@ -26,7 +26,7 @@ def test_every_layout_gives_the_same_problem(arrays, problem, axes):
 
 @pytest.mark.parametrize("shape", [(6,), (6, 2), (6, 2, 6)])
 def test_rewards_of_each_shape(arrays, shape):
-    rewards = np.random.default_rng(0).normal(size=shape)
+    rewards = changed(np.random.default_rng(0).normal(size=shape), 5, 0)
     problem = dtd.Problem.from_arrays(**arrays | {"rewards": rewards})
     spread = rewards.reshape(shape + (1,) * (3 - len(shape)))
     expected = oracle.model(arrays | {"rewards": spread})[1]

@@ -5,6 +5,9 @@ from typing import Any
 import numpy as np
 
 from dualtd_jax import checks
+from dualtd_jax.problems.labels import label_of
+from dualtd_jax.problems.rewards import as_array, by_outcome, is_sparse_list, require_allowed
+from dualtd_jax.problems.terminal_rewards import refuse_lost_rewards
 
 
 def read_layout(layout: str) -> list[int]:
@@ -19,8 +22,8 @@ def read_layout(layout: str) -> list[int]:
 
 def read_model(
     transitions: Any, rewards: Any, layout: str, terminal: Any, available: Any
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Transitions and rewards as (S, A, S), with terminal states absorbing, and the mask."""
+) -> tuple[tuple[np.ndarray, ...], np.ndarray, int]:
+    """The columns of `Outcomes`, with terminal states absorbing; their mask; and the actions."""
     axes, transitions = read_layout(layout), checks.real_array("transitions", transitions)
     shape = transitions.shape
     if len(shape) != 3 or shape[axes[0]] != shape[axes[2]] or 0 in shape:
@@ -30,25 +33,69 @@ def read_model(
         )
     model = transitions.transpose(axes)  # a view, so writing to it changes `transitions`
     terminal = read_terminal(terminal, len(model))
-    ignored = ~used_rows(available, terminal, model.any(2))
+    if is_sparse_list(rewards):
+        rewards = np.moveaxis(checks.real_view("rewards", list(map(as_array, rewards))), 0, axes[1])
+    rewards = checks.real_array("rewards", as_array(rewards))
+    view = by_outcome(rewards, *model.shape[:2], axes)
+    table, filled = np.broadcast_to(view, model.shape), model.any(2)
+    penalized = np.isneginf(view)
+    barred = np.where(filled, (penalized & (model > 0)).any(2), penalized.any(2))
+    used = used_rows(available, terminal, filled, barred)
+    ending = _given_for_terminal_states(model, table, terminal)
+
+    ignored = ~used | barred
     model[ignored] = np.arange(len(model)) == 0  # any distribution, to pass the check
     model = checks.distributions("transitions", transitions, axes[2]).transpose(axes)
+    require_allowed(rewards, view, ~used)
     model[ignored] = 0
+    if ending[-1].any():
+        columns = zip(_listed(model, table), ending, strict=True)
+        refuse_lost_rewards(list(map(np.concatenate, columns)), terminal)
     model[terminal, :, terminal] = 1
-    return model, _read_rewards(rewards, shape, axes, ignored), terminal
+    state, action, next_state, probability, reward = _listed(model, table)
+    reward[terminal[state]] = 0
+    columns = state, action, next_state, probability, reward, terminal[next_state]
+    return columns, terminal, model.shape[1]
 
 
-def used_rows(available: Any, terminal: np.ndarray, filled: np.ndarray) -> np.ndarray:
-    """The states and actions whose rows are read, (S, A). None may be empty."""
+def _listed(model: np.ndarray, rewards: np.ndarray) -> tuple[np.ndarray, ...]:
+    where = np.nonzero(model)
+    return *(index.astype(np.int32) for index in where), model[where], rewards[where]
+
+
+def _given_for_terminal_states(
+    model: np.ndarray, rewards: np.ndarray, terminal: np.ndarray
+) -> tuple[np.ndarray, ...]:
+    """Their outcomes. Rows that say nothing stay where they are."""
+    states = np.flatnonzero(terminal)
+    rows = np.nan_to_num(model[states]).clip(0, 1)
+    rows[np.arange(len(states)), :, states] += ~rows.any(2)
+    row, *rest = _listed(rows, rewards[states])
+    return states[row], *rest
+
+
+def used_rows(
+    available: Any, terminal: np.ndarray, filled: np.ndarray, barred: np.ndarray
+) -> np.ndarray:
+    """The states and actions whose rows are read, (S, A). Only `barred` ones may be empty."""
     used = np.broadcast_to(~terminal[:, None], filled.shape)
     if available is not None:
         used = used & checks.mask("available", available, used.shape, "a flag per state and action")
-    for state, action in np.argwhere(used & ~filled)[:1]:
+    for state, action in np.argwhere(used & ~filled & ~barred)[:1]:
         raise ValueError(
             f"transitions sums to 0 for state {state} and action {action}; fill that row in, or "
             "mark the action False in available, (S, A), or the state True in terminal"
         )
+    require_an_action(used.any(1) & ~(used & ~barred).any(1))
     return used
+
+
+def require_an_action(all_barred: np.ndarray, labels: np.ndarray | None = None) -> None:
+    for state in np.flatnonzero(all_barred)[:1]:
+        raise ValueError(
+            f"every action of state {label_of(labels, state)} has the reward -inf, so none is "
+            "available; give one a finite reward, or mark the state as terminal"
+        )
 
 
 def read_terminal(terminal: Any, states: int) -> np.ndarray:
@@ -58,24 +105,3 @@ def read_terminal(terminal: Any, states: int) -> np.ndarray:
     if mask.all():
         raise ValueError("terminal marks every state; leave at least one for episodes to start in")
     return mask
-
-
-def _read_rewards(
-    rewards: Any, shape: tuple[int, ...], axes: list[int], ignored: np.ndarray
-) -> np.ndarray:
-    if isinstance(rewards, list | tuple) and all(hasattr(x, "toarray") for x in rewards):
-        rewards = np.moveaxis(np.array([x.toarray() for x in rewards]), 0, axes[1])
-    rewards = checks.real_array("rewards", rewards)
-    states, actions = shape[axes[0]], shape[axes[1]]
-    if rewards.shape == shape:
-        by_outcome = rewards.transpose(axes)
-    elif rewards.shape in [(states,), (states, actions)]:
-        by_outcome = rewards.reshape(states, -1, 1)
-    else:
-        raise ValueError(
-            f"rewards has shape {rewards.shape}; pass {(states,)} for states, "
-            f"{(states, actions)} for states and actions, or {shape} like transitions"
-        )
-    by_outcome[ignored if rewards.ndim > 1 else ignored.all(1)] = 0  # a view again
-    checks.require_finite("rewards", rewards)
-    return np.broadcast_to(by_outcome, (states, actions, states))

@@ -58,7 +58,7 @@ def gridworld(
     checks.require(0 <= slip <= 1, "slip", slip, "pass a probability from 0 to 1")
 
     chances = np.where(np.eye(4), 1 - slip, slip / 3)
-    state, action, direction = np.nonzero(np.broadcast_to(chances, (len(kinds), 4, 4)))
+    state, action, direction = np.nonzero((kinds != "G")[:, None, None] & (chances > 0))
     next_state, starts = targets[state, direction], kinds == "S"
     problem = Problem.from_outcomes(
         *(state, action, next_state, chances[action, direction]),

@@ -1,14 +1,16 @@
 """A list of outcomes as users give it, made into one whose terminal states absorb."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dualtd_jax import checks
-from dualtd_jax.problems.dense import read_terminal
+from dualtd_jax.problems.dense import read_terminal, require_an_action
 from dualtd_jax.problems.labels import Labels, label_of
 from dualtd_jax.problems.reachability import reachable
+from dualtd_jax.problems.terminal_rewards import refuse_lost_rewards
 
 MOST_PAIRS = 10**8  # of a state and an action, as a policy has a number for each
 
@@ -33,8 +35,8 @@ def read_outcomes(
     initial: Any = None,
     labels: Labels = Labels(),  # noqa: B008
     actions: int = 1,
-) -> tuple[Outcomes, np.ndarray, bool]:
-    """The checked outcomes, the mask of terminal states, and whether a hidden one was added."""
+) -> tuple[Outcomes, np.ndarray, int, bool]:
+    """The checked outcomes, the terminal mask, the actions, and if a hidden state was added."""
     outcomes = _arrays(columns)
     states = max(outcomes.state.max(), outcomes.next_state.max(), np.size(terminal) - 1) + 1
     states = _count("state", int(states), labels.states)
@@ -47,10 +49,22 @@ def read_outcomes(
     starts = np.zeros(states, bool)
     if np.shape(initial) == (states,):
         starts = checks.real_array("initial", initial) > 0
-    terminal = _terminal(outcomes, read_terminal(terminal, states), starts)
-    outcomes = _normalized(outcomes.where(~terminal[outcomes.state]), actions, labels)
+    marked, barred = read_terminal(terminal, states), _barred(outcomes, states, actions)
+    possible = outcomes._replace(probability=np.where(barred, 0, outcomes.probability))
+    terminal = _terminal(possible, marked, starts)
+    live = ~terminal[outcomes.state]
+    _check_numbers(outcomes.where(live), labels)
+    listed = np.bincount(outcomes.state[live], minlength=states) > 0
+    outcomes = _normalized(outcomes.where(live & ~barred), actions, labels)
+    # A step that is flagged as terminating says itself what the end of an episode pays.
+    flagged = possible.terminated & (possible.state != possible.next_state)
+    marked &= np.bincount(possible.next_state[flagged & live], minlength=states) == 0
+    if marked.any():
+        unclear = marked[possible.state] & ~flagged
+        refuse_lost_rewards(possible.where(live | unclear), terminal, labels.states)
 
     dead_ends = ~terminal & (np.bincount(outcomes.state, minlength=states) == 0)
+    require_an_action(dead_ends & listed, labels.states)
     for state in np.flatnonzero(dead_ends)[:1]:
         raise ValueError(
             f"state {label_of(labels.states, state)} has no outcomes; correct its name, list "
@@ -59,7 +73,7 @@ def read_outcomes(
     diverted = outcomes.terminated & ~terminal[outcomes.next_state]
     if hidden := bool(diverted.any()):
         outcomes.next_state[diverted], terminal = states, np.append(terminal, True)
-    return _absorbing(outcomes, terminal, actions), terminal, hidden
+    return _absorbing(outcomes, terminal, actions), terminal, actions, hidden
 
 
 def _arrays(columns: Sequence[Any]) -> Outcomes:
@@ -88,6 +102,20 @@ def _count(kind: str, used: int, labels: Any) -> int:
     return used if labels is None else len(labels)
 
 
+def _barred(outcomes: Outcomes, states: int, actions: int) -> np.ndarray:
+    """The outcomes of the actions that a reward of −inf marks as not available."""
+    penalized, possible = np.isneginf(outcomes.reward), outcomes.probability > 0
+    if not penalized.any():
+        return penalized
+    pair = outcomes.state * actions + outcomes.action
+
+    def in_pair(chosen: np.ndarray) -> np.ndarray:
+        return np.bincount(pair[chosen], minlength=states * actions)[pair] > 0
+
+    # On an outcome that cannot happen, it counts only if the action has no other.
+    return in_pair(penalized & (possible | ~in_pair(possible)))
+
+
 def _terminal(outcomes: Outcomes, marked: np.ndarray, starts: np.ndarray) -> np.ndarray:
     """The marked states, and those that episodes only end in, whose own outcomes do not count."""
     possible = outcomes.where((outcomes.probability > 0) & ~marked[outcomes.state])
@@ -110,25 +138,31 @@ def _terminal(outcomes: Outcomes, marked: np.ndarray, starts: np.ndarray) -> np.
     return marked if terminal.all() else terminal
 
 
+def _check_numbers(outcomes: Outcomes, labels: Labels) -> None:
+    _, _, _, probability, reward, _ = outcomes
+    refuse = partial(_refuse, outcomes, labels)
+    refuse(~(probability >= 0), "the probability", probability, "give a number from 0 to 1")
+    cure = "give a finite number, or -inf if the action is not available"
+    refuse(~(reward < np.inf) & (probability > 0), "the reward", reward, cure)
+
+
 def _normalized(outcomes: Outcomes, actions: int, labels: Labels) -> Outcomes:
     """The possible outcomes, with the rounding removed from each state and action's sum."""
-
-    def refuse(wrong: np.ndarray, what: str, values: np.ndarray, cure: str) -> None:
-        for at in np.flatnonzero(wrong)[:1]:
-            raise ValueError(
-                f"in state {label_of(labels.states, outcomes.state[at])}, action "
-                f"{label_of(labels.actions, outcomes.action[at])} has {what} {values[at]:.8g}; "
-                + cure
-            )
-
-    probability, reward = outcomes.probability, outcomes.reward
-    refuse(~(probability >= 0), "the probability", probability, "give a number from 0 to 1")
-    refuse(~np.isfinite(reward) & (probability > 0), "the reward", reward, "give a finite number")
-    pair = outcomes.state * actions + outcomes.action
+    pair, probability = outcomes.state * actions + outcomes.action, outcomes.probability
     sums = np.bincount(pair, probability)[pair]
     wrong = np.abs(sums - 1) > checks.ROW_SUM_TOLERANCE
-    refuse(wrong, "probabilities that sum to", sums, "make them sum to 1")
+    _refuse(outcomes, labels, wrong, "probabilities that sum to", sums, "make them sum to 1")
     return outcomes._replace(probability=probability / sums).where(probability > 0)
+
+
+def _refuse(
+    outcomes: Outcomes, labels: Labels, wrong: np.ndarray, what: str, values: np.ndarray, cure: str
+) -> None:
+    for at in np.flatnonzero(wrong)[:1]:
+        raise ValueError(
+            f"in state {label_of(labels.states, outcomes.state[at])}, action "
+            f"{label_of(labels.actions, outcomes.action[at])} has {what} {values[at]:.8g}; {cure}"
+        )
 
 
 def _absorbing(outcomes: Outcomes, terminal: np.ndarray, actions: int) -> Outcomes:

@@ -33,7 +33,8 @@ class Choices(NamedTuple):
         for state, action in np.argwhere((policy > 0) & ~offered)[:1]:
             raise ValueError(
                 f"{name} takes action {label_of(self.labels.actions, action)} in state "
-                f"{self._state(state)}, which does not offer it; give it the probability 0"
+                f"{self._state(state)}, which does not offer it (it is not listed, is not "
+                "available, or has the reward -inf); give it the probability 0"
             )
         return policy
 

@@ -81,11 +81,14 @@ class Problem:
         Args:
           transitions: the probability of each next state, with axes as in `layout`, or a list of
             SciPy sparse matrices, one per action.
-          rewards: (S,) for leaving a state, (S, A), or shaped like `transitions`.
+          rewards: (S,) for leaving a state, (S, A), or shaped like `transitions`, with 1 for any
+            axis that they do not depend on: (1, 1, S) is paid on entering a state. −inf marks an
+            action that is not available.
           policy: (S, A), the policy to evaluate, or (S,), an action per state. Default: uniform.
           layout: the axes of `transitions`: State, Action and Next state, in any order.
           initial: (S,), where episodes start. Default: uniform over non-terminal states.
-          terminal: (S,), a boolean mask. Whatever the other arrays say of these states is ignored.
+          terminal: (S,), a boolean mask. These states absorb and pay nothing, so a reward for
+            reaching one belongs to the steps that enter it.
           behavior: (S, A), the policy that is sampled, when it differs from `policy`.
           available: (S, A), a boolean mask of the actions that each state offers. Default: all.
 
@@ -93,18 +96,16 @@ class Problem:
         Problem(states=2, actions=1)
         """
         if sparse.is_listed(transitions):
-            *columns, terminal = sparse.read_model(
+            *listed, terminal = sparse.read_model(transitions, rewards, layout, terminal, available)
+            outcomes, terminal, actions, _ = read_outcomes(
+                listed, terminal, actions=len(transitions)
+            )
+        else:
+            columns, terminal, actions = dense.read_model(
                 transitions, rewards, layout, terminal, available
             )
-            outcomes, terminal, _ = read_outcomes(columns, terminal, actions=len(transitions))
-            return cls._assemble(outcomes, terminal, len(transitions), policy, behavior, initial)
-        model, rewards, terminal = dense.read_model(
-            transitions, rewards, layout, terminal, available
-        )
-        where = np.nonzero(model)
-        indices = (index.astype(np.int32) for index in where)
-        outcomes = Outcomes._make([*indices, model[where], rewards[where], terminal[where[2]]])
-        return cls._assemble(outcomes, terminal, model.shape[1], policy, behavior, initial)
+            outcomes = Outcomes(*columns)
+        return cls._assemble(outcomes, terminal, actions, policy, behavior, initial)
 
     @classmethod
     def from_outcomes(
@@ -126,23 +127,31 @@ class Problem:
         """Build a problem from a list of everything that can happen in one step, in any order.
 
         Each of the first six arguments has an entry per outcome, or is one number for all. A state
-        offers the actions that are listed for it. A terminating outcome makes its next state
-        terminal or, if episodes also go on from there, leads to a hidden state that comes last.
-        The other arguments are those of `from_arrays` and `with_labels`.
+        offers the actions that are listed for it, except those that may pay −inf. A terminating
+        outcome makes its next state terminal or, if episodes also go on from there, leads to a
+        hidden state that comes last. The other arguments are those of `from_arrays` and
+        `with_labels`.
 
         >>> Problem.from_outcomes([0, 0], 0, [0, 1], 0.5, reward=-1, terminated=[False, True])
         Problem(states=2, actions=1)
         """
         labels = Labels.of(state_labels, action_labels)
         columns = state, action, next_state, probability, reward, terminated
-        outcomes, terminal, hidden = read_outcomes(columns, terminal, initial, labels)
-        actions = outcomes.action.max() + 1 if action_labels is None else len(labels.actions)
+        outcomes, terminal, actions, hidden = read_outcomes(columns, terminal, initial, labels)
         return cls._assemble(outcomes, terminal, actions, policy, behavior, initial, hidden, labels)
 
     @classmethod
-    def from_gymnasium(cls, env: Any, policy: Any = None, behavior: Any = None) -> "Problem":
-        """The model of a toy-text environment, with its terminations and start distribution."""
-        columns, initial, positions = toy_text.read_model(env)
+    def from_gymnasium(
+        cls, env: Any, policy: Any = None, behavior: Any = None, initial: Any = None
+    ) -> "Problem":
+        """The model of a toy-text environment, with its terminations and start distribution.
+
+        Args:
+          initial: (S,), where episodes start. Default: the environment's `initial_state_distrib`
+            or `isd`.
+        """
+        columns, positions = toy_text.read_model(env)
+        initial = toy_text.read_start(env) if initial is None else initial
         problem = cls.from_outcomes(*columns, policy=policy, initial=initial, behavior=behavior)
         return problem.with_labels(positions=positions)
 

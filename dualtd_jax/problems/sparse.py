@@ -6,14 +6,13 @@ import numpy as np
 
 from dualtd_jax import checks
 from dualtd_jax.problems import dense
+from dualtd_jax.problems.rewards import as_array, by_outcome, is_sparse_list
 
 
-def is_listed(matrices: Any) -> bool:
-    """Whether this is a list with a sparse matrix in it. SciPy is too slow to import for that."""
-    if hasattr(matrices, "tocoo"):
+def is_listed(transitions: Any) -> bool:
+    if hasattr(transitions, "tocoo"):
         raise ValueError("transitions is one sparse matrix; pass a list with a matrix per action")
-    listed = isinstance(matrices, list | tuple) or getattr(matrices, "dtype", None) == "O"
-    return listed and any(hasattr(matrix, "tocoo") for matrix in matrices)
+    return is_sparse_list(transitions)
 
 
 def read_model(
@@ -21,40 +20,49 @@ def read_model(
 ) -> tuple[Any, ...]:
     """The columns of `Outcomes`, and the mask of terminal states."""
     axes = dense.read_layout(layout)
-    matrices = _square("transitions", transitions, np.shape(transitions[0])[0])
-    states, entries = matrices[0].shape[0], [matrix.tocoo() for matrix in matrices]
-    action = np.repeat(np.arange(len(matrices)), [x.nnz for x in entries])
-    rows, columns, probability = map(np.hstack, zip(*((*x.coords, x.data) for x in entries)))  # noqa: B905
-    state, next_state = (rows, columns) if axes[0] < axes[2] else (columns, rows)
-
+    matrices = _square("transitions", transitions, np.shape(transitions[0])[0], axes)
+    states, actions = matrices[0].shape[0], len(matrices)
     terminal = dense.read_terminal(terminal, states)
-    filled = np.zeros((states, len(matrices)), bool)
-    filled[state, action] = True
-    used = dense.used_rows(available, terminal, filled)[state, action]
+    filled = np.column_stack([np.diff(matrix.indptr) > 0 for matrix in matrices])
 
-    rewards = rewards.toarray() if hasattr(rewards, "tocoo") else rewards
-    if is_listed(rewards) or checks.real_view("rewards", rewards).ndim == 3:
-        tables = _square("rewards", rewards, states)
-        if len(tables) != len(matrices):
-            raise ValueError(f"rewards has {len(tables)} matrices; pass one per action")
-        pairs = zip(tables, entries, strict=True)
-        reward = np.hstack([table[x.coords] for table, x in pairs if x.nnz])
-    elif np.shape(rewards) == (states,):
-        reward = np.asarray(rewards)[state]
-    else:
-        meaning = f"or {(states,)}, or a matrix per action"
-        checks.require_shape("rewards", rewards, filled.shape, meaning)
-        reward = np.asarray(rewards)[state, action]
-    return *(x[used] for x in (state, action, next_state, probability, reward)), False, terminal
+    tables, columns = _reward_tables(rewards, states, actions, axes), []
+    barred = np.zeros_like(filled)
+    for action, (matrix, table) in enumerate(zip(matrices, tables, strict=True)):
+        entries = matrix.tocoo()
+        stays = np.flatnonzero(terminal & ~filled[:, action])
+        state, next_state = (np.append(index, stays) for index in entries.coords)
+        probability = np.append(entries.data, np.ones(len(stays)))
+        # An axis that the rewards do not depend on has one entry.
+        reward = table[state % table.shape[0], next_state % table.shape[1]] if len(state) else []
+        columns.append((state, np.full_like(state, action), next_state, probability, reward))
+        barred[:, action] = ~filled[:, action] & ((table == -np.inf).sum(1) > 0)
+    state, action, *rest = map(np.hstack, zip(*columns, strict=True))
+    used = dense.used_rows(available, terminal, filled, barred) | terminal[:, None]
+    return *(x[used[state, action]] for x in (state, action, *rest)), False, terminal
 
 
-def _square(name: str, matrices: Any, states: int) -> list[Any]:
+def _reward_tables(rewards: Any, states: int, actions: int, axes: list[int]) -> list[Any]:
+    """A matrix per action, sparse or dense, that broadcasts to a row and a column per state."""
+    if not is_sparse_list(rewards):
+        rewards = checks.real_view("rewards", as_array(rewards))
+        if rewards.shape != (actions, states, states):
+            view = by_outcome(rewards, states, actions, axes)
+            return [view[:, action % view.shape[1]] for action in range(actions)]
+    if len(rewards) != actions:
+        raise ValueError(f"rewards has {len(rewards)} matrices; pass one per action")
+    return _square("rewards", rewards, states, axes)
+
+
+def _square(name: str, matrices: Any, states: int, axes: list[int]) -> list[Any]:
+    """Sparse copies, whose rows are the states and whose columns are the next states."""
     from scipy.sparse import csr_array  # slow to import
 
     for action, matrix in enumerate(matrices):
         meaning = "a row and a column per state"
         checks.require_shape(f"{name}[{action}]", matrix, (states, states), meaning)
     copies = [csr_array(matrix, copy=True) for matrix in matrices]
+    if axes[2] < axes[0]:
+        copies = [matrix.T.tocsr() for matrix in copies]
     for matrix in copies:
         matrix.sum_duplicates()
         matrix.eliminate_zeros()
