@@ -16,6 +16,9 @@ import numpy as np
 
 from dualtd_jax import __version__, bench, checks, exact, experiments
 from dualtd_jax.engine import execution
+from dualtd_jax.exact import traps
+from dualtd_jax.problems import Problem
+from dualtd_jax.problems.pairs import offers
 from dualtd_jax.reporting import text
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
@@ -65,17 +68,38 @@ def paper(out: Path, seeds: int, episodes: int, full: bool) -> None:
 @click.option("--gamma", required=True, type=float, help="The discount.")
 @click.option("--policy", type=_FILE, help="A CSV or .npy file.  [default: the problem's own]")
 @click.option("--initial", type=_FILE, help="Likewise, the distribution that episodes start from.")
-def solve(problem: str, gamma: float, policy: Path | None, initial: Path | None) -> None:
-    """Print a problem's exact values as CSV.
+@click.option("--optimal", is_flag=True, help="Print optimal values and actions, not a policy's.")
+def solve(
+    problem: str, gamma: float, policy: Path | None, initial: Path | None, optimal: bool
+) -> None:
+    """Print a problem's exact values as CSV, and on stderr whose values they are.
 
     PROBLEM is a CSV, .npz or experiment file, the name of a built-in problem, or the id of one of
     Gymnasium's toy-text environments.
     """
+    if optimal and policy:
+        raise ValueError("--optimal finds its own policy and would ignore --policy; pass only one")
     model = experiments.named_problem(problem, policy=policy, initial=initial)
     with jax.enable_x64(True):
-        values = np.asarray(exact.values(model, gamma)) + 0.0
-    rows = zip(model.state_labels, map("{:.15g}".format, values), strict=False)
-    click.echo(text.as_csv(["state", "value"], rows).encode(), nl=False)
+        best = jax.device_get(exact.policy_iteration(model, gamma)) if optimal else None
+        values = np.asarray(best.values if best else exact.values(model, gamma)) + 0.0
+    columns = {"state": model.state_labels, "value": map("{:.15g}".format, values)}
+    if best:
+        # Among equally good actions, the first of each state's could go round for ever.
+        actions = model.action_labels[traps.ways_out(model, best.policy > 0)]
+        columns["action"] = np.where(model.terminal, "", actions.astype(object))
+    whose = "an optimal policy" if optimal else _policy_name(model, policy)
+    click.echo(f"These are the values of {whose} at gamma {gamma:.15g}.", err=True)
+    rows = zip(*columns.values(), strict=False)  # a hidden state has no label
+    click.echo(text.as_csv(list(columns), rows).encode(), nl=False)
+
+
+def _policy_name(problem: Problem, file: Path | None) -> str:
+    if file:
+        return f"the policy in {file}"
+    offered = offers(problem)
+    is_uniform = np.allclose(problem.policy * offered.sum(1, keepdims=True), offered)
+    return "the uniform policy" if is_uniform else "the problem's own policy"
 
 
 @dualtd.command()
