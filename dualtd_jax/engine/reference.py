@@ -59,7 +59,7 @@ def largest_sampled_reward(problem: Problem) -> Any:
 def _largest_reward(problem: Problem, pairs: Any) -> Any:
     """The largest size of a reward of the pairs in a flat mask, for NumPy and JAX alike."""
     state, action, _, _, reward, _ = problem.outcomes
-    return (abs(reward) * pairs[state * problem.actions + action]).max()
+    return abs(reward).max(initial=0, where=pairs[state * problem.actions + action])
 
 
 @in_float64

@@ -17,13 +17,18 @@ def solve(moves: jax.Array, sides: jax.Array, refined: bool = False) -> jax.Arra
     A `refined` x takes a second pass for its last digits, so that a whole number comes out whole.
     """
     system, scales = jnp.eye(len(moves)) - moves, tilt(len(moves))[:, None]
-    product = partial(jnp.matmul, system, precision="highest")
-    factors = lu_factor(scales * lax.stop_gradient(system).T)
+    tilted = system * scales.T
+    factors = lu_factor(lax.stop_gradient(tilted).T)
 
-    def forward(product: partial[jax.Array], sides: jax.Array) -> jax.Array:
-        x = scales * lu_solve(factors, sides, trans=1)
-        return x + scales * lu_solve(factors, sides - product(x), trans=1) if refined else x
+    def solved(sides: jax.Array) -> jax.Array:
+        return scales * lax.custom_linear_solve(
+            partial(jnp.matmul, tilted, precision="highest"),
+            sides,
+            solve=lambda _, sides: lu_solve(factors, sides, trans=1),
+            transpose_solve=lambda _, sides: lu_solve(factors, sides),
+        )
 
-    return lax.custom_linear_solve(
-        product, sides, forward, lambda _, sides: lu_solve(factors, scales * sides)
-    )
+    x = solved(sides)
+    if not refined:
+        return x
+    return x + lax.stop_gradient(solved(sides - jnp.matmul(system, x, precision="highest")))

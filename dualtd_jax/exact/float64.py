@@ -26,14 +26,15 @@ def call_with_x64(function: Callable[[], T]) -> T:
     """`function()`, which may close over traced numbers. It must return no 64-bit arrays."""
     with jax.enable_x64(True):
         closed, shapes = jax.make_jaxpr(function, return_shape=True)()
-    jaxpr, traced = closed.jaxpr, list(map(checks.is_traced, closed.consts))
-    fixed = _without(closed.consts, traced)
+        traced = list(map(checks.is_traced, closed.consts))
+        operands = _only(closed.consts, traced)
 
-    def run(*operands: jax.Array) -> list[jax.Array]:
-        return jax.core.eval_jaxpr(jaxpr, _filled(fixed, operands))
+        def run(*operands: jax.Array) -> list[jax.Array]:
+            consts = _filled(_without(closed.consts, traced), operands)
+            return jax.core.eval_jaxpr(closed.jaxpr, consts)
 
-    results = _call.bind(*_only(closed.consts, traced), run=run, avals=tuple(closed.out_avals))
-    return jax.tree.unflatten(jax.tree.structure(shapes), results)
+        program = jax.make_jaxpr(run)(*operands)
+    return jax.tree.unflatten(jax.tree.structure(shapes), _call.bind(*operands, program=program))
 
 
 def _only(items: Sequence[Any], chosen: Sequence[bool]) -> list[Any]:
@@ -51,49 +52,56 @@ def _filled(items: Sequence[Any], missing: Sequence[Any]) -> list[Any]:
     return [next(rest) if item is None else item for item in items]
 
 
+def _arrays(numbers: Sequence[Any]) -> list[jax.Array]:
+    """A Python number must get its type before float64 is the default."""
+    return list(map(jnp.asarray, numbers))
+
+
 @_call.def_abstract_eval
-def _shapes(*operands: Any, run: Flat, avals: Any) -> Any:
-    return avals
+def _shapes(*operands: Any, program: core.ClosedJaxpr) -> Any:
+    return program.out_avals
 
 
 @_call.def_impl
-def _evaluate(*operands: jax.Array, run: Flat, avals: Any) -> list[jax.Array]:
+def _evaluate(*operands: Any, program: core.ClosedJaxpr) -> list[jax.Array]:
+    arrays = _arrays(operands)
     with jax.enable_x64(True):
-        return run(*operands)
+        return core.jaxpr_as_fun(program)(*arrays)
 
 
 @partial(mlir.register_lowering, _call)
-def _lower(context: Any, *operands: Any, run: Flat, avals: Any) -> Any:
+def _lower(context: Any, *operands: Any, program: core.ClosedJaxpr) -> Any:
     with jax.enable_x64(True):
-        return mlir.lower_fun(run, multiple_results=True)(context, *operands)
+        return mlir.lower_fun(core.jaxpr_as_fun(program), multiple_results=True)(context, *operands)
 
 
-def _batch(operands: Any, axes: Any, *, run: Flat, avals: Any) -> tuple[Any, list[int]]:
-    return call_with_x64(lambda: jax.vmap(run, tuple(axes))(*operands)), [0] * len(avals)
+def _batch(operands: Any, axes: Any, *, program: core.ClosedJaxpr) -> tuple[Any, list[int]]:
+    mapped = partial(jax.vmap(core.jaxpr_as_fun(program), tuple(axes)), *_arrays(operands))
+    return call_with_x64(mapped), [0] * len(program.out_avals)
 
 
-def _jvp(operands: Any, tangents: Any, *, run: Flat, avals: Any) -> tuple[Any, Any]:
+def _of_some(program: core.ClosedJaxpr, operands: Any, chosen: Sequence[bool]) -> Flat:
+    """The program as a function of the chosen operands."""
+    others = [x if x is None else jnp.asarray(x) for x in _without(operands, chosen)]
+    return lambda *given: core.jaxpr_as_fun(program)(*_filled(others, given))
+
+
+def _jvp(operands: Any, tangents: Any, *, program: core.ClosedJaxpr) -> tuple[Any, Any]:
     varies = [type(tangent) is not ad.Zero for tangent in tangents]
-    real = [jnp.issubdtype(aval.dtype, jnp.floating) for aval in avals]
-
-    def of_varying(*varying: jax.Array) -> list[jax.Array]:
-        return _only(run(*_filled(_without(operands, varies), varying)), real)
-
-    given = _only(operands, varies), _only(tangents, varies)
-    slopes = call_with_x64(lambda: jax.jvp(of_varying, *given)[1])
-    zeros = _without([ad.Zero(aval.to_tangent_aval()) for aval in avals], real)
-    return _call.bind(*operands, run=run, avals=avals), _filled(zeros, slopes)
+    real = [jnp.issubdtype(aval.dtype, jnp.floating) for aval in program.out_avals]
+    function = _of_some(program, operands, varies)
+    point, direction = (_arrays(_only(x, varies)) for x in (operands, tangents))
+    slopes = call_with_x64(lambda: _only(jax.jvp(function, point, direction)[1], real))
+    zeros = _without([ad.Zero(aval.to_tangent_aval()) for aval in program.out_avals], real)
+    return _call.bind(*operands, program=program), _filled(zeros, slopes)
 
 
-def _transpose(cotangents: Any, *operands: Any, run: Flat, avals: Any) -> list[Any]:
+def _transpose(cotangents: Any, *operands: Any, program: core.ClosedJaxpr) -> list[Any]:
     linear = list(map(ad.is_undefined_primal, operands))
-
-    def pull_back() -> Any:
-        zeros = [ad.zeros_like_aval(operand.aval) for operand in _only(operands, linear)]
-        _, backward = jax.vjp(lambda *x: run(*_filled(_without(operands, linear), x)), *zeros)
-        return backward(list(map(ad.instantiate_zeros, cotangents)))
-
-    found = iter(call_with_x64(pull_back))
+    function = _of_some(program, operands, linear)
+    zeros = [ad.zeros_like_aval(operand.aval) for operand in _only(operands, linear)]
+    given = _arrays(list(map(ad.instantiate_zeros, cotangents)))
+    found = iter(call_with_x64(lambda: jax.vjp(function, *zeros)[1](given)))
     return [next(found) if is_linear else None for is_linear in linear]
 
 

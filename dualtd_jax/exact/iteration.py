@@ -65,18 +65,17 @@ def improve_policy(
             changed, choices = changed | far, jnp.where(far, found, choices)
         greedy = jax.nn.one_hot(choices.argmax(1), problem.actions)
         policy = jnp.where(changed[:, None], greedy, policy)
-        return policy, now, jnp.fmax(highest, now), count + 1, goes_on
+        return policy, found, jnp.fmax(highest, now), count + 1, goes_on
 
     lowest = jnp.full(problem.states, -jnp.inf, float)
-    start: Carry = first, lowest, lowest, jnp.int32(0), jnp.bool_(True)
-    policy, values, _, count, _ = lax.while_loop(lambda x: x[-1], improve, start)
-    unbounded = _leading_to(fixed[0], jnp.isnan(values))
+    start: Carry = first, jnp.zeros_like(first), lowest, jnp.int32(0), jnp.bool_(True)
+    policy, found, _, count, _ = lax.while_loop(lambda x: x[-1], improve, start)
+    unbounded = _leading_to(fixed[0], jnp.isnan(_mean_under(policy, found)))
     safe &= ~unbounded[:, None]
-    # Evaluated once more, for the derivative. An infinity or NaN on the way would spoil that.
-    taken = jnp.where(safe, policy, 0)
+    taken = jnp.where(safe, policy, 0)  # an infinity or NaN would spoil the derivative
     occupancy = backups.occupancy_of(problem, gamma, taken) if dual else None
     if occupancy is None:
-        found = backed_up(problem, gamma, evaluated(problem, gamma, taken))
+        found = _with_derivative(found, problem, gamma, taken)
     else:
         found = read_out(problem, gamma, occupancy)
     found = _reported(problem, found, safe, unbounded)
@@ -95,18 +94,17 @@ def iterate_values(
     ways_out = jnp.zeros_like(safe)
     if may_be_undiscounted:
         first, safe = _first_policy(*fixed)
-
-        def from_below() -> jax.Array:  # from above, a loop could keep its value
-            return backed_up(problem, gamma, evaluated(problem, gamma, first))
-
+        # From above, a loop could keep its value.
+        from_below = partial(_action_values, problem, gamma, first)
         start = jnp.where(safe, lax.cond(gamma == 1, from_below, lambda: start), 0)
-    if may_be_undiscounted and most is None:
+    if examined := may_be_undiscounted and most is None:
         # Values alone cannot tell a slow gain from an endless one, nor a free loop from a way out.
         def examine() -> tuple[jax.Array, jax.Array]:
-            solution = improve_policy(*fixed)
-            return jnp.isnan(solution.values), solution.policy > 0
+            solution = improve_policy(problem, gamma)
+            return solution.action_values, solution.policy > 0
 
-        unbounded, ways_out = lax.cond(gamma == 1, examine, lambda: (unbounded, ways_out))
+        optimal, ways_out = lax.cond(gamma == 1, examine, lambda: (start, ways_out))
+        unbounded = jnp.isnan(optimal).any(1)
         safe &= ~unbounded[:, None]
 
     rewards = jnp.abs(pair_rewards(fixed[0]))
@@ -140,10 +138,26 @@ def iterate_values(
     estimate, found, count, settled = lax.while_loop(
         lambda x: ~x[3] & (x[2] < (enough if most is None else most)), advance, begun
     )
-    unbounded |= ~settled & (gamma == 1) & (most is None)
+    if examined:  # episodes may be too long for any number of steps
+        found = jnp.where(settled | (gamma < 1), found, optimal)
     found = _reported(problem, found, safe, unbounded)
     policy = _uniform(are_greedy(found) & offers(problem) | ways_out)
     return Solution(policy, found.max(1), found, estimate if dual else None, count)
+
+
+def _action_values(problem: Problem, gamma: jax.Array, policy: jax.Array) -> jax.Array:
+    return backed_up(problem, gamma, evaluated(problem, gamma, policy))
+
+
+@jax.custom_jvp
+def _with_derivative(
+    found: jax.Array, problem: Problem, gamma: jax.Array, policy: jax.Array
+) -> jax.Array:
+    """The policy's q, which has been `found` already. Only a derivative solves for it again."""
+    return found
+
+
+_with_derivative.defjvp(lambda given, tangents: jax.jvp(_action_values, given[1:], tangents[1:]))
 
 
 def _first_policy(problem: Problem, gamma: jax.Array) -> tuple[jax.Array, jax.Array]:

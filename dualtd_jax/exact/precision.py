@@ -33,7 +33,7 @@ def in_float64(function: Callable[P, T]) -> Callable[P, T]:
 
         def compute() -> T:
             named = {name: _widened(value) for name, value in kwargs.items()}
-            return function(*map(_widened, args), **named)  # type: ignore[arg-type]
+            return function(*map(_widened, args), **named)
 
         if checks.is_traced((args, kwargs)):
             return call_with_x64(lambda: jax.tree.map(_narrowed, compute()))

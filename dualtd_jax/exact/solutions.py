@@ -16,7 +16,7 @@ from dualtd_jax.hyper import check_dual_discount, check_representable, check_uni
 from dualtd_jax.problems.problem import Problem, require_problem
 from dualtd_jax.xla import on_host
 
-MOST_MATRIX_STATES = 30_000  # a matrix then takes 3.6 GB in float32
+MOST_MATRIX_STATES = 30_000  # a matrix then takes 7.2 GB in float64
 MOST_KEPT_FOR_GRADIENT = 2**31
 
 

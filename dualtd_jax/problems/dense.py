@@ -36,7 +36,7 @@ def read_model(
     if is_sparse_list(rewards):
         rewards = np.moveaxis(checks.real_view("rewards", list(map(as_array, rewards))), 0, axes[1])
     rewards = checks.real_array("rewards", as_array(rewards))
-    view = by_outcome(rewards, *model.shape[:2], axes)
+    view = by_outcome(rewards, len(model), model.shape[1], axes)
     table, filled = np.broadcast_to(view, model.shape), model.any(2)
     penalized = np.isneginf(view)
     barred = np.where(filled, (penalized & (model > 0)).any(2), penalized.any(2))
@@ -49,8 +49,8 @@ def read_model(
     require_allowed(rewards, view, ~used)
     model[ignored] = 0
     if ending[-1].any():
-        columns = zip(_listed(model, table), ending, strict=True)
-        refuse_lost_rewards(list(map(np.concatenate, columns)), terminal)
+        both = zip(_listed(model, table), ending, strict=True)
+        refuse_lost_rewards(list(map(np.concatenate, both)), terminal)
     model[terminal, :, terminal] = 1
     state, action, next_state, probability, reward = _listed(model, table)
     reward[terminal[state]] = 0

@@ -34,7 +34,6 @@ def by_outcome(rewards: np.ndarray, states: int, actions: int, axes: list[int]) 
 def require_allowed(rewards: np.ndarray, view: np.ndarray, ignored: np.ndarray) -> None:
     """Refuse NaN and +inf in `rewards`, whose view is `by_outcome`, but for `ignored` pairs."""
     shared = tuple(axis for axis in (0, 1) if view.shape[axis] == 1)
-    junk = ignored.all(shared, keepdims=True)[..., None] & ~np.isfinite(view)
-    view[junk] = 0
+    view[ignored[..., None].all(shared, keepdims=True) & ~np.isfinite(view)] = 0
     cure = "replace it with a finite number, or with -inf for an action that is not available"
     checks.require(rewards < np.inf, "rewards", rewards, cure)

@@ -36,9 +36,9 @@ def read_model(
         reward = table[state % table.shape[0], next_state % table.shape[1]] if len(state) else []
         columns.append((state, np.full_like(state, action), next_state, probability, reward))
         barred[:, action] = ~filled[:, action] & ((table == -np.inf).sum(1) > 0)
-    state, action, *rest = map(np.hstack, zip(*columns, strict=True))
+    state, taken, *rest = map(np.hstack, zip(*columns, strict=True))
     used = dense.used_rows(available, terminal, filled, barred) | terminal[:, None]
-    return *(x[used[state, action]] for x in (state, action, *rest)), False, terminal
+    return *(x[used[state, taken]] for x in (state, taken, *rest)), False, terminal
 
 
 def _reward_tables(rewards: Any, states: int, actions: int, axes: list[int]) -> list[Any]:

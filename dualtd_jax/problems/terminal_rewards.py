@@ -40,8 +40,8 @@ def refuse_lost_rewards(
 
     # Rewards by state and action hold the mean of those that are paid on entering.
     on_entering = np.where(terminal[next_state], amount[next_state], usual[0])
-    means = (np.bincount(pairs, probability * x)[pairs] for x in (reward, on_entering))
-    paid = (reward == amount[next_state]) | np.isclose(*means, rtol=1e-6, atol=0)
+    given, implied = (np.bincount(pairs, probability * x)[pairs] for x in (reward, on_entering))
+    paid = (reward == amount[next_state]) | np.isclose(given, implied, rtol=1e-6, atol=0)
     harmless = np.where(
         varies[state],
         among(state[own & ~terminal[next_state]])[state] | np.isin(reward, amounts),
