@@ -52,8 +52,9 @@ def paper(out: Path, seeds: int, episodes: int, full: bool) -> None:
     checks.writable_folder("--out", out)
 
     # Imported here so that --help and mistakes are answered quickly.
-    from dualtd_jax.paper import experiment
+    from dualtd_jax.paper import experiment, files
 
+    files.new_page(out, full)  # refuses now what writing would
     with ThreadPoolExecutor(1) as pool:  # matplotlib loads while the kernels compile
         report = pool.submit(import_module, "dualtd_jax.paper.report")
         results = experiment.run(seeds, episodes, progress=True, full=full)

@@ -29,6 +29,7 @@ keys, steps = jax.random.split(key, 4), dtd.sample(problem, key, 2, 2).broadcast
 features = np.float32(dtd.features.random(problem, k=3))
 for function, given in [
     (jax.jit(jax.vmap(lambda key: dtd.simulate(problem, table, hyper, key, 2, 9).error)), keys),
+    (jax.jit(jax.vmap(lambda x: dtd.exact.start_value(problem, x))), np.float32([0.5, 0.9])),
     (jax.vmap(lambda key: dtd.sample(problem, key, 2, 2).reward), keys),
     (lambda steps: dtd.learn(table, steps, hyper).weights, steps),
     (lambda steps: table.update(table.init(streams=4), steps, hyper).weights, steps),

@@ -116,7 +116,9 @@ def _recheck(
     if not (again := own & doubts.runs(holdings.done, growing, folder.path)).any():
         return False
     _compute(work, frame, again, found.add, None, progress and "checking stored runs")
-    found.require_like(stored, folder.path)
+    found.require_like(
+        stored, folder.path, json.loads(attrs["hashes"]).get("the error") == "regret"
+    )
     return True
 
 

@@ -18,6 +18,7 @@ from dualtd_jax.exact.precision import in_float64
 from dualtd_jax.exact.solutions import mean_rewards, outcome_chances
 from dualtd_jax.exact.traces import following
 from dualtd_jax.hyper import Hyper
+from dualtd_jax.isolation import isolated
 from dualtd_jax.learners.linear import DualLinear
 from dualtd_jax.learners.tables import OccupancyTable, SuccessorTable
 from dualtd_jax.learners.vectors import safe_root
@@ -55,6 +56,10 @@ class Prepared:
 
     numbers: Any
     judge: Callable[..., jax.Array] = field(metadata=pytrees.STATIC)
+
+    @property
+    def is_own(self) -> bool:
+        return isinstance(self.judge, _Own)
 
 
 @pytrees.register
@@ -236,7 +241,7 @@ def own_error(
 def own_number(name: str, function: Callable[..., Any], learner: Any, *args: Any) -> jax.Array:
     """The one number that a user's function gives for a learner."""
     try:
-        found = function(getattr(learner, "original", learner), *args)
+        found = isolated(function, getattr(learner, "original", learner), *args)
     except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
         raise ValueError(f"{name} cannot be traced; write it with jax.numpy") from error
     checks.require_shape(f"the {name}", found, (), "one number")

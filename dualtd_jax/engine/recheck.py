@@ -66,7 +66,7 @@ class Summary:
         self._assembly = Assembly(frame, keep_ends)
         self.add: Callable[[Piece], None] = self._assembly.add
 
-    def require_like(self, stored: "Summary", folder: Path) -> None:
+    def require_like(self, stored: "Summary", folder: Path, is_regret: bool) -> None:
         new, old = self._assembly.per_run, stored._assembly.per_run
         both = new["ran"] & old["ran"]
         allowed = _ROUNDING / 10 * np.nan_to_num(np.abs(new["initial_error"]), posinf=0)
@@ -84,6 +84,7 @@ class Summary:
             counts, totals = (x.reshape(learners, -1).sum(1) for x in (first, both))
             wrong |= first & (2 * counts > totals).repeat(len(both) // learners)
             wrong |= differ(new["optimal_value"], old["optimal_value"])
+            wrong |= is_regret & last & ~differ(new["greedy_value"], old["greedy_value"])
         else:
             wrong |= first | last
         if (wrong := wrong | (both & (new["diverged"] != old["diverged"]))).any():

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from dualtd_jax import checks, exact, interrupts
+from dualtd_jax import checks, interrupts
 from dualtd_jax.engine import scan
 from dualtd_jax.engine.acting import Actor, acts, check_discount, example_step, ready_to_run
 from dualtd_jax.engine.dispatch import (
@@ -19,7 +19,8 @@ from dualtd_jax.engine.dispatch import (
 )
 from dualtd_jax.engine.divergence import as_reported
 from dualtd_jax.engine.kernels import traced
-from dualtd_jax.engine.measures import Case, Measure, own_error
+from dualtd_jax.engine.measures import Measure, own_error
+from dualtd_jax.engine.reference import exact_reference
 from dualtd_jax.engine.task import Reference, Task
 from dualtd_jax.exact import control
 from dualtd_jax.hyper import Hyper
@@ -130,15 +131,8 @@ def _simulate(
     budget: Budget,
 ) -> Run | ControlRun:
     untrained = jax.tree.map(jnp.asarray, learner.init())
-    if acts(learner):
-        values, taken, optimal_value = control.optimum(problem, hyper.gamma)
-        weights = taken / taken.sum(dtype=float)
-    else:
-        values = jnp.where(problem.reachable, exact.values(problem, hyper.gamma), 0)
-        weights = exact.state_distribution(problem, budget.max_steps)
-    scale = jnp.maximum(jnp.abs(values).max(), jnp.abs(problem.outcomes.reward).max())
-    other = measure.prepared(Case(problem, learner, hyper, values, weights), budget.max_steps)
-    task = Task(learner, hyper, Reference(values, weights, scale, jnp.zeros(()), other=other))
+    reference, optimal_value = exact_reference(problem, learner, hyper, measure, budget.max_steps)
+    task = Task(learner, hyper, reference)
     scale, initial_error = task.begin(untrained)
     task = task.with_scale(scale)
     if state is None:
@@ -155,7 +149,7 @@ def _simulate(
 
     errors, diverged = as_reported(jnp.where(already_diverged, jnp.inf, errors))
     final = learner.finalize(state)
-    if not acts(learner):
+    if optimal_value is None:
         return Run(final, errors, initial_error, diverged)
     greedy_value = control.value_of_start(problem, hyper.gamma, task.greedy_actions(state))
     greedy_value = jnp.where(diverged, -jnp.inf, greedy_value)

@@ -10,7 +10,6 @@ from dualtd_jax.engine.acting import acts
 from dualtd_jax.engine.divergence import Reading
 from dualtd_jax.engine.measures import Prepared, root_of_squares
 from dualtd_jax.hyper import Hyper
-from dualtd_jax.programs import is_ours
 from dualtd_jax.sampling import walk
 from dualtd_jax.sampling.transition import Transition
 from dualtd_jax.xla import full_precision
@@ -40,7 +39,7 @@ class Task(NamedTuple):
     @property
     def has_own_error(self) -> bool:
         other = self.reference and self.reference.other
-        return other is not None and not is_ours(other.judge)
+        return other is not None and other.is_own
 
     def map_settings(self, function: Callable[[Any], Any]) -> "Task":
         """Apply a function to each array that, in a batch's task, ends in an axis of settings."""

@@ -17,6 +17,7 @@ from dualtd_jax.problems import Problem
 _ROUNDING = 2.0**-24
 _SHARE_OF_VALUES = 1e-4
 _SHARE_OF_ERROR = 1e-2
+_EXTREME = 1e12
 _ENTRIES_AT_ONCE = 2**22
 
 _prepared = jax.jit(Measure.prepared, static_argnums=2)
@@ -149,7 +150,9 @@ class Yardstick:
             remembered = np.fmax(remembered, np.where(gamma < 1, 1 / (1 - gamma), 0))
         floor = self._reference.floor[at] * floored
         allowed = np.maximum(_SHARE_OF_VALUES * size, _SHARE_OF_ERROR * floor)
-        return _ROUNDING * remembered * size > allowed
+        # The default step size squares differences of values, which must stay in float32's range.
+        extreme = (size > _EXTREME) | ((size > 0) & (size < 1 / _EXTREME))
+        return extreme | (_ROUNDING * remembered * size > allowed)
 
     @cached_property
     def _slowness(self) -> np.ndarray:

@@ -18,6 +18,7 @@ from dualtd_jax import checks
 from dualtd_jax.exact.float64 import call_with_x64
 from dualtd_jax.problems.pairs import pair_sums
 from dualtd_jax.problems.problem import Problem
+from dualtd_jax.sharding import on_any_mesh
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -46,7 +47,7 @@ def in_float64(function: Callable[P, T]) -> Callable[P, T]:
         with ThreadPoolExecutor(1) as pool:
             return jax.tree.map(jnp.asarray, pool.submit(compute_now).result())
 
-    return wrapped
+    return on_any_mesh(wrapped)
 
 
 def _is_float32(leaf: Any) -> bool:

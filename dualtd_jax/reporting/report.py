@@ -214,6 +214,7 @@ def _state_figures(
             page.add("p", f"The values of {row.learner} are not drawn: {error}.")
     if acts := layout.is_control(comparison.results):
         exact = np.asarray(policy_iteration(problem, gamma).values)
+        exact = np.where(np.isneginf(exact), np.nan, exact)  # a trap is left blank
         problem = with_every_action(problem)
     else:
         paid = (problem.expected_reward * ~problem.terminal)[None]
@@ -229,7 +230,8 @@ def _state_figures(
         _with_legend_below(figure)
     else:
         figure, panels = _panels(1 + len(learned), 3.2, _map_height(problem))
-        scale = {"vmin": exact[problem.reachable].min(), "vmax": exact[problem.reachable].max()}
+        shown = exact[problem.reachable]
+        scale = {"vmin": np.nanmin(shown), "vmax": np.nanmax(shown)}
         named = [("exact", exact), *((name, x.values) for name, x in learned.items())]
         for (name, values), ax in zip(named, panels, strict=True):
             maps.values(problem, values, ax, **scale).set_title(for_matplotlib(name, TITLE_WIDTH))
