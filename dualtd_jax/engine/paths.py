@@ -8,7 +8,7 @@ import numpy as np
 
 from dualtd_jax.engine import scan
 from dualtd_jax.engine.acting import example_step
-from dualtd_jax.engine.batches import Batch, batches
+from dualtd_jax.engine.batches import batches
 from dualtd_jax.engine.collector import Collector
 from dualtd_jax.engine.divergence import as_reported
 from dualtd_jax.engine.grid import Grid
@@ -51,19 +51,24 @@ class Paths:
             highest = max(batch.dtype for batch in self._batches)
             kind: Any = cpu_acting.Plan if self._acts else cpu.Plan
             self._plan = kind(problem, budget, highest, self._stored_as, self._width)
-            self._kernels = [self._planned(x, math.ceil(seeds / workers)) for x in self._batches]
+            # Each kernel compiles while the next is traced, so none is waited for until all are.
+            folds = [self._plan.kernel_for(x, math.ceil(seeds / workers)) for x in self._batches]
+            self._kernels = [fold and self._planned(fold) for fold in folds]
         elif self._width:  # the GPU's kernel does not return them
             self._kernels = [None] * len(self._batches)
         else:
             self._kernels = [gpu.kernel_for(problem, batch, budget) for batch in self._batches]
 
-    def _planned(self, batch: Batch, seeds: int) -> bool:
-        """Give the batch to the CPU's plan, if it gets a kernel that passes its trial."""
-        fold, step = self._plan.kernel_for(batch, seeds), example_step(batch.task.learner)
-        with batch.precision():
-            if passed := fold and trial.passes(batch.task, batch.start, step, fold.layout):
-                self._plan.add(fold)
-        return bool(passed)
+    def _planned(self, fold: cpu.Fold) -> bool:
+        """Give a kernel to the CPU's plan, if it passes its trial."""
+        task, start, *_ = fold.batch
+        with fold.batch.precision():
+            passed = trial.passes(
+                fold.functions, task, start, example_step(task.learner), fold.layout
+            )
+        if passed:
+            self._plan.add(fold)
+        return passed
 
     def cut(self, whole: Tile, briefly: bool) -> Iterator[Tile]:
         """Tiles that fit the device and, if `briefly`, take some seconds each."""

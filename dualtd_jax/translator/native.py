@@ -4,6 +4,7 @@ import ctypes
 import platform
 import threading
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -59,23 +60,29 @@ def vector_bytes() -> int:
 
 
 class Function:
-    """An `Assembly`, compiled. Callers give arrays for its `parameters`."""
+    """An `Assembly`, compiled while Python goes on. Callers give arrays for its `parameters`."""
 
     def __init__(self, code: Assembly, parameters: Any) -> None:
         self.code, self._parameters = code, parameters
-        self._engine, self._address = _compile(code.source())
+        compiler = ThreadPoolExecutor(1)
+        self._compiled = compiler.submit(_compile, code.source())
+        compiler.shutdown(wait=False)
+
+    def failure(self) -> BaseException | None:
+        """Wait for the compiler, and return its error if it had one."""
+        return self._compiled.exception()
 
     def bound_to(self, arrays: Any, slots: int) -> "Call":
         """A call with memory of its own to work in. Arrays that it writes must be C-ordered."""
-        code = self.code
+        code, (engine, address) = self.code, self._compiled.result()
         lasting = {x.name: _aligned(x.span * slots, x.dtype) for x in code.slotted}
         memory = {x.name: _aligned(x.span, x.dtype) for x in code.scratch} | lasting
         arrays = code.in_order(self._parameters, arrays, code.constants | memory)
         arrays = [np.asarray(array, order="C") for array in arrays]
         pointers = np.array([array.ctypes.data for array in arrays], np.uintp)
         return Call(
-            (self._address, pointers.ctypes.data),
-            (self._engine, arrays, pointers),
+            (address, pointers.ctypes.data),
+            (engine, arrays, pointers),
             [*lasting.values()],
         )
 

@@ -12,6 +12,7 @@ from jax.extend.backend import register_backend_cache
 
 from dualtd_jax.engine.task import Task
 from dualtd_jax.translator.code import UntranslatableError
+from dualtd_jax.translator.native import Function
 
 T = TypeVar("T")
 
@@ -54,6 +55,14 @@ def once_per_structure(build: Callable[..., T]) -> Callable[..., T | None]:
     return for_arrays
 
 
+def have_compiled(task: Task, *functions: Function) -> bool:
+    """Wait for the compiler. If it failed, say so."""
+    for error in filter(None, (function.failure() for function in functions)):
+        fall_back(task, _reason(error))
+        return False
+    return True
+
+
 def fall_back(arguments: Any, reason: str) -> None:
     """Say that the learner of the task among `arguments` gets no kernel."""
     first = next(filter(_is_task, jax.tree.leaves(arguments, _is_task)), None)
@@ -71,7 +80,7 @@ def warn_once(message: str) -> None:
 register_backend_cache(warn_once, "warn_once")
 
 
-def _reason(error: Exception) -> str:
+def _reason(error: BaseException) -> str:
     """The translator notes in each error the operation that it was writing."""
     operation = getattr(error, "__notes__", ["it"])[0]
     if not isinstance(error, UntranslatableError):

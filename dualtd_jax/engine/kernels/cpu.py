@@ -33,6 +33,11 @@ class Fold(NamedTuple):
     function: native.Function
     batch: Batch
     layout: Layout
+    sampler: native.Function | None = None
+
+    @property
+    def functions(self) -> list[native.Function]:
+        return list(filter(None, (self.function, self.sampler)))
 
     @property
     def bytes_per_seed(self) -> int:
@@ -75,7 +80,7 @@ class Plan:
         with batch.precision():
             shapes = arguments._replace(bundles=arguments.bundles.shapes(), **by_rows)
             function = cpu_fold.compiled(shapes, layout)
-        return Fold(function, batch, layout) if function and self._sampler else None
+        return Fold(function, batch, layout, self._sampler) if function and self._sampler else None
 
     def add(self, fold: Fold) -> None:
         self._folds.append(fold)

@@ -83,7 +83,7 @@ class Plan:
 
     def cut(self, whole: Tile, workers: int, steps: float = 0) -> Iterator[Tile]:
         run_bytes = sum(math.prod(x.shape[1:]) * x.itemsize for x in self._empty.by_rows)
-        for _, batch, _ in self._kernels:
+        for _, batch, *_ in self._kernels:
             if len(places := whole.places[np.isin(whole.places, batch.places)]):
                 most = _LIMIT.runs(batch, run_bytes, steps)
                 for tile in whole._replace(places=places).split(most, most, workers):
@@ -98,7 +98,7 @@ class Plan:
         monitor: Monitor,
         states: Any = None,
     ) -> None:
-        function, batch, _ = next(x for x in self._kernels if places[0] in x.batch.places)
+        function, batch, *_ = next(x for x in self._kernels if places[0] in x.batch.places)
         settings, indices = batch.find(places)
         arguments = self._arguments(batch, settings, rows[indices], seeds, collector, states)
         cursor, code = arguments.cursor, function.code

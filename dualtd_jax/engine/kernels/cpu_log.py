@@ -37,7 +37,10 @@ def folder(
     with batch.precision():
         shapes = Arguments(bundles.shapes(), *any_length((rows, states)), steps, numbers)  # type: ignore[call-arg]
         function = _compiled(shapes, lanes)
-        if not (function and trial.passes(batch.task, batch.start, steps.first(), Layout(lanes))):
+        if not (
+            function
+            and trial.passes([function], batch.task, batch.start, steps.first(), Layout(lanes))
+        ):
             return None
     call = function.bound_to(Arguments(bundles, rows, states, steps, numbers), slots=1)
 

@@ -58,7 +58,9 @@ def simulator(
     plan, batch = planned(*jax.tree.map(lambda x: np.broadcast_to(x.dtype.type(), x.shape), given))
     states = any_length(jax.tree.map(lambda x: x[None], batch.start))
     fold = plan.kernel_for(batch, math.ceil(runs[1] / workers), states)
-    if not (fold and trial.passes(task, state, example_step(task.learner), fold.layout)):
+    if not (
+        fold and trial.passes(fold.functions, task, state, example_step(task.learner), fold.layout)
+    ):
         return None
 
     def run(results: Any, problem: Problem, task: Task, state: Any, keys: np.ndarray) -> None:
@@ -87,7 +89,7 @@ def learner_of_logs(
     if not _can_call_kernels(task):
         return None
     function, batch_task = _log_kernel((task, state, steps, stop)), task.as_batch()
-    if not (function and trial.passes(batch_task, state, steps.first(), Layout())):
+    if not (function and trial.passes([function], batch_task, state, steps.first(), Layout())):
         return None
 
     def run(results: Any, *args: Any) -> None:

@@ -4,6 +4,7 @@ The package's own steps are checked by its tests. Inside `jit` there are no numb
 trial makes up those that it lacks, and it always makes up its transitions.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ import jax
 import numpy as np
 
 from dualtd_jax.engine.kernels.bundles import Bundles, first_lanes
-from dualtd_jax.engine.kernels.cache import fall_back, once_per_structure
+from dualtd_jax.engine.kernels.cache import fall_back, have_compiled, once_per_structure
 from dualtd_jax.engine.kernels.cpu_layout import Layout
 from dualtd_jax.engine.kernels.run import Run, logged_step
 from dualtd_jax.engine.task import Task
@@ -39,10 +40,15 @@ class _Trial:
     passed: bool | None = None
 
 
-def passes(task: Task, start: Any, step: Transition, layout: Layout) -> bool:
-    """Whether kernels of this layout may run a batch's task. `step` is like those it will take."""
-    if not (task.has_own_error or task.learner.user_code()):
-        return True
+def passes(
+    functions: Sequence[native.Function], task: Task, start: Any, step: Transition, layout: Layout
+) -> bool:
+    """Whether a kernel's functions may run a batch's task. `step` is like those it will take."""
+    is_ours = not (task.has_own_error or task.learner.user_code())
+    return (is_ours or _tried(task, start, step, layout)) and have_compiled(task, *functions)
+
+
+def _tried(task: Task, start: Any, step: Transition, layout: Layout) -> bool:
     if task.reference is not None and not task.has_own_error:
         task = task._replace(reference=task.reference._replace(other=None))
     draw, lanes = np.random.default_rng(0), np.arange(layout.settings * layout.seeds)
@@ -62,8 +68,10 @@ def passes(task: Task, start: Any, step: Transition, layout: Layout) -> bool:
     if (trial := _compiled(arguments, layout.settings, layout.seeds)) is None:
         return False
     if trial.passed is None:
-        native.run([trial.function.bound_to(arguments, slots=1)])
         scan = jax.jit(_by_scan).lower(*of_lane(0)).compile()  # which runs at once, even under jit
+        if not have_compiled(task, trial.function):
+            return False
+        native.run([trial.function.bound_to(arguments, slots=1)])
         trial.passed = all(
             _agrees(jax.tree.map(lambda x, i=i: x[i::_VARIANTS], results), scan, draw, *of_lane(i))
             for i in lanes[:_VARIANTS]
