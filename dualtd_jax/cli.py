@@ -223,6 +223,7 @@ def main(arguments: list[str] | None = None) -> int:
         # The process is ours. Searching its libraries for garbage takes a tenth of a short command.
         gc.set_threshold(100_000)
         atexit.register(gc.freeze)
+        sys.setswitchinterval(1e-4)  # or the compiler's thread waits 5 ms for each of its calls
     try:
         dualtd.main(arguments, prog_name="dualtd", standalone_mode=False)
     except click.exceptions.NoArgsIsHelpError as error:

@@ -47,6 +47,15 @@ class Case(NamedTuple):
     hyper: Hyper
     values: Any  # v, or q* by pair, with 0 where sampling cannot reach
     distribution: Any
+    features: Any  # the learner's table of them, or None
+    seen: Any  # a mask of the states or pairs that errors cover
+
+    @classmethod
+    def of(
+        cls, problem: Problem, learner: Any, hyper: Hyper, values: Any, distribution: Any
+    ) -> "Case":
+        seen = distribution > 0 if acts(learner) else problem.reachable & ~problem.terminal
+        return cls(problem, learner, hyper, values, distribution, learner.feature_table(), seen)
 
 
 @pytrees.register
@@ -107,8 +116,7 @@ class Measure:
 
     def prepared(self, case: Case, max_steps: int) -> Prepared | None:
         """A JAX function. The weighted RMS needs nothing more than the case."""
-        problem, learner, hyper, values, distribution = case
-        seen = distribution > 0 if acts(learner) else problem.reachable & ~problem.terminal
+        problem, learner, hyper, values, distribution, features, seen = case
         with jax.default_matmul_precision("highest"):
             match self.kind:
                 case "rms":
@@ -121,7 +129,7 @@ class Measure:
                     limit = _values_in_the_limit(problem, learner, hyper, max_steps)
                     return Prepared((limit, distribution), _root_mean_square)
                 case "bellman":
-                    return _bellman(problem, learner.feature_table(), hyper.gamma, distribution)
+                    return _bellman(problem, features, hyper.gamma, distribution)
                 case "occupancy":
                     return _occupancy(problem, learner, hyper.gamma, distribution, self.bases)
                 case "regret":

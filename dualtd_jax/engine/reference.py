@@ -33,7 +33,7 @@ def exact_reference(
         return _with_regret(problem, hyper.gamma, measure, max_steps)
     else:
         reference, best = optimal_reference(problem, hyper.gamma)
-    case = Case(problem, learner, hyper, reference.values, reference.weights)
+    case = Case.of(problem, learner, hyper, reference.values, reference.weights)
     return reference._replace(other=measure.prepared(case, max_steps)), best
 
 

@@ -52,7 +52,11 @@ class Truth:
         at = int(np.searchsorted(self.gammas, setting["gamma"]))
         hyper = Hyper.unchecked(**{"lam": 0.0, "step_size": None} | setting)
         with jax.enable_x64(True):
-            case = Case(self.problem, learner, hyper, self.values[:, at], self.distribution_at(at))
+            case = Case.of(
+                self.problem, learner, hyper, self.values[:, at], self.distribution_at(at)
+            )
+            if measure.kind not in ("limit", "occupancy"):  # so that learners share one compilation
+                case = case._replace(learner=None)
             prepared = jax.device_get(_prepared(measure.sized(self.problem), case, self.max_steps))
         if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(prepared)):
             named = " and ".join(f"{name}={value:g}" for name, value in setting.items())

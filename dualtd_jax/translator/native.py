@@ -122,21 +122,27 @@ def _rounds() -> tuple[Any, Any]:
     return engine, ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)(address)
 
 
+@cache
+def _processor() -> tuple[Any, str, str, Any]:
+    """LLVM's target, this processor's name and features, and the optimiser's options."""
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    tuning = binding.create_pipeline_tuning_options(speed_level=2)
+    # The loops are already unrolled and vectorised as they should be.
+    tuning.loop_unrolling = tuning.loop_vectorization = tuning.slp_vectorization = False
+    tuning.loop_interleaving = False
+    features = binding.get_host_cpu_features().flatten()
+    return binding.Target.from_default_triple(), binding.get_host_cpu_name(), features, tuning
+
+
 def _compile(source: str) -> tuple[Any, int]:
     """The owner of the machine code, and the address of its `entry`."""
     with _compiling:
-        binding.initialize_native_target()
-        binding.initialize_native_asmprinter()
-        machine = binding.Target.from_default_triple().create_target_machine(
-            binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten(), jit=True
-        )
+        target, name, features, tuning = _processor()
+        machine = target.create_target_machine(name, features, jit=True)
         module = binding.parse_assembly(source)
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         module.verify()
-        tuning = binding.create_pipeline_tuning_options(speed_level=2)
-        # The loops are already unrolled and vectorised as they should be.
-        tuning.loop_unrolling = tuning.loop_vectorization = tuning.slp_vectorization = False
-        tuning.loop_interleaving = False
         builder = binding.create_pass_builder(machine, tuning)
         builder.getModulePassManager().run(module, builder)
         engine = binding.create_mcjit_compiler(module, machine)
