@@ -1,4 +1,3 @@
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -67,7 +66,7 @@ def test_an_invalid_step_changes_nothing(arrays, problem, features, kind):
     state = learner.update(learner.init(), dtd.Transition(0, 30.0, 1), hyper)
     junk = dtd.Transition(99, np.nan, -1, True, True, ratio=np.nan, valid=False)
     for update in learner.update, jax.jit(learner.update):
-        chex.assert_trees_all_equal(update(state, junk, hyper), state)
+        jax.tree.map(np.testing.assert_array_equal, update(state, junk, hyper), state)
 
 
 def test_dual_td_without_projection_is_primal_td_scaled(features, steps):

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Self
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -116,7 +115,10 @@ class Incremental(Learner):
             sample = sample._replace(step_size=self._scheduled(size, state))
         increment, memory = isolated(rule.increment, state.memory, state.weights, sample, hyper)
         terms = increment if isinstance(increment, list) else [increment]
-        chex.assert_equal_shape([sample.signal, *(term.error for term in terms)])
+        for term in terms:
+            checks.require_shape(
+                "an increment's error", term.error, np.shape(signal), "like the signal"
+            )
 
         peak = state.peak_error
         if self._may_overshoot(hyper):  # then a run can blow up and recover between two records
