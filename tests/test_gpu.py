@@ -36,7 +36,7 @@ def sources(monkeypatch):
     cupy, seen = pytest.importorskip("cupy"), []
     build = cupy.RawKernel
     monkeypatch.setattr(cupy, "RawKernel", lambda *x, **y: seen.append(x[0]) or build(*x, **y))
-    gpu._say_once.cache_clear()
+    gpu.warn_once.cache_clear()
     return seen
 
 

@@ -157,7 +157,7 @@ used, advance = set(), scan._advance
 
 def watched(*args):
     results = advance(*args)
-    used.update(results[-1].devices())
+    used.update(results[-1].error.devices())
     return results
 
 scan._advance = watched

@@ -207,7 +207,13 @@ def test_the_projection_in_a_kernel_is_the_sorted_one(language, size, x64):
 def test_random_programs(seed, x64):
     program, shapes = random_programs.random_program(seed)
     args = random_programs.arguments_for(shapes, RUNS, seed + 1)
-    assert_same(LANGUAGES[seed % len(LANGUAGES)], program, *args, in_place=True)
+    found = translated(LANGUAGES[seed % len(LANGUAGES)], program, args, in_place=True)
+    expected = jax.jit(jax.vmap(program))(*args)
+    if not all(map(np.array_equal, found, expected)):
+        # JAX 0.12 miscompiles seed 19. Operation by operation, it is slower and has the last word.
+        expected = jax.vmap(program)(*args)
+    for ours, theirs in zip(found, expected, strict=True):
+        np.testing.assert_array_equal(ours, theirs, strict=True)
 
 
 @pytest.mark.parametrize(

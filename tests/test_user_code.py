@@ -148,26 +148,17 @@ def test_an_error_function_follows_its_globals(monkeypatch):
         assert run.error[0] == gain
 
 
-class Declared(Gained):
-    extra_settings = {"gain": 1.0}
-
-    def gain_of(self, hyper):
-        return hyper.gain
-
-
 class CallsBack(Gained):
     def gain_of(self, hyper):
         return jax.pure_callback(lambda: np.float32(GAIN), np.float32(0), vmap_method="sequential")
 
 
 @pytest.mark.filterwarnings("ignore:.*pure_callback")
-@pytest.mark.parametrize("place", ["slot", "global", "default", "callback"])
+@pytest.mark.parametrize("place", ["slot", "global", "callback"])
 def test_a_folder_tells_them_apart_too(place, monkeypatch, tmp_path):
     def sweep(gain, seeds):
         learner = with_gain("slot" if place == "slot" else "global", gain, monkeypatch)
-        monkeypatch.setattr(Declared, "extra_settings", {"gain": gain})
-        if rule := {"default": Declared, "callback": CallsBack}.get(place):
-            learner = dtd.tabular_td(1, rule=rule())
+        learner = dtd.tabular_td(1, rule=CallsBack()) if place == "callback" else learner
         grid = {"gamma": 0, "step_size": 1, "total_steps": 1}
         return dtd.sweep(STILL, learner, **grid, seeds=seeds, out=tmp_path)["error"]
 
@@ -325,7 +316,7 @@ def test_other_settings_that_nothing_reads(problem):
     table = dtd.tabular_td(problem)
     with pytest.raises(ValueError, match="no setting 'epsilon'"):
         table.update(table.init(), STEP, HYPER.replace(epsilon=0.1))
-    with pytest.raises(ValueError, match="no setting 'eta'"):
-        dtd.exact.fixed_point(problem, table, HYPER.replace(eta=2))
+    with pytest.raises(ValueError, match="no setting 'lamba'"):
+        dtd.exact.fixed_point(problem, table, HYPER.replace(lamba=0.5))
     with pytest.raises(ValueError, match="a table is never projected"):
         dtd.dual_sarsa(problem, project="episode")

@@ -74,7 +74,9 @@ def of_learner(name: str, entry: Entry, step: Transition, has_states: bool) -> d
     programs = {"": traced(0.5)}
     if np.isnan(entry.axes["step_size"][0]):
         programs["the default step size of "] = traced(None)
-    return of_programs(name, programs, jax.tree.leaves(learner), defaults)
+    # Results list each run under the defaults of those settings that can be axes.
+    unlisted = {x: defaults[x] for x in defaults.keys() - entry.defaults().keys()}
+    return of_programs(name, programs, jax.tree.leaves(learner), unlisted)
 
 
 def of_error(

@@ -33,6 +33,8 @@ from dualtd_jax.learners.trace_rules import EmphaticTD, ReplacingTD, TrueOnlineT
 from dualtd_jax.problems.problem import Problem, require_problem
 
 _KNOWN_RULES = TD, ReplacingTD, TrueOnlineTD, EmphaticTD, GTD2, TDC, TDRC, LSTD
+# Limits are compared at one Hyper, so any rule's settings may be given. A mistyped one may not.
+_EVERY_SETTING = {name: x for rule in _KNOWN_RULES for name, x in rule.extra_settings.items()}
 
 
 @in_float64
@@ -72,7 +74,7 @@ def checked(
 ) -> tuple[Problem, Any, Hyper, int | None]:
     require_problem(problem)
     learner = for_problem(learner, problem)
-    hyper = one_setting(hyper, learner.setting_defaults())
+    hyper = one_setting(hyper, {**_EVERY_SETTING, **learner.setting_defaults()})
     require_known_limit(learner, linear)
     learner.check(hyper)
     problem.check_discount(hyper.gamma)
