@@ -128,13 +128,15 @@ def test_nan_and_overflow_are_divergence(arrays, problem, features, kind, source
     assert (results["diverged"] == expected).all()
 
 
-def test_the_rest_goes_through_scan_without_a_word(problem, features):
+def test_the_rest_goes_through_scan(problem, features):
     learners = {
         "M": dtd.dual_tabular_td(problem),
         "odd": Awkward(features, 3, ""),
         "v": PlainTable(),
     }
-    results = dtd.sweep(problem, learners, gamma=0.9, step_size=0.1, seeds=2, **BUDGET)
+    with pytest.warns(RuntimeWarning, match="Awkward runs as a scan") as caught:
+        results = dtd.sweep(problem, learners, gamma=0.9, step_size=0.1, seeds=2, **BUDGET)
+    assert len(caught) == 1
     assert results["kernel"].isel(seed=0).values.ravel().tolist() == [False, False, True]
 
 
