@@ -5,6 +5,7 @@ import io
 import pickle
 import unicodedata
 
+import gymnasium
 import numpy as np
 import pytest
 
@@ -123,7 +124,8 @@ def test_solve_keeps_labels_as_text(saved, capsys):
 
 def test_solve_is_exact_and_takes_names_and_policies(saved, capsys):
     assert solved(capsys, "random_walk", "--gamma", 1)["1"] == pytest.approx(1 / 6, rel=1e-14)
-    assert len(solved(capsys, "Taxi-v4", "--gamma", 0.9)) == 500
+    (taxi,) = (name for name in gymnasium.registry if name.startswith("Taxi"))
+    assert len(solved(capsys, taxi, "--gamma", 0.9)) == 500
     policy = saved("state,action\nhome,wait\ncafé,pay", "policy.csv")
     assert solved(capsys, saved(CLEAN), "--gamma", 0.5, "--policy", policy)["home"] == 0
     assert cli.main(["solve", str(saved(CLEAN)), "--gamma", "1", "--policy", str(policy)]) == 2

@@ -123,7 +123,9 @@ def _factorisations(system: Any) -> Iterator[Any]:
     with suppress(RuntimeError):  # singular to rounding
         if band > _QUICK_BAND:
             # The whole may fill in. A tree of the strongest links cannot, and has any corridors.
-            tree = sparse.csgraph.minimum_spanning_tree(-sparse.triu(links, 1))
+            upper = -sparse.triu(links, 1)
+            upper.coords = tuple(map(np.int32, upper.coords))  # as SciPy before 1.17.1 requires
+            tree = sparse.csgraph.minimum_spanning_tree(upper)
             kept = (tree + tree.T + sparse.eye_array(system.shape[0])).astype(bool)
             yield _factorise(system.multiply(kept))
         if band <= _WIDEST_BAND:
