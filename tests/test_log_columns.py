@@ -159,6 +159,27 @@ def test_shuffled_rows_streams_masks_and_short_logs_are_known_too(load):
             load(content)
 
 
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("order", ["sorted", "newest first", "thinned"])
+def test_next_states_are_known_in_any_order(order, seed, load):
+    table = random_log(seed, 2000)[["state", "reward", "terminated", "next_state"]]
+    rows = {"sorted": table.sort_values("state"), "newest first": table[::-1]}.get(
+        order, table[::2]
+    )
+    with pytest.raises(ValueError, match="'mine' seems to hold the next states"):
+        load(rows.rename(columns={"next_state": "mine"}))
+
+
+def test_a_usual_name_does_not_outweigh_the_cells(load):
+    table = random_log(0, limit=np.inf)[["state", "reward", "next_state", "terminated"]]
+    rng = np.random.default_rng(0)
+    for name, cells in {"timestep": 4 * np.arange(400), "rho": 5 * rng.random(400)}.items():
+        with pytest.raises(ValueError, match=f"'{name}' may .*, but"):
+            load(table.assign(**{name: cells}))
+    directions = rng.choice(["up", "down"], 400)
+    assert fields(load(table.assign(trajectory=directions))) == fields(load(table))
+
+
 @pytest.mark.parametrize("seed", range(8))
 @pytest.mark.parametrize("read", [[], ["terminated"], ["next_state"], ["episode", "terminated"]])
 def test_harmless_columns_are_ignored(read, seed, load):
@@ -176,6 +197,7 @@ def test_harmless_columns_are_ignored(read, seed, load):
         "seconds": rng.exponential(size=len(rows)),
         "total": table.reward.cumsum(),
         "number": table.state + 1,
+        "before": table.state.shift(fill_value=1),
         **{name: rng.normal(size=len(rows)) for name in ("s", "r", "a", "sp", "p", "t")},
     }
     table = table[["state", "reward", *read]]

@@ -46,8 +46,11 @@ def test_a_vector_environments_resets_are_left_out(options, mode):
     for flat, named in (by_time, False), (by_time, True), (by_stream, False):
         episode = flat(np.indices(no_step.shape)[1]) if named else None
         log = dtd.Log.from_arrays(*map(flat, columns), episode=episode)
-        assert sorted(log.rows) == np.flatnonzero(~flat(no_step)).tolist()
-        assert log.left_out == no_step.sum()
+        at_limit = log.omitted.get("time limit", [])
+        assert flat(terminated & truncated)[at_limit].all()
+        assert bool(len(at_limit)) == (mode == "SameStep" and (terminated & truncated).any())
+        assert sorted([*log.rows, *at_limit]) == np.flatnonzero(~flat(no_step)).tolist()
+        assert log.left_out == no_step.sum() + len(at_limit)
     state, reward, _, *flags = (column[:, 0] for column in columns)
     if mode == "NextStep":  # even where nothing names the final state
         assert not no_step[dtd.Log.from_arrays(state, reward, None, *flags).rows, 0].any()

@@ -106,6 +106,24 @@ def test_one_state_is_its_own_continuation(limit):
     np.testing.assert_allclose(targets(episodes(lengths, limit, timed=False), 1)[0], value)
 
 
+@pytest.mark.parametrize("limit", [2, 5])
+def test_a_log_without_next_states_terminates_no_more_often(limit):
+    lengths = np.random.default_rng(0).geometric(0.1, 20_000)
+    seen = np.minimum(lengths, limit)
+    terminated, truncated = np.zeros((2, seen.sum()), bool)
+    terminated[seen.cumsum() - 1], truncated[seen.cumsum() - 1] = lengths <= limit, lengths > limit
+    log = dtd.Log.from_arrays(np.zeros(seen.sum(), int), 1, None, terminated, truncated)
+    assert len(log.omitted["time limit"]) == (lengths == limit).sum()
+    assert dtd.exact.values(dtd.estimate_model(log), 1)[0] == pytest.approx(10, rel=0.05)
+
+
+def test_terminations_that_only_the_limit_shows_are_kept():
+    states, last = np.tile([0, 1], 100), np.arange(200) % 2 == 1
+    slipped = last & (np.arange(200) < 6)
+    log = dtd.Log.from_arrays(states, last & ~slipped, None, last & ~slipped, slipped)
+    assert log.steps.terminated.sum() == 97
+
+
 def test_returns_that_terminate_stay_as_sampled():
     # The last episode is cut off in state 1, whose two returns are 2 and 6.
     log = dtd.Log.from_arrays([0, 1, 1, 2], [1, 2, 6, 10], [1, 3, 3, 1], [0, 1, 1, 0])

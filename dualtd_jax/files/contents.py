@@ -103,8 +103,27 @@ class Contents:
         if not self._shares_labels(cells) or self._is_property(cells):
             return False
         chance, in_order = _repeats(state, _shuffled(state)), _repeats(state[:-1], state[1:])
-        depends = _exceeds(_repeats(state, cells), max(_repeats(state, _shuffled(cells)), chance))
-        return depends and not _exceeds(in_order, chance)
+        own, ratio = _repeats(state, cells), min(1 + 15 / np.sqrt(len(state)), 1.5)
+        if not _exceeds(own, _repeats(state, _shuffled(cells)), ratio):
+            return False
+        is_sorted = np.count_nonzero(np.diff(state)) < len(np.unique(state))
+        if is_sorted or self._shows_terminations(cells):
+            return True
+        if not _exceeds(in_order, chance, ratio):
+            return _exceeds(own, chance, ratio)
+        # With rows missing, the following row is further on than the next state.
+        visits = [
+            np.bincount(x[~self._flagged] + 1, minlength=len(self._labels) + 1)
+            for x in (state, cells)
+        ]
+        as_often = np.minimum(*visits).sum() >= 0.8 * visits[0].sum()
+        is_no_copy = max((cells == state).mean(), (cells[1:] == state[:-1]).mean()) < 0.6
+        return bool(as_often and is_no_copy and _exceeds(own, in_order, ratio))
+
+    def _shows_terminations(self, cells: np.ndarray) -> bool:
+        """Whether it is no row's state just where episodes terminate, as a terminal state is."""
+        ends, is_state = self._known.get("terminated", np.zeros(1)), np.isin(cells, self._state)
+        return bool(ends.sum() >= 5 and not is_state[ends].any() and is_state[~ends].mean() > 0.9)
 
     def _refuse_endings(self, column: int, goes_on: np.ndarray) -> None:
         if np.isnan(flags := as_flags(self._cells(column))).any():
@@ -144,6 +163,8 @@ class Contents:
     def _names_episodes(self, column: int, numbers: np.ndarray, goes_on: np.ndarray) -> bool:
         cells = filled_down(self._cells(column))
         if not cells[0]:  # so they are notes
+            return False
+        if "next_state" in self._sheet and not are_names(cells):  # such as an exploration rate
             return False
         codes = _codes(cells)
         changes = codes[1:] != codes[:-1]
@@ -259,8 +280,8 @@ def _repeats(first: np.ndarray, second: np.ndarray) -> int:
     return int(counts @ (counts - 1)) // 2
 
 
-def _exceeds(repeats: int, others: int) -> bool:
-    return repeats > 1.5 * others + 30
+def _exceeds(repeats: int, others: int, ratio: float = 1.5) -> bool:
+    return bool(repeats > ratio * others + 30)
 
 
 def _share(hits: np.ndarray) -> float:

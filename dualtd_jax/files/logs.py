@@ -88,6 +88,7 @@ def _read_columns(sheet: Sheet) -> dict[str, Any]:
     if "episode" in sheet:
         read["episode"] = filled_down(sheet.text("episode"))
     read |= _endings(sheet)
+    _check_guesses(sheet, read)
     if not (sheet.unread() or _has_a_short_name(sheet, "next_state")):
         return read
 
@@ -102,6 +103,26 @@ def _read_columns(sheet: Sheet) -> dict[str, Any]:
             refuse_column(sheet.name("next_state"), finding, "next_state")
     contents.refuse_hidden_columns()
     return read
+
+
+def _check_guesses(sheet: Sheet, read: dict[str, Any]) -> None:
+    """A column with one of the usual other names must also have cells that fit that meaning."""
+    if sheet.is_guess("step"):
+        gaps = np.diff(np.unique(read["step"]))
+        if 2 * (gaps > 1).sum() > len(gaps) or ((gaps > 0) & (gaps < 1)).any():
+            refuse_column(sheet.name("step"), "may count the steps, but not by one", "step")
+    if sheet.is_guess("ratio") and len(ratios := read["ratio"][~np.isnan(read["ratio"])]):
+        noise = (1 + 4 * ratios.std()) / np.sqrt(len(ratios))
+        if abs(ratios.mean() - 1) > 0.1 + noise:
+            refuse_column(sheet.name("ratio"), "may hold π/μ, but its mean is not 1", "ratio")
+    if sheet.is_guess("episode") and "next_state" in sheet:
+        names, state = read["episode"], sheet.text("state")
+        changes = names[1:] != names[:-1]
+        goes_on = sheet.text("next_state")[:-1] == state[1:]
+        recur = changes.sum() > 10 + 2 * len({*names})
+        if recur and goes_on[changes].mean() > 0.7 and len({*state}) > 2:
+            sheet.release("episode")  # the rows go on from one name to another and back
+            del read["episode"]
 
 
 def _has_a_short_name(sheet: Sheet, role: str) -> bool:

@@ -8,6 +8,7 @@ from dualtd_jax import checks
 from dualtd_jax.problems.labels import distinct_texts
 from dualtd_jax.sampling.autoreset import checked_autoreset, reset_rows
 from dualtd_jax.sampling.moves import Moves, fingerprints, following_rows, terminal_rows
+from dualtd_jax.sampling.time_limits import terminations_at_the_limit
 from dualtd_jax.sampling.transition import Transition
 
 MOST_STATES = 10**8
@@ -17,6 +18,7 @@ REASONS = {
     "no next state": "whose next state is unknown",
     "reset": "where a vector environment reset (autoreset='disabled' keeps them)",
     "reset next state": "truncated into a reset state (autoreset='disabled' keeps them)",
+    "time limit": "terminated at a time limit, where truncated ones lack a next state",
     "terminal": "in a terminal state (autoreset='disabled' keeps them)",
     "last state": "naming only a last state",
 }
@@ -92,6 +94,11 @@ def read_rows(
         "missing": np.isnan(here + reward + ratio),
         "no next state": _is_missing(next_state),
     }
+    lost = reasons["reset next state"] | (reasons["no next state"] & ~np.isnan(reward))
+    if lost.any():
+        alike = here if total else np.zeros(count)  # observations seldom recur
+        in_order = (x[rows] for x in (alike, starts, terminated, truncated, lost))
+        reasons["time limit"] = terminations_at_the_limit(*in_order)[np.argsort(rows)]
     numbers = np.arange(count) if numbers is None else numbers
     kept, omitted = np.ones(count, bool), {}
     for reason, chosen in reasons.items():
