@@ -62,6 +62,9 @@ class LabelledArray(np.ndarray):
         by_entry = context is not None and context[0].signature is None
         return array[()] if return_scalar else self._like(array, by_entry)
 
+    def __matmul__(self, other: Any) -> Any:
+        return self._like(np.asarray(self) @ other, True)
+
     def __array_function__(
         self, function: Callable[..., Any], types: Any, args: Any, kwargs: Any
     ) -> Any:

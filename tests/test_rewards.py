@@ -83,6 +83,15 @@ def test_a_reward_for_being_in_a_terminal_state_is_refused(build, rewards):
         build(FORK, rewards, terminal=ENDS)
 
 
+def test_it_is_refused_beside_the_costs_of_actions_and_after_a_flagged_step():
+    corridor = np.stack([np.eye(4)[[1, 2, 3, 3]], np.eye(4)[[0, 0, 1, 2]]], 1)
+    rewards = np.array([[0], [0], [0], [10]]) - [0.1, 0.2]
+    with pytest.raises(ValueError, match="state 3 is terminal"):
+        dtd.Problem.from_arrays(corridor, rewards, terminal=np.arange(4) == 3)
+    with pytest.raises(ValueError, match="state 1 is terminal"):
+        dtd.Problem.from_outcomes([0, 1], 0, 1, 1, [0, 10], True, initial=[1, 0])
+
+
 @pytest.mark.parametrize("build", [dtd.Problem.from_arrays, from_sparse])
 @pytest.mark.parametrize("row", [0, [1, 0, 0, 0]])
 def test_that_is_so_whatever_the_terminal_states_rows_say(build, row):

@@ -75,6 +75,7 @@ def test_they_are_read_by_name(sweep, grown, path, capsys, edit, options, stored
         (lambda x: x.expand_dims("trial"), "has gained the dimension 'trial'"),
         (lambda x: x.drop_vars("updates"), "without the variable 'updates', so 6 runs"),
         (lambda x: x.assign(mine=x["weights"]).isel(weight=[0], seed=[1]), "'weight'"),
+        (lambda x: x.assign_coords(problem="mine"), "keep 'problem'"),
         (lambda x: x.drop_attrs(), "lost its attribute 'hashes'"),
     ],
 )

@@ -56,11 +56,7 @@ def read_outcomes(
     _check_numbers(outcomes.where(live), labels)
     listed = np.bincount(outcomes.state[live], minlength=states) > 0
     outcomes = _normalized(outcomes.where(live & ~barred), actions, labels)
-    # A step that is flagged as terminating says itself what the end of an episode pays.
-    flagged = possible.terminated & (possible.state != possible.next_state)
-    marked &= np.bincount(possible.next_state[flagged & live], minlength=states) == 0
-    if marked.any():
-        unclear = marked[possible.state] & ~flagged
+    if (unclear := _may_hold_the_last_reward(possible, marked, terminal)).any():
         refuse_lost_rewards(possible.where(live | unclear), terminal, labels.states)
 
     dead_ends = ~terminal & (np.bincount(outcomes.state, minlength=states) == 0)
@@ -136,6 +132,23 @@ def _terminal(outcomes: Outcomes, marked: np.ndarray, starts: np.ndarray) -> np.
     idle = ended_in & ~among(state[(next_state != state) | (reward != 0)])
     terminal = ~going_on_from(ordinary | ~(entered | idle))
     return marked if terminal.all() else terminal
+
+
+def _may_hold_the_last_reward(
+    outcomes: Outcomes, marked: np.ndarray, terminal: np.ndarray
+) -> np.ndarray:
+    """The outcomes of terminal states whose rewards may be meant for reaching them."""
+    state, _, next_state, _, reward, ends = outcomes
+
+    def among(chosen: np.ndarray) -> np.ndarray:
+        return np.bincount(chosen, minlength=len(marked)) > 0
+
+    # A step that is flagged as terminating says itself what the end pays, unless it pays nothing.
+    flagged = ends & (state != next_state)
+    entering = flagged & ~terminal[state]
+    only_loops = terminal & ~among(state[state != next_state])
+    unpaid = only_loops & ~among(next_state[entering & (reward != 0)])
+    return (unpaid | (marked & ~among(next_state[entering])))[state] & ~flagged
 
 
 def _check_numbers(outcomes: Outcomes, labels: Labels) -> None:

@@ -42,9 +42,10 @@ def refuse_lost_rewards(
     on_entering = np.where(terminal[next_state], amount[next_state], usual[0])
     given, implied = (np.bincount(pairs, probability * x)[pairs] for x in (reward, on_entering))
     paid = (reward == amount[next_state]) | np.isclose(given, implied, rtol=1e-6, atol=0)
+    is_ordinary = np.abs(reward - amounts.mean()) <= 2 * np.ptp(amounts)
     harmless = np.where(
         varies[state],
-        among(state[own & ~terminal[next_state]])[state] | np.isin(reward, amounts),
+        (among(state[own & ~terminal[next_state]])[state] & is_ordinary) | np.isin(reward, amounts),
         among(next_state[~own & paid])[state] | np.isin(reward, usual),
     )
     entered = among(next_state[~own])[state]

@@ -170,7 +170,8 @@ class Comparison:
         return pandas.concat([pandas.DataFrame(pair), tests.assign(better=better)], axis=1)
 
     def _control_values(self) -> list[str]:
-        return [name for name in CONTROL_VALUES if name in self.results]
+        ours = CONTROL_VALUES if layout.is_control(self.results) else ()  # users may add such names
+        return [name for name in ours if name in self.results]
 
     def _per_run(self, name: str) -> xarray.DataArray:
         found = self.results[name].compute()

@@ -9,7 +9,7 @@ import h5py
 import numpy as np
 import xarray
 
-from dualtd_jax.results import layout, storage
+from dualtd_jax.results import layout, storage, stored_problem
 from dualtd_jax.results.frame import Frame
 
 ROOT = "/"
@@ -69,6 +69,8 @@ def _require_no_links(path: Path, groups: Collection[str]) -> None:
 def _require_free_names(path: Path, added: xarray.Dataset, gained: set[Any], width: int) -> None:
     for name in gained & {*added.variables, *added.dims}:
         raise _not_kept(path, repr(name), "the sweep has an axis of that name")
+    for name in {stored_problem.GROUP.lstrip(ROOT)} & {*added.variables, *added.dims}:
+        raise _not_kept(path, repr(name), "the problem is stored under that name")
     if width and added.sizes.get("weight", width) != width:
         raise _not_kept(path, "what lies along 'weight'", "only some weights were selected")
 
