@@ -1,7 +1,7 @@
 """The numbers that a sweep varies."""
 
 import difflib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -110,15 +110,12 @@ def meant_setting(name: str) -> str | None:
     return _OTHER_NAMES.get(name.lower().replace("_", ""))
 
 
-def refuse_settings(names: Sequence[str], declared: Mapping[str, float]) -> None:
+def unread_setting(name: str, declared: Mapping[str, float]) -> ValueError:
     """A setting that nothing reads is a mistake, and the default must not silently stand in."""
-    for name in names:
-        known = [*BASIC_SETTINGS, *declared]
-        nearest = difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.5)
-        cure = f"did you mean {nearest[0]!r}?" if nearest else "remove it."
-        raise ValueError(
-            f"there is no setting {name!r}; {cure} This learner takes {', '.join(known)}"
-        )
+    known = [*BASIC_SETTINGS, *declared]
+    nearest = difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.5)
+    cure = f"did you mean {nearest[0]!r}?" if nearest else "remove it."
+    return ValueError(f"there is no setting {name!r}; {cure} This learner takes {', '.join(known)}")
 
 
 def one_setting(
@@ -133,8 +130,8 @@ def one_setting(
             f"hyper is a {type(hyper).__name__}; pass dtd.Hyper(gamma, lam, step_size)"
         )
     declared = declared or {}
-    if not allow_others:
-        refuse_settings(hyper.undeclared(declared), declared)
+    if not allow_others and (others := hyper.undeclared(declared)):
+        raise unread_setting(others[0], declared)
     hyper = hyper.with_defaults(declared)
     numbers = {name: getattr(hyper, name) for name in (*BASIC_SETTINGS, *declared)}
     for name, value in numbers.items():

@@ -1,7 +1,8 @@
 """Calling users' code so that it means the same on every path and in both precisions."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any
 
 import jax
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from dualtd_jax.programs import is_ours, is_tracing, trace
+from dualtd_jax.programs import afresh, is_ours, is_tracing, trace
 
 _KEEP_A_MASK = "broadcast_in_dim", "convert_element_type", "reshape", "squeeze"
 _tracing = threading.RLock()
@@ -26,15 +27,19 @@ def isolated(function: Callable[..., Any], *args: Any) -> Any:
     """
     if is_ours(function) or not is_tracing():
         return function(*args)
-    with _tracing:
-        program, shapes = jax.make_jaxpr(lambda: function(*args), return_shape=True)()
-        program = _rewritten(program)
+    with _tracing, jax.disable_jit(False):
+        with afresh():
+            program, shapes = jax.make_jaxpr(lambda: function(*args), return_shape=True)()
+        program, _ = _rewritten(program)
     results = map(jnp.asarray, core.jaxpr_as_fun(program)())
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
-def _rewritten(program: core.ClosedJaxpr) -> core.ClosedJaxpr:
-    steps, masks = [], set[int]()
+def _rewritten(
+    program: core.ClosedJaxpr, are_masks: Sequence[bool] = ()
+) -> tuple[core.ClosedJaxpr, list[bool]]:
+    """The new program, and which of its results are masks, given which of its inputs are."""
+    steps, masks = [], set(map(id, compress(program.jaxpr.invars, are_masks)))
 
     def is_mask(atom: Any) -> bool:
         return id(atom) in masks or atom.aval.dtype == bool
@@ -47,15 +52,20 @@ def _rewritten(program: core.ClosedJaxpr) -> core.ClosedJaxpr:
             operands.sort(key=is_mask)
             (call,) = trace(_masked, *(x.aval for x in operands)).jaxpr.eqns
             step = call.replace(outvars=step.outvars)
+        elif name == "jit":
+            inner, results = _rewritten(step.params["jaxpr"], list(map(is_mask, step.invars)))
+            masks.update(map(id, compress(step.outvars, results)))
+            step = step.replace(params=step.params | {"jaxpr": inner})
         else:
             step = step.replace(params={key: _copied(x) for key, x in step.params.items()})
         steps.append(step.replace(invars=operands))
-    return core.ClosedJaxpr(program.jaxpr.replace(eqns=steps), list(map(_copied, program.consts)))
+    jaxpr, constants = program.jaxpr.replace(eqns=steps), list(map(_copied, program.consts))
+    return core.ClosedJaxpr(jaxpr, constants), list(map(is_mask, jaxpr.outvars))
 
 
 def _copied(part: Any) -> Any:
     if isinstance(part, core.ClosedJaxpr):
-        return _rewritten(part)
+        return _rewritten(part)[0]
     if type(part) is tuple:  # such as the branches of a `cond`
         return tuple(map(_copied, part))
     if isinstance(part, core.Literal):

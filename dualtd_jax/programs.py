@@ -7,7 +7,9 @@ global, a class attribute or anything else that the code reads has changed.
 import hashlib
 import re
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager
+from functools import lru_cache
 from itertools import compress
 from types import FunctionType
 from typing import Any
@@ -17,6 +19,7 @@ import numpy as np
 from jax.extend import core
 
 _CALLBACKS = "pure_callback", "io_callback", "buffer_callback"
+_occasion = jax.make_user_context(None)  # part of the key of JAX's caches
 with jax.ensure_compile_time_eval():
     _NOT_TRACING = core.get_opaque_trace_state()
 
@@ -33,25 +36,32 @@ def is_tracing() -> bool:
     return core.get_opaque_trace_state() != _NOT_TRACING
 
 
+def afresh() -> AbstractContextManager[None]:
+    """Within it, JAX also traces anew the functions that `jit`, `cond` and `scan` are given."""
+    return _occasion(uuid.uuid4())
+
+
 def trace(function: Callable[..., Any], *args: Any) -> core.ClosedJaxpr:
     # A new function, as JAX would remember what the old one read from its globals.
     return jax.make_jaxpr(lambda *args: function(*args))(*args)
 
 
-def calls_python(program: core.ClosedJaxpr | core.Jaxpr) -> bool:
-    """Whether some of its results come from a callback, whose code a program does not show."""
+def callbacks(program: core.ClosedJaxpr | core.Jaxpr) -> list[Hashable]:
+    """The Python functions that some of its results come from, whose code it does not show."""
     jaxpr: Any = getattr(program, "jaxpr", program)
-    return any(step.primitive.name in _CALLBACKS for step in jaxpr.eqns) or any(
-        map(calls_python, core.subjaxprs(jaxpr))
-    )
+    own = [step.params["callback"] for step in jaxpr.eqns if step.primitive.name in _CALLBACKS]
+    return own + [x for inner in core.subjaxprs(jaxpr) for x in callbacks(inner)]
 
 
 def used_inputs(program: core.ClosedJaxpr) -> list[bool]:
-    """Which inputs it computes with or returns. Passing one to a jitted function is no use."""
+    """Which inputs it computes with or returns. Passing one to `jit` or `cond` is no use."""
     atoms = list(program.jaxpr.outvars)
     for step in program.jaxpr.eqns:
         if step.primitive.name == "jit":
             atoms += compress(step.invars, used_inputs(step.params["jaxpr"]))
+        elif step.primitive.name == "cond":
+            by_branch = np.any(list(map(used_inputs, step.params["branches"])), 0)
+            atoms += compress(step.invars, [True, *by_branch])
         else:
             atoms += step.invars
     used = set(map(id, atoms))
@@ -60,7 +70,13 @@ def used_inputs(program: core.ClosedJaxpr) -> list[bool]:
 
 def signature(program: core.ClosedJaxpr) -> str:
     """Equal only for programs that compute the same, to the last bit."""
-    return uuid.uuid4().hex if calls_python(program) else digest(program, exact=True)
+    return digest(program, list(map(_name_of, callbacks(program))), exact=True)
+
+
+@lru_cache(1024)
+def _name_of(callback: Hashable) -> str:
+    """Unlike an `id`, it is never used again for another function."""
+    return uuid.uuid4().hex
 
 
 def digest(*parts: Any, exact: bool = False) -> str:
@@ -97,8 +113,8 @@ def _pieces(thing: Any) -> Iterator[bytes | np.ndarray | np.generic | jax.Array]
 
 
 def _array_chunks(array: Any, exact: bool) -> Iterator[bytes]:
-    if isinstance(array, jax.core.Tracer):  # which was closed over, and may be any number
-        yield uuid.uuid4().bytes
+    if isinstance(array, jax.core.Tracer):  # a cache entry keeps it alive, and so its id its own
+        yield b"%d" % id(array)
         return
     if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
         with jax.ensure_compile_time_eval():

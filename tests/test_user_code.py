@@ -53,6 +53,17 @@ class InAGlobal(Gained):
         return GAIN
 
 
+def global_branch():
+    return GAIN
+
+
+class InABranch(Gained):
+    """JAX remembers a branch by its identity. Only a step without a trace reads the global."""
+
+    def gain_of(self, hyper):
+        return jax.lax.cond(hyper.gamma < 1, global_branch, lambda: 0.0) if hyper.traceless else 1
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass
 class Registered(dtd.Learner):
@@ -74,6 +85,10 @@ def global_features(observation):
     return jnp.full(1, GAIN**0.5)
 
 
+def unit_features(observation):
+    return jnp.ones(1)
+
+
 def with_gain(place, gain, monkeypatch):
     monkeypatch.setitem(globals(), "GAIN", gain)
     monkeypatch.setattr(InTheClass, "gain", gain, raising=False)
@@ -85,6 +100,7 @@ def with_gain(place, gain, monkeypatch):
         "read-only mapping": InAMapping(types.MappingProxyType({"gain": gain})),
         "class attribute": InTheClass(),
         "global": InAGlobal(),
+        "branch": InABranch(),
     }
     if place in rules:
         return dtd.tabular_td(1, rule=rules[place])
@@ -92,13 +108,14 @@ def with_gain(place, gain, monkeypatch):
         "schedule": lambda: dtd.tabular_td(1, schedule=global_schedule),
         "features": lambda: dtd.td(global_features),
         "learner": Registered,
+        "rule on a function": lambda: dtd.td(unit_features, rule=InTheClass()),
     }
     return others[place]()
 
 
 @jax.jit
 def in_own_jit(learner):
-    return learner.value(learner.update(learner.init(), STEP, HYPER), 0, HYPER)
+    return learner.value(learner.update(learner.init_for(0), STEP, HYPER), 0, HYPER)
 
 
 CALLS = {
@@ -117,7 +134,8 @@ PLACES = ["slot", "mapping", "read-only mapping", "class attribute", "global", "
     ("place", "call"),
     [(place, call) for place in PLACES for call in ("update", "own jit")]
     + [(place, "learn") for place in ("slot", "features", "learner")]
-    + [("features", "update"), ("global", "simulate"), ("learner", "sweep")],
+    + [("features", "update"), ("global", "simulate"), ("learner", "sweep")]
+    + [("branch", "simulate"), ("branch", "own jit"), ("rule on a function", "own jit")],
 )
 def test_learners_that_compute_differently_are_not_taken_for_one(place, call, monkeypatch):
     for gain in 0.25, 0.5625, 0.25:
@@ -136,6 +154,29 @@ def test_a_learner_keeps_its_rule_as_it_was_when_built():
 def test_a_tiny_change_counts_in_float64(monkeypatch, x64):
     for gain in 0.5, 0.5 + 1e-13:
         assert CALLS["learn"](with_gain("global", gain, monkeypatch)) == gain
+
+
+def test_a_logs_judge_follows_a_learners_values(monkeypatch):
+    class Scaled(Registered):
+        def update(self, state, step, hyper):
+            return State(jnp.ones(1))
+
+        def values(self, state, hyper):
+            return GAIN * state.weights
+
+    log = dtd.Log.from_arrays([0] * 4, 0, terminated=True)
+    for gain in 2.0, 3.0:
+        monkeypatch.setitem(globals(), "GAIN", gain)
+        assert dtd.sweep_log(log, Scaled(), gamma=0, held_out=log, records=1)["error"] == gain
+
+
+def test_a_rule_can_be_debugged_without_jit():
+    class Curious(Gained):
+        def gain_of(self, hyper):
+            return float(hyper.gamma + 0.25)
+
+    with jax.disable_jit():
+        assert CALLS["update"](dtd.tabular_td(1, rule=Curious())) == 0.25
 
 
 def test_an_error_function_follows_its_globals(monkeypatch):
@@ -174,6 +215,10 @@ STATES = np.random.default_rng(0).integers(3, size=1100)
 CUT = np.arange(1100) % 7 == 6
 
 
+def is_positive(x):
+    return (x > 0).astype(float)
+
+
 class Tricky(dtd.Rule):
     """Normalised TD(0) that skips truncated steps, by ways that once depended on the path."""
 
@@ -181,7 +226,7 @@ class Tricky(dtd.Rule):
         f, square = sample.features, dtd.dot(sample.features, sample.features)
         error = sample.signal + dtd.dot(hyper.gamma * sample.next_features - f, weights)
         memory = jax.lax.cond(sample.truncated, lambda x: x, lambda x: x, memory)
-        error = ~sample.truncated * ((square > 0) * (error / square))
+        error = ~sample.truncated * (jax.jit(is_positive)(square) * (error / square))
         return dtd.Increment(SCALE * f, TENTH * error), memory
 
 
@@ -313,7 +358,8 @@ def test_a_setting_must_be_read(call):
 
 
 def test_other_settings_that_nothing_reads(problem):
-    table = dtd.tabular_td(problem)
+    table, wrapper = dtd.tabular_td(problem), Wrapper()
+    assert wrapper.update(wrapper.init(), STEP, HYPER.replace(gain=0.25)).weights[0] == 0.25
     with pytest.raises(ValueError, match="no setting 'epsilon'"):
         table.update(table.init(), STEP, HYPER.replace(epsilon=0.1))
     with pytest.raises(ValueError, match="no setting 'lamba'"):

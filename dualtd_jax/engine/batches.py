@@ -137,7 +137,15 @@ def batch_of(task: Task, places: np.ndarray, dtype: np.dtype, step: Transition) 
 
 def _whole_run(learner: Learner, hyper: Hyper, reference: Any, step: Transition) -> Any:
     state, task = _first_state(learner, step.state), Task(learner, hyper, reference)
-    return task.everything(state, step)
+    if reference is not None:
+        return task.everything(state, step)
+    # On a log, a judge reads the learner one observation at a time.
+    final, observations = learner.finalize(state), jax.tree.map(lambda x: x[None], step.state)
+    judged = (
+        learner.value(final, step.state, hyper),
+        learner.magnitude_at(state, observations, hyper),
+    )
+    return task.update(state, step), final, judged
 
 
 def _first_state(learner: Learner, observation: Any) -> Any:

@@ -13,9 +13,10 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from dualtd_jax import checks
-from dualtd_jax.engine import identity, recheck, threads
+from dualtd_jax.engine import identity, threads
 from dualtd_jax.engine.kernels import cpu
 from dualtd_jax.engine.monitor import Monitor
+from dualtd_jax.engine.recheck import recheck
 from dualtd_jax.engine.tiling import Tile
 from dualtd_jax.engine.work import Work
 from dualtd_jax.results.assembly import Assembly
@@ -82,9 +83,10 @@ def store(
             continue
         seeds = [*frame.seeds[own.any(0)].tolist(), int(frame.seeds[0])]
         stored = folder.stored_hashes()
-        attrs["hashes"] = json.dumps(hashes := work.hashes(seeds, set().union(*stored)))
-        if index == first and (doubts := recheck.Doubts(frame, hashes, stored)):
-            rechecked = _recheck(work, folder, attrs, doubts, own, progress) and doubts.has_older
+        attrs["hashes"] = json.dumps(hashes := work.hashes(seeds, stored))
+        if index == first:
+            again = partial(_compute, share=None, progress=progress and "checking stored runs")
+            rechecked = recheck(work, folder, hashes, stored, again)
         patient = shard is None and count > 1
         with folder.share(index, count, frame, attrs, problem, patient) as share:
             done, pending = share.done, own & ~share.done
@@ -98,28 +100,6 @@ def store(
     if shard is None:
         folder.merge(frame, attrs, rewrite=rechecked)  # so that the new hashes are kept
     return folder
-
-
-def _recheck(
-    work: Work,
-    folder: "Folder",
-    attrs: dict[str, Any],
-    doubts: recheck.Doubts,
-    own: np.ndarray,
-    progress: bool | str,
-) -> bool:
-    """Refuse if this share's doubtful runs now give other numbers. Returns whether it has any."""
-    frame = work.frame()
-    stored, found = recheck.Summary(frame), recheck.Summary(frame)
-    holdings = folder.stored_runs(frame, attrs, stored.add)
-    growing = holdings.unmerged or not holdings.done[frame.wanted].all()
-    if not (again := own & doubts.runs(holdings.done, growing, folder.path)).any():
-        return False
-    _compute(work, frame, again, found.add, None, progress and "checking stored runs")
-    found.require_like(
-        stored, folder.path, json.loads(attrs["hashes"]).get("the error") == "regret"
-    )
-    return True
 
 
 def estimate(work: Work, shard: tuple[int, int] | None) -> str:

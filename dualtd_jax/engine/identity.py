@@ -6,7 +6,7 @@ JAX program that it traces to, with every constant that it has captured.
 """
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -22,7 +22,7 @@ from dualtd_jax.engine.task import Task
 from dualtd_jax.hyper import Hyper, TracelessHyper
 from dualtd_jax.learners.contract import Learner
 from dualtd_jax.problems import Problem
-from dualtd_jax.programs import calls_python, digest, trace
+from dualtd_jax.programs import afresh, callbacks, digest, trace
 from dualtd_jax.sampling.transition import Transition
 
 # Begins the names of hashes that do not compare with earlier ones. Raise it when learners' numbers
@@ -42,6 +42,10 @@ class Keys(NamedTuple):
     code: str  # of any learner, in this revision
     callback: str  # there if some of its numbers come from one
 
+    def older_than_ours(self, stored: Collection[str]) -> set[str]:
+        """The names of the learner's stored hashes, unless they include this revision's."""
+        return set() if self.code in stored else {x for x in stored if x.endswith(self.kind)}
+
 
 def keys_of(name: str) -> Keys:
     kind = f"learner {name!r}"
@@ -57,8 +61,10 @@ def of_learner(name: str, entry: Entry, step: Transition, has_states: bool) -> d
         fields = {x: getattr(own, x) for x in names if x not in ("optimizer", "signature")}
         hashes = {keys.code: "built in"}
         if own.schedule is not None:
-            fields["schedule"] = digest(schedule := trace(own.schedule, np.int32(0)))
-            hashes |= {keys.callback: "yes"} if calls_python(schedule) else {}
+            with afresh():
+                schedule = trace(own.schedule, np.int32(0))
+            fields["schedule"] = digest(schedule)
+            hashes |= {keys.callback: "yes"} if callbacks(schedule) else {}
         if isinstance(learner, Actor):
             fields["greedy"] = learner.original.greedy
         return hashes | {keys.kind: digest(type(own).__name__, fields)}
@@ -92,7 +98,7 @@ def of_programs(name: str, programs: Mapping[str, list[ClosedJaxpr]], *data: Any
     """The hashes of a learner's programs, named by role, together with `data` that they read."""
     keys = keys_of(name)
     hashes = {f"{_REVISION}: {role}{keys.kind}": digest(data, x) for role, x in programs.items()}
-    opaque = any(calls_python(program) for some in programs.values() for program in some)
+    opaque = any(callbacks(program) for some in programs.values() for program in some)
     return hashes | ({keys.callback: "yes"} if opaque else {})
 
 

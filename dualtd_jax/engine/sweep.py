@@ -129,6 +129,11 @@ class Simulations(Work):
     def problem(self) -> Problem:
         return self._first[0]
 
+    def for_learner(self, name: str, axes: Mapping[str, Any], seeds: np.ndarray) -> Work:
+        learners, axes = {name: self._asked.entries[name].learner}, {"step_size": None, **axes}
+        given = seeds, self.budget, self.dtype, self.measure
+        return Simulations(self._problem, learners, axes, *given)
+
     def time(self) -> tuple[str, np.ndarray]:
         return self.budget.axis
 

@@ -91,6 +91,7 @@ class Replays(Work):
         records: int = 50,
     ) -> None:
         self._log, self._held_out = log, held_out
+        self._judging = held_out, folds, score, records
         grid = Grid.of(learners, axes)
         self._splits = splits(log, np.sort(grid.coordinates["gamma"]), held_out, folds, score)
         self._score = None if score is None else checked_score(score)
@@ -100,6 +101,10 @@ class Replays(Work):
         attrs = {"error_name": "Held-out RMS error" if score is None else "Score"}
         super().__init__(grid.prepared(self._prepare), seeds, records, attrs, _FLOAT64)
         self._batches = list(self._new_batches())
+
+    def for_learner(self, name: str, axes: Mapping[str, Any], seeds: np.ndarray) -> Work:
+        learners = {name: self.grid.entries[name].learner}
+        return Replays(self._log, learners, {"step_size": None, **axes}, *self._judging)
 
     def time(self) -> tuple[str, np.ndarray]:
         return "step", self._stops

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -57,6 +57,10 @@ class Work(ABC):
     def problem(self) -> Problem | None:
         """The first seed's problem. Work on a log has none, and its seeds are folds."""
         return None
+
+    @abstractmethod
+    def for_learner(self, name: str, axes: Mapping[str, Any], seeds: np.ndarray) -> "Work":
+        """The same experiment for one of its learners, on other axes and for these seeds."""
 
     @abstractmethod
     def time(self) -> tuple[str, np.ndarray]:

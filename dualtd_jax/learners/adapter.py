@@ -12,8 +12,7 @@ from jax.tree_util import Partial
 from dualtd_jax import pytrees
 from dualtd_jax.isolation import isolated
 from dualtd_jax.labelled import require_same_order
-from dualtd_jax.learners.contract import Learner
-from dualtd_jax.learners.user_code import inside_users_learner
+from dualtd_jax.learners.contract import Learner, as_users_learner
 from dualtd_jax.problems import Problem
 from dualtd_jax.programs import is_ours
 from dualtd_jax.snapshots import fingerprint, snapshot
@@ -100,7 +99,7 @@ def _forwarded(name: str, computes: bool = False) -> Callable[..., Any]:
         if not essential and not isinstance(original, Learner):
             return getattr(Learner, name)(self, *args)
         own = getattr(original, name)
-        with inside_users_learner():
+        with as_users_learner():
             return isolated(own, *args) if computes else own(*args)
 
     return method

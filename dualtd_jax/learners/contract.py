@@ -1,7 +1,10 @@
 """What the engine asks of a learner."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from inspect import isfunction
 from typing import Any, Self
 
 import jax
@@ -9,9 +12,21 @@ import jax.numpy as jnp
 import numpy as np
 
 from dualtd_jax.hyper import Hyper
+from dualtd_jax.programs import is_ours
 from dualtd_jax.sampling.transition import Transition
 
 DIVERGENCE_FACTOR = 1e6
+# There, a built-in learner may be handed settings that were meant for the user's.
+inside_users_learner = ContextVar("inside a user's learner", default=False)
+
+
+@contextmanager
+def as_users_learner() -> Iterator[None]:
+    token = inside_users_learner.set(True)
+    try:
+        yield
+    finally:
+        inside_users_learner.reset(token)
 
 
 class Learner(ABC):
@@ -20,6 +35,11 @@ class Learner(ABC):
     `init`, `update` and `values` are all that is required, and any object that has them will do.
     The other methods let the engine check more and run faster.
     """
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if isfunction(update := vars(cls).get("update")) and not is_ours(update):
+            cls.update = as_users_learner()(update)  # type: ignore[method-assign]
 
     @abstractmethod
     def init(self) -> Any:

@@ -25,6 +25,7 @@ from dualtd_jax.sampling.bits import Words, one_key
 from dualtd_jax.sampling.log import LIKE_THE_LEARNER
 from dualtd_jax.sampling.transition import Transition
 from dualtd_jax.sampling.validation import checked_index, checked_indices
+from dualtd_jax.sharding import on_any_mesh
 
 
 @pytrees.register
@@ -57,6 +58,7 @@ class Controller(Learner):
         """The state after a transition with its `action` and, for Sarsa, its `next_action`."""
         return checked_update(self, state, step, hyper)
 
+    @on_any_mesh
     def act(self, state: LearnerState, observation: Any, key: Any, hyper: Hyper) -> jax.Array:
         """An ε-greedy action, with ties broken at random. A traced state out of range gets −1."""
         hyper, in_range = checked_hyper(self, hyper), True
@@ -70,6 +72,7 @@ class Controller(Learner):
         values = self.pairs.values(state, hyper).reshape(-1, self.actions)
         return values if self.offered is None else jnp.where(self.offered, values, -jnp.inf)
 
+    @on_any_mesh
     def action_value(self, state: LearnerState, observation: Any, hyper: Hyper) -> jax.Array:
         """One observation's action values, (A,)."""
         if (states := self.state_count()) is None:

@@ -225,6 +225,7 @@ class Incremental(Learner):
         functions = {name: x for name, x in vars(self).items() if callable(x)}
         parts = {"learner": self, "rule": self.rule, "optimizer": self.optimizer} | functions
         code = {role: x for role, x in parts.items() if x is not None and not programs.is_ours(x)}
+        # A built-in rule becomes the user's once they have set its attributes.
         return code | ({"rule": self.rule} if vars(self.rule) else {})
 
     def with_signature(self, signature: str) -> Self:

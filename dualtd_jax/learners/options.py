@@ -3,8 +3,10 @@
 from contextlib import suppress
 from typing import Any, TypeVar
 
+import numpy as np
+
 from dualtd_jax import checks
-from dualtd_jax.hyper import Hyper
+from dualtd_jax.hyper import Hyper, TracelessHyper
 from dualtd_jax.learners.incremental import Incremental, Schedule
 from dualtd_jax.learners.rules import TD, Rule
 from dualtd_jax.learners.user_code import signed
@@ -44,14 +46,19 @@ def shared_options(
 def as_built(learner: Built) -> Built:
     """The learner, signed for the user's own `jax.jit`, whose cache comes before any call of ours.
 
-    A step may need what only such a call brings: an observation, or a setting that is not declared.
+    A step may need what only such a call brings, such as a setting that is not declared.
     """
-    if learner.user_code() and learner.state_count() is not None:
-        hyper = Hyper(0.5, 0.5, 0.5).with_defaults(learner.setting_defaults())
-        with suppress(Exception):  # which that call will raise again
-            return signed(_first_step, learner, hyper, Transition(0, 0.0, 0))
+    if not learner.user_code():
+        return learner
+    # Function features need an observation, so one made-up feature stands in for them.
+    probe: Any = learner if learner.state_count() else learner.with_feature_table(np.ones((1, 1)))
+    hyper = Hyper(0.5, 0.5, 0.5).with_defaults(learner.setting_defaults())
+    with suppress(Exception):  # which that call will raise again
+        if signature := signed(_first_steps, probe, hyper, Transition(0, 0.0, 0)).signature:
+            return learner.with_signature(signature)
     return learner
 
 
-def _first_step(learner: Incremental, hyper: Hyper, step: Transition) -> Any:
-    return learner.update_unchecked(learner.init(), step, hyper)
+def _first_steps(learner: Incremental, hyper: Hyper, step: Transition) -> Any:
+    state, kinds = learner.init(), (hyper, TracelessHyper.unchecked(**vars(hyper)))
+    return state, [learner.update_unchecked(state, step, kind) for kind in kinds]

@@ -4,10 +4,10 @@ Before a call reaches a cache, we trace the user's code and put the program's si
 learner's pytree structure. Every cache then tells apart learners that compute different things.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
-from functools import wraps
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial, wraps
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -15,28 +15,18 @@ import jax
 import numpy as np
 
 from dualtd_jax import programs
-from dualtd_jax.hyper import Hyper, one_setting, refuse_settings
-from dualtd_jax.learners.contract import Learner
+from dualtd_jax.hyper import Hyper, one_setting, unread_setting
+from dualtd_jax.isolation import isolated
+from dualtd_jax.learners.contract import Learner, inside_users_learner
 
 Signed = TypeVar("Signed", bound=Learner)
-_inside_users_learner = ContextVar("inside a user's learner", default=False)
-
-
-@contextmanager
-def inside_users_learner() -> Iterator[None]:
-    """There, a built-in learner may be handed settings that were meant for the user's."""
-    token = _inside_users_learner.set(True)
-    try:
-        yield
-    finally:
-        _inside_users_learner.reset(token)
 
 
 def checked_hyper(learner: Learner, hyper: Hyper, own_error: bool = False) -> Hyper:
     """One run's settings. Users' code may read undeclared ones, which `signed` then checks."""
     declared = learner.setting_defaults()
     may_read_more = not declared and (own_error or bool(learner.user_code()))
-    hyper = one_setting(hyper, declared, may_read_more or _inside_users_learner.get())
+    hyper = one_setting(hyper, declared, may_read_more or inside_users_learner.get())
     learner.check(hyper)
     return hyper
 
@@ -48,10 +38,12 @@ def signed(
     code = learner.user_code()
     if not code and not own_error:
         return learner
-    if not _inside_users_learner.get():
+    if jax.config.values["jax_disable_jit"]:  # the user is debugging, and the code may not trace
+        return learner.with_signature(uuid.uuid4().hex)
+    if not inside_users_learner.get():
         _require_read(run, learner, hyper, args)
     if list(code) == ["schedule"] and not own_error:  # far quicker to trace than a whole step
-        program = programs.trace(code["schedule"], np.int32(0))
+        program = programs.trace(partial(isolated, code["schedule"]), np.int32(0))
     else:
         program = programs.trace(run, learner, hyper, *args)
     return learner.with_signature(programs.signature(program))
@@ -79,12 +71,19 @@ def jit_signed(run: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _require_read(run: Callable[..., Any], learner: Learner, hyper: Hyper, args: Any) -> None:
-    """Refuse an undeclared setting that the code reads neither with traces nor without."""
+    """Refuse an undeclared setting that the code reads neither in a step nor for its values."""
     declared = learner.setting_defaults()
     unread = hyper.undeclared(declared)
     for kind in hyper, hyper.with_traces():
         unread = [name for name in unread if not _reads(run, learner, kind, args, name)]
-    refuse_settings(unread, declared)
+    with suppress(Exception):  # a learner of observations has no list of values
+        unread = [name for name in unread if not _reads(_values, learner, hyper, (), name)]
+    if unread:
+        raise unread_setting(unread[0], declared)
+
+
+def _values(learner: Learner, hyper: Hyper) -> jax.Array:
+    return learner.values(learner.init(), hyper)
 
 
 def _reads(run: Callable[..., Any], learner: Learner, hyper: Hyper, args: Any, name: str) -> bool:

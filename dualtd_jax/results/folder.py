@@ -11,6 +11,7 @@ import math
 import os
 import re
 import shutil
+from collections import ChainMap
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -60,20 +61,21 @@ class Folder:
         with locked(self._work / "folder.lock"):
             yield
 
-    def stored_hashes(self) -> list[dict[str, str]]:
-        """Those of `results.nc` and of the newest request, as far as there are any."""
+    def stored_hashes(self) -> dict[str, str]:
         with self._lock():
-            return [json.loads(x.attrs["hashes"]) for x in self._requests(newest=1)]
+            stored = [json.loads(x.attrs["hashes"]) for x in self._requests(newest=1)]
+        return dict(ChainMap(*stored))
 
-    def stored_runs(
-        self, frame: Frame, attrs: dict[str, Any], add: Callable[[Piece], None]
+    def holdings(
+        self, frame: Frame, hashes: dict[str, str], add: Callable[[Piece], None] | None = None
     ) -> Holdings:
-        """Pass each piece of this experiment's runs to `add`."""
+        """What the folder has of the experiment with these hashes. `add` is given each piece."""
         with self._lock():
-            self._joined_hashes(attrs, newest=1)
+            self._joined_hashes({"hashes": json.dumps(hashes)}, newest=1)
             holdings = self._holdings(frame)
-            for piece in holdings.read():
-                add(piece)
+            if add is not None:
+                for piece in holdings.read():
+                    add(piece)
         return holdings
 
     @contextmanager

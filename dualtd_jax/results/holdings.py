@@ -30,8 +30,12 @@ class Holdings:
             self._masks.insert(0, _masked(stored.frame, stored.whole))
         self.done = _union(request, self._masks)
         held = replace(stored.frame, wanted=stored.present.any(1)) if stored else None
-        self.grown = growth.extended(request, held, [labels for labels, _ in self._masks])
+        self.grown = growth.extended(request, held, self.labels())
         self.unmerged = bool(self.pieces) or bool(held and growth.moves_runs(held, self.grown))
+
+    def labels(self) -> list[Labels]:
+        """The settings and seeds of `results.nc` and of each piece."""
+        return [labels for labels, _ in self._masks]
 
     def additions(self) -> additions.Additions:
         """What else `results.nc` holds. Raises ValueError if replacing it would lose anything."""

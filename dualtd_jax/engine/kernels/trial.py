@@ -7,6 +7,7 @@ trial makes up those that it lacks, and it always makes up its transitions.
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import jax
@@ -153,8 +154,9 @@ def _agrees(
 
     with np.errstate(all="ignore"):
         expected = scanned(start, steps)
-        befores = [*jax.tree.leaves(start), *[0] * len(expected)]
-        slack = [1e-3 * _largest(x - before) for x, before in zip(expected, befores, strict=False)]
+        # A reading has no start.
+        pairs = zip_longest(expected, jax.tree.leaves(start), fillvalue=np.zeros(()))
+        slack = [1e-3 * _largest(after - before) for after, before in pairs]
         for _ in range(_NUDGES):
             others = scanned(*jax.tree.map(nudged, (start, steps)))
             slack = [
