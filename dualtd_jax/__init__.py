@@ -5,42 +5,41 @@ from typing import TYPE_CHECKING, Any
 
 from dualtd_jax import bases, exact, features, problems
 from dualtd_jax.bases import dual_features
-from dualtd_jax.engine.execution import merge
-from dualtd_jax.engine.learn import learn
-from dualtd_jax.engine.measures import occupancy_error
-from dualtd_jax.engine.simulate import ControlRun, Run, simulate
-from dualtd_jax.engine.sweep import sweep
-from dualtd_jax.engine.sweep_log import sweep_log
+from dualtd_jax.core.hyper import Hyper
+from dualtd_jax.core.transition import Transition
+from dualtd_jax.core.vectors import dot
+from dualtd_jax.core.version import __version__ as __version__
 from dualtd_jax.files.logs import load_log, load_state, save_state
 from dualtd_jax.files.problems import load_features, load_policy, load_problem
-from dualtd_jax.hyper import Hyper
 from dualtd_jax.learners.contract import Learner
 from dualtd_jax.learners.control import dual_q_learning, dual_sarsa, q_learning, sarsa
 from dualtd_jax.learners.controller import Controller
-from dualtd_jax.learners.gradient_rules import GTD2, TDC, TDRC
 from dualtd_jax.learners.incremental import Incremental
-from dualtd_jax.learners.increments import Increment
-from dualtd_jax.learners.least_squares import LSTD
 from dualtd_jax.learners.linear import dual_td, td
 from dualtd_jax.learners.projections import project_hyperplane, project_simplex
-from dualtd_jax.learners.rules import TD, Rule, Sample
 from dualtd_jax.learners.state import LearnerState
 from dualtd_jax.learners.tables import dual_tabular_td, successor_td, tabular_td
-from dualtd_jax.learners.trace_rules import EmphaticTD, ReplacingTD, TrueOnlineTD
-from dualtd_jax.learners.vectors import dot
 from dualtd_jax.problems import Problem
 from dualtd_jax.results.statistics import mean_interval
-from dualtd_jax.sampling.log import Log
-from dualtd_jax.sampling.model import estimate_model
-from dualtd_jax.sampling.stream import sample
-from dualtd_jax.sampling.transition import Transition
+from dualtd_jax.rules.gradient import GTD2, TDC, TDRC
+from dualtd_jax.rules.increments import Increment
+from dualtd_jax.rules.least_squares import LSTD
+from dualtd_jax.rules.rule import TD, Rule, Sample
+from dualtd_jax.rules.traces import EmphaticTD, ReplacingTD, TrueOnlineTD
+from dualtd_jax.run.learn import learn
+from dualtd_jax.run.metrics import occupancy_error
+from dualtd_jax.run.simulate import ControlRun, Run, simulate
+from dualtd_jax.sources.log import Log
+from dualtd_jax.sources.model import estimate_model
+from dualtd_jax.sources.stream import sample
+from dualtd_jax.sweeps.execution import merge
+from dualtd_jax.sweeps.sweep import sweep
+from dualtd_jax.sweeps.sweep_log import sweep_log
 
 if TYPE_CHECKING:
     from dualtd_jax import plots
     from dualtd_jax.reporting.comparison import compare
     from dualtd_jax.reporting.report import report
-
-__version__ = "0.1.0"
 
 __all__ = [
     "GTD2",

@@ -14,12 +14,13 @@ import click
 import jax
 import numpy as np
 
-from dualtd_jax import __version__, bench, checks, exact, experiments
-from dualtd_jax.engine import execution
+from dualtd_jax import __version__, bench, exact, experiments
+from dualtd_jax.core import checks
 from dualtd_jax.exact import traps
 from dualtd_jax.problems import Problem
 from dualtd_jax.problems.pairs import offers
 from dualtd_jax.reporting import text
+from dualtd_jax.sweeps import execution
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 _FOLDER = click.Path(file_okay=False, path_type=Path)

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from dualtd_jax import checks
-from dualtd_jax.labelled import labelled, labels_of
+from dualtd_jax.core import checks
+from dualtd_jax.core.labelled import labelled, labels_of
 from dualtd_jax.problems.problem import Problem, require_problem
 
 __all__ = ["aggregation", "baird", "binary", "boyan", "fourier", "random", "tile_coding"]

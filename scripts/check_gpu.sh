@@ -15,7 +15,7 @@ publish() {
 import sys
 from pathlib import Path
 
-from dualtd_jax import checks
+from dualtd_jax.core import checks
 from dualtd_jax.reporting.outputs import Outputs
 
 results, *drafts = map(Path, sys.argv[1:])
@@ -37,7 +37,7 @@ import sys
 
 import jax
 
-from dualtd_jax.engine.kernels import gpu
+from dualtd_jax.run.kernels import gpu
 
 if gpu.cuda_device() is None:
     sys.exit(f"JAX has {jax.devices()} and no CUDA device; install the cuda extra on a GPU machine")
@@ -50,6 +50,6 @@ PYTHON
 draft=$(mktemp)
 trap '[[ ! -s $draft ]] || publish "$draft"; rm "$draft"' EXIT
 status=0
-timeout 210 python -m pytest tests/test_gpu.py || status=$?
+timeout 210 python -m pytest tests/run/test_gpu.py || status=$?
 timeout 350 python benchmarks/compare.py --suite gpu --repeats 1 --json "$draft" || status=$?
 exit $status

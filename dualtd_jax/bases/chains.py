@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from dualtd_jax import checks, pytrees
 from dualtd_jax.bases.contract import Bases
+from dualtd_jax.core import checks, pytrees
+from dualtd_jax.core.hyper import check_dual_discount, check_unit_interval
 from dualtd_jax.exact.solutions import discounted_sum, outcome_chances, state_distribution
 from dualtd_jax.features import group_numbers
-from dualtd_jax.hyper import check_dual_discount, check_unit_interval
 from dualtd_jax.problems.problem import Problem
-from dualtd_jax.sampling.log import Log
-from dualtd_jax.sampling.model import model_of
+from dualtd_jax.sources.log import Log
+from dualtd_jax.sources.model import model_of
 
 MOST_POWER = 10**6
 MOST_GROUPS = 10_000

@@ -9,14 +9,14 @@ import numpy as np
 from jax import lax
 from jax.tree_util import Partial
 
-from dualtd_jax import checks, pytrees
 from dualtd_jax.bases.chains import checked_discounts, listed
+from dualtd_jax.core import checks, pytrees
+from dualtd_jax.core.hyper import check_positive
+from dualtd_jax.core.transition import Transition
+from dualtd_jax.core.vectors import safe_root
 from dualtd_jax.features import flat_observation
-from dualtd_jax.hyper import check_positive
-from dualtd_jax.learners.vectors import safe_root
-from dualtd_jax.sampling.log import Log
-from dualtd_jax.sampling.transition import Transition
-from dualtd_jax.sampling.validation import checked_log
+from dualtd_jax.sources.log import Log
+from dualtd_jax.sources.validation import checked_log
 
 MOST_ANCHORS = 10_000
 

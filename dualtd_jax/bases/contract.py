@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dualtd_jax import checks
-from dualtd_jax.hyper import check_dual_discount, check_unit_interval
-from dualtd_jax.labelled import labelled
+from dualtd_jax.core import checks
+from dualtd_jax.core.hyper import check_dual_discount, check_unit_interval
+from dualtd_jax.core.labelled import labelled
 
 MOST_MATRIX_STATES = 10_000
 

@@ -6,12 +6,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from dualtd_jax import checks
 from dualtd_jax.bases.continuous import KernelBases
 from dualtd_jax.bases.contract import Bases
-from dualtd_jax.labelled import labelled, labels_of, require_same_order
+from dualtd_jax.core import checks
+from dualtd_jax.core.labelled import labelled, labels_of, require_same_order
 from dualtd_jax.problems.problem import Problem
-from dualtd_jax.sampling.model import model_of
+from dualtd_jax.sources.model import model_of
 
 MOST_SAMPLES = 10**7
 

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dualtd_jax import checks, pytrees
 from dualtd_jax.bases.contract import Bases
-from dualtd_jax.labelled import labels_of
+from dualtd_jax.core import checks, pytrees
+from dualtd_jax.core.bits import threefry
+from dualtd_jax.core.labelled import labels_of
 from dualtd_jax.problems.problem import Problem, require_problem
-from dualtd_jax.sampling.bits import threefry
 
 MOST_DRAWS = 10**11
 MOST_ROWS = 2**31 - 1

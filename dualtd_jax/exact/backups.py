@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from dualtd_jax.core.xla import on_host
 from dualtd_jax.exact import dense
 from dualtd_jax.exact.solutions import discounted_sum, mean_rewards, outcome_chances
 from dualtd_jax.problems.pairs import offers, pair_rewards, pair_sums
 from dualtd_jax.problems.problem import Problem
 from dualtd_jax.problems.reachability import endless
-from dualtd_jax.xla import on_host
 
 
 def under_policy(problem: Problem, gamma: jax.Array, policy: jax.Array) -> Problem:

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dualtd_jax import checks
+from dualtd_jax.core import checks
+from dualtd_jax.core.hyper import check_dual_discount
 from dualtd_jax.exact import backups, traps
 from dualtd_jax.exact.iteration import Solution, improve_policy, iterate_values
 from dualtd_jax.exact.precision import in_float64, rescaled
 from dualtd_jax.exact.solutions import MOST_MATRIX_STATES, check_problem_and_gamma, values
-from dualtd_jax.hyper import check_dual_discount
 from dualtd_jax.problems.labels import label_of
 from dualtd_jax.problems.pairs import offers
 from dualtd_jax.problems.policies import Choices

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from dualtd_jax import checks
+from dualtd_jax.core import checks
 
 T = TypeVar("T")
 Flat = Callable[..., list[jax.Array]]

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from dualtd_jax.core.xla import on_host
 from dualtd_jax.exact import backups, traps
 from dualtd_jax.exact.backups import backed_up, evaluated, read_out
 from dualtd_jax.exact.linear import NEGLIGIBLE
@@ -17,7 +18,6 @@ from dualtd_jax.learners.choices import are_greedy, first_greedy
 from dualtd_jax.problems.pairs import offers, pair_rewards
 from dualtd_jax.problems.problem import Problem
 from dualtd_jax.problems.reachability import reachable
-from dualtd_jax.xla import on_host
 
 MOST_UNDISCOUNTED_ITERATIONS = 10**6
 _MOST_DOUBLINGS = 12

@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from dualtd_jax import checks
+from dualtd_jax.core import checks
+from dualtd_jax.core.hyper import Hyper, one_setting
 from dualtd_jax.exact.other_traces import emphatic_times, replacing_times
 from dualtd_jax.exact.precision import in_float64
 from dualtd_jax.exact.simplex import rest_point
@@ -21,16 +22,15 @@ from dualtd_jax.exact.solutions import (
     update_weights,
 )
 from dualtd_jax.exact.traces import following, trace_times
-from dualtd_jax.hyper import Hyper, one_setting
 from dualtd_jax.learners.adapter import for_problem
-from dualtd_jax.learners.gradient_rules import GTD2, TDC, TDRC, GradientRule
-from dualtd_jax.learners.least_squares import LSTD, units
 from dualtd_jax.learners.linear import DualLinear, Linear
 from dualtd_jax.learners.projections import project_simplex
-from dualtd_jax.learners.rules import TD
 from dualtd_jax.learners.tables import OccupancyTable, ValueTable
-from dualtd_jax.learners.trace_rules import EmphaticTD, ReplacingTD, TrueOnlineTD
 from dualtd_jax.problems.problem import Problem, require_problem
+from dualtd_jax.rules.gradient import GTD2, TDC, TDRC, GradientRule
+from dualtd_jax.rules.least_squares import LSTD, units
+from dualtd_jax.rules.rule import TD
+from dualtd_jax.rules.traces import EmphaticTD, ReplacingTD, TrueOnlineTD
 
 _KNOWN_RULES = TD, ReplacingTD, TrueOnlineTD, EmphaticTD, GTD2, TDC, TDRC, LSTD
 # Limits are compared at one Hyper, so any rule's settings may be given. A mistyped one may not.

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from dualtd_jax.core.hyper import Hyper
 from dualtd_jax.exact.solutions import discounted_sum, update_weights
 from dualtd_jax.exact.traces import following, moved, require_modest_work, trace_times
-from dualtd_jax.hyper import Hyper
 from dualtd_jax.problems.problem import Problem
 
 

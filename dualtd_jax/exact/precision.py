@@ -14,11 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from dualtd_jax import checks
+from dualtd_jax.core import checks
+from dualtd_jax.core.sharding import on_any_mesh
 from dualtd_jax.exact.float64 import call_with_x64
 from dualtd_jax.problems.pairs import pair_sums
 from dualtd_jax.problems.problem import Problem
-from dualtd_jax.sharding import on_any_mesh
 
 P = ParamSpec("P")
 T = TypeVar("T")

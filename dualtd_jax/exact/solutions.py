@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from dualtd_jax import checks
+from dualtd_jax.core import checks
+from dualtd_jax.core.hyper import check_dual_discount, check_representable, check_unit_interval
+from dualtd_jax.core.xla import on_host
 from dualtd_jax.exact import dense, sums, visits
 from dualtd_jax.exact.moves import chances, is_dense
 from dualtd_jax.exact.precision import in_float64
-from dualtd_jax.hyper import check_dual_discount, check_representable, check_unit_interval
 from dualtd_jax.problems.problem import Problem, require_problem
-from dualtd_jax.xla import on_host
 
 MOST_MATRIX_STATES = 30_000  # a matrix then takes 7.2 GB in float64
 MOST_KEPT_FOR_GRADIENT = 2**31

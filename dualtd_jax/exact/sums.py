@@ -5,7 +5,7 @@ from typing import TypeVar
 import jax
 import numpy as np
 
-from dualtd_jax import checks
+from dualtd_jax.core import checks
 from dualtd_jax.exact import linear
 from dualtd_jax.exact.moves import continuing, is_dense
 from dualtd_jax.problems.problem import Problem

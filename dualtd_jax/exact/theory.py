@@ -6,17 +6,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from dualtd_jax import checks
+from dualtd_jax.core import checks
+from dualtd_jax.core.hyper import Hyper, check_dual_discount, one_setting
+from dualtd_jax.core.vectors import safe_root
 from dualtd_jax.exact import dense, limits
 from dualtd_jax.exact.precision import in_float64
 from dualtd_jax.exact.simplex import rest_point
 from dualtd_jax.exact.solutions import chain, mean_rewards, state_distribution, values
-from dualtd_jax.hyper import Hyper, check_dual_discount, one_setting
 from dualtd_jax.learners.linear import DualLinear
-from dualtd_jax.learners.rules import TD
-from dualtd_jax.learners.trace_rules import TrueOnlineTD
-from dualtd_jax.learners.vectors import safe_root
 from dualtd_jax.problems.problem import Problem, require_problem
+from dualtd_jax.rules.rule import TD
+from dualtd_jax.rules.traces import TrueOnlineTD
 
 _exactly = partial(jax.default_matmul_precision, "highest")
 

@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from dualtd_jax import checks
-from dualtd_jax.engine.sweep import Simulations
-from dualtd_jax.engine.sweep_log import Replays
-from dualtd_jax.engine.work import Work
+from dualtd_jax.core import checks
+from dualtd_jax.core.hyper import BASIC_SETTINGS, meant_setting
 from dualtd_jax.experiments import keys, learners, problems
 from dualtd_jax.files.logs import load_log
 from dualtd_jax.files.reading import read_text
-from dualtd_jax.hyper import BASIC_SETTINGS, meant_setting
 from dualtd_jax.problems import Problem
-from dualtd_jax.sampling.budget import Budget
+from dualtd_jax.sources.budget import Budget
+from dualtd_jax.sweeps.sweep import Simulations
+from dualtd_jax.sweeps.sweep_log import Replays
+from dualtd_jax.sweeps.work import Work
 
 MOST_IN_A_RANGE = 10**6
 AXES = *BASIC_SETTINGS, *learners.EXTRA_SETTINGS

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from dualtd_jax import checks
+from dualtd_jax.core import checks
 
 
 def table(given: Any, known: Collection[str] | None = None) -> dict[str, Any]:

@@ -9,17 +9,18 @@ import jax
 import numpy as np
 import optax
 
-from dualtd_jax import bases, checks, features
+from dualtd_jax import bases, features
+from dualtd_jax.core import checks
 from dualtd_jax.experiments import keys
 from dualtd_jax.files.problems import load_features, one_array
 from dualtd_jax.learners.control import dual_q_learning, dual_sarsa, q_learning, sarsa
-from dualtd_jax.learners.gradient_rules import GTD2, TDC, TDRC
-from dualtd_jax.learners.least_squares import LSTD
 from dualtd_jax.learners.linear import dual_td, td
-from dualtd_jax.learners.rules import TD
 from dualtd_jax.learners.tables import dual_tabular_td, successor_td, tabular_td
-from dualtd_jax.learners.trace_rules import EmphaticTD, ReplacingTD, TrueOnlineTD
 from dualtd_jax.problems import Problem
+from dualtd_jax.rules.gradient import GTD2, TDC, TDRC
+from dualtd_jax.rules.least_squares import LSTD
+from dualtd_jax.rules.rule import TD
+from dualtd_jax.rules.traces import EmphaticTD, ReplacingTD, TrueOnlineTD
 
 _CONTROL = sarsa, q_learning, dual_sarsa, dual_q_learning
 KINDS = {x.__name__: x for x in (tabular_td, dual_tabular_td, successor_td, td, dual_td, *_CONTROL)}

@@ -6,7 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from dualtd_jax import checks, problems
+from dualtd_jax import problems
+from dualtd_jax.core import checks
 from dualtd_jax.experiments import keys
 from dualtd_jax.files.problems import load_problem, with_files
 from dualtd_jax.problems import Problem

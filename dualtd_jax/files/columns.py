@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import NoReturn
 
-from dualtd_jax import checks
+from dualtd_jax.core import checks
 
 IGNORE = "ignore"  # as TOML has no None
 Columns = Mapping[str, str | None]

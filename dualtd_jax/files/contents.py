@@ -12,7 +12,7 @@ import numpy as np
 from dualtd_jax.files import columns as names
 from dualtd_jax.files.labels import own_labels, places_of
 from dualtd_jax.files.sheets import Sheet, as_flags
-from dualtd_jax.sampling.rows import in_episode_order
+from dualtd_jax.sources.rows import in_episode_order
 
 _MOST_ROWS = 20_000  # that are looked at
 _RARE = 1e-5  # the probability below which a pattern is not put down to chance

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from dualtd_jax import checks
+from dualtd_jax.core import checks
 from dualtd_jax.files.columns import Columns, refuse_column
 from dualtd_jax.files.contents import Contents, are_names, filled_down
 from dualtd_jax.files.labels import MISSING, examples, listed, numbered, own_labels, places_of
@@ -21,8 +21,8 @@ from dualtd_jax.learners.state import LearnerState, step_shape
 from dualtd_jax.problems import Problem
 from dualtd_jax.problems.labels import distinct_texts
 from dualtd_jax.results import storage
-from dualtd_jax.sampling.log import Log, announced, are_numbers_for
-from dualtd_jax.sampling.rows import read_rows
+from dualtd_jax.sources.log import Log, announced, are_numbers_for
+from dualtd_jax.sources.rows import read_rows
 
 _OPTIONAL = "next_state", "terminated", "truncated", "episode", "step", "action", "ratio", "done"
 _SHORT = "a", "at", "ep", "sp", "ns", "s1", "s2", "to", "next"

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from dualtd_jax import checks
+from dualtd_jax.core import checks
+from dualtd_jax.core.labelled import labelled, labels_of
 from dualtd_jax.files.columns import Columns
 from dualtd_jax.files.labels import examples, listed, numbered, places_of
 from dualtd_jax.files.reading import read_arrays
 from dualtd_jax.files.sheets import Sheet
-from dualtd_jax.labelled import labelled, labels_of
 from dualtd_jax.problems.outcomes import Outcomes
 from dualtd_jax.problems.problem import Problem, require_problem
 

@@ -9,13 +9,13 @@ import jax
 import numpy as np
 from jax.tree_util import Partial
 
-from dualtd_jax import pytrees
-from dualtd_jax.isolation import isolated
-from dualtd_jax.labelled import require_same_order
+from dualtd_jax.core import pytrees
+from dualtd_jax.core.isolation import isolated
+from dualtd_jax.core.labelled import require_same_order
+from dualtd_jax.core.programs import is_ours
+from dualtd_jax.core.snapshots import fingerprint, snapshot
 from dualtd_jax.learners.contract import Learner, as_users_learner
 from dualtd_jax.problems import Problem
-from dualtd_jax.programs import is_ours
-from dualtd_jax.snapshots import fingerprint, snapshot
 
 
 def as_learner(learner: Any) -> Learner:

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dualtd_jax.learners.vectors import larger
-from dualtd_jax.sampling.bits import Words
+from dualtd_jax.core.bits import Words
+from dualtd_jax.core.vectors import larger
 
 _FEW = 32  # actions, for which the code is unrolled
 _ROUNDINGS = 16

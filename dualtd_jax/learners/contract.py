@@ -11,9 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dualtd_jax.hyper import Hyper
-from dualtd_jax.programs import is_ours
-from dualtd_jax.sampling.transition import Transition
+from dualtd_jax.core.bits import Words
+from dualtd_jax.core.hyper import Hyper
+from dualtd_jax.core.programs import is_ours
+from dualtd_jax.core.transition import Transition
 
 DIVERGENCE_FACTOR = 1e6
 # There, a built-in learner may be handed settings that were meant for the user's.
@@ -35,6 +36,9 @@ class Learner(ABC):
     `init`, `update` and `values` are all that is required, and any object that has them will do.
     The other methods let the engine check more and run faster.
     """
+
+    is_dual = False  # whether it learns on the scale of (1−γ)v, as the dual form does
+    learns_matrix = False  # whether its weights are M, Ψ or H themselves
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -98,6 +102,10 @@ class Learner(ABC):
     def init_for(self, observation: Any) -> Any:
         """`init`, given an example of the observations to come."""
         return self.init()
+
+    def seeded(self, state: Any, bits: Words) -> Any:
+        """A run's first state, given two random words that belong to the run's seed alone."""
+        return state
 
     def update_unchecked(self, state: Any, step: Transition, hyper: Hyper) -> Any:
         """`update` for arguments that were checked in bulk. Flags may be Python booleans."""

@@ -7,19 +7,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dualtd_jax import checks, pytrees
-from dualtd_jax.labelled import labels_of, require_same_order
+from dualtd_jax.core import checks, pytrees
+from dualtd_jax.core.labelled import labels_of, require_same_order
+from dualtd_jax.core.vectors import row
 from dualtd_jax.learners.adapter import as_pytree
 from dualtd_jax.learners.controller import Controller, by_pair
 from dualtd_jax.learners.incremental import Schedule
 from dualtd_jax.learners.linear import checked_timing, dual_td, td
 from dualtd_jax.learners.options import as_built, shared_options
-from dualtd_jax.learners.rules import Rule
 from dualtd_jax.learners.tables import OccupancyTable, require_matrix_fits, tabular_td
-from dualtd_jax.learners.vectors import row
 from dualtd_jax.problems import Problem
 from dualtd_jax.problems.labels import Labels
 from dualtd_jax.problems.pairs import offered_actions, pair_rewards
+from dualtd_jax.rules.rule import Rule
 
 
 def sarsa(

@@ -9,8 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dualtd_jax import checks, pytrees
-from dualtd_jax.hyper import Hyper, check_unit_interval
+from dualtd_jax.core import checks, pytrees
+from dualtd_jax.core.bits import Words, one_key
+from dualtd_jax.core.hyper import Hyper, check_unit_interval
+from dualtd_jax.core.programs import is_ours
+from dualtd_jax.core.sharding import on_any_mesh
+from dualtd_jax.core.transition import Transition
+from dualtd_jax.core.vectors import row, rows, when
 from dualtd_jax.learners import streams as parallel
 from dualtd_jax.learners.choices import are_greedy, epsilon_greedy, first_greedy
 from dualtd_jax.learners.contract import Learner
@@ -18,14 +23,9 @@ from dualtd_jax.learners.incremental import checked_update
 from dualtd_jax.learners.state import LearnerState, Streams
 from dualtd_jax.learners.tables import ValueTable
 from dualtd_jax.learners.user_code import checked_hyper, jit_signed
-from dualtd_jax.learners.vectors import row, rows, when
 from dualtd_jax.problems.labels import Labels
-from dualtd_jax.programs import is_ours
-from dualtd_jax.sampling.bits import Words, one_key
-from dualtd_jax.sampling.log import LIKE_THE_LEARNER
-from dualtd_jax.sampling.transition import Transition
-from dualtd_jax.sampling.validation import checked_index, checked_indices
-from dualtd_jax.sharding import on_any_mesh
+from dualtd_jax.sources.log import LIKE_THE_LEARNER
+from dualtd_jax.sources.validation import checked_index, checked_indices
 
 
 @pytrees.register

@@ -10,21 +10,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dualtd_jax import checks, programs, pytrees
-from dualtd_jax.hyper import Hyper
-from dualtd_jax.isolation import isolated
+from dualtd_jax.core import checks, programs, pytrees
+from dualtd_jax.core.hyper import Hyper
+from dualtd_jax.core.isolation import isolated
+from dualtd_jax.core.pytrees import in_current_precision
+from dualtd_jax.core.sharding import on_any_mesh
+from dualtd_jax.core.transition import Transition
+from dualtd_jax.core.vectors import Sparse, Vector, when
+from dualtd_jax.core.xla import materialize
 from dualtd_jax.learners import streams as parallel
 from dualtd_jax.learners.contract import Learner
-from dualtd_jax.learners.increments import Increment, Sums, accumulated, added
-from dualtd_jax.learners.rules import TD, Rule, Sample, td_error
 from dualtd_jax.learners.state import LearnerState, Streams, step_shape
 from dualtd_jax.learners.user_code import checked_hyper, jit_signed
-from dualtd_jax.learners.vectors import Sparse, Vector, when
-from dualtd_jax.pytrees import in_current_precision
-from dualtd_jax.sampling.transition import Transition
-from dualtd_jax.sampling.validation import checked_steps
-from dualtd_jax.sharding import on_any_mesh
-from dualtd_jax.xla import materialize
+from dualtd_jax.rules.increments import Increment, Sums, accumulated, added
+from dualtd_jax.rules.rule import TD, Rule, Sample, td_error
+from dualtd_jax.sources.validation import checked_steps
 
 Schedule = Callable[[Any], Any]
 MOST_STREAMS = 2**24

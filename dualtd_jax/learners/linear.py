@@ -6,22 +6,22 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from dualtd_jax import checks, pytrees
-from dualtd_jax.hyper import Hyper, check_dual_discount
-from dualtd_jax.labelled import labels_of
+from dualtd_jax.core import checks, pytrees
+from dualtd_jax.core.hyper import Hyper, check_dual_discount
+from dualtd_jax.core.labelled import labels_of
+from dualtd_jax.core.transition import Transition
+from dualtd_jax.core.vectors import row, rows, when
+from dualtd_jax.core.xla import full_precision
 from dualtd_jax.learners.adapter import as_pytree
 from dualtd_jax.learners.contract import Learner
 from dualtd_jax.learners.incremental import Incremental, Schedule
 from dualtd_jax.learners.options import as_built, shared_options
 from dualtd_jax.learners.projections import onto_simplex
-from dualtd_jax.learners.rules import Rule
 from dualtd_jax.learners.state import LearnerState
-from dualtd_jax.learners.step_sizes import for_features
-from dualtd_jax.learners.vectors import row, rows, when
-from dualtd_jax.sampling.log import Log
-from dualtd_jax.sampling.transition import Transition
-from dualtd_jax.sampling.validation import checked_entry
-from dualtd_jax.xla import full_precision
+from dualtd_jax.rules.rule import Rule
+from dualtd_jax.rules.step_sizes import for_features
+from dualtd_jax.sources.log import Log
+from dualtd_jax.sources.validation import checked_entry
 
 
 def td(
@@ -206,6 +206,8 @@ class Projections(NamedTuple):
 @dataclass(frozen=True, eq=False, repr=False)
 class DualLinear(Linear):
     project: str | int | None = field(metadata=pytrees.STATIC)
+
+    is_dual = True
 
     def _check_discount(self, hyper: Hyper) -> None:
         check_dual_discount(hyper.gamma)

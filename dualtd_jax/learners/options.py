@@ -5,13 +5,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from dualtd_jax import checks
-from dualtd_jax.hyper import Hyper, TracelessHyper
+from dualtd_jax.core import checks
+from dualtd_jax.core.hyper import Hyper, TracelessHyper
+from dualtd_jax.core.snapshots import snapshot
+from dualtd_jax.core.transition import Transition
 from dualtd_jax.learners.incremental import Incremental, Schedule
-from dualtd_jax.learners.rules import TD, Rule
 from dualtd_jax.learners.user_code import signed
-from dualtd_jax.sampling.transition import Transition
-from dualtd_jax.snapshots import snapshot
+from dualtd_jax.rules.rule import TD, Rule
 
 Built = TypeVar("Built", bound=Incremental)
 

@@ -8,8 +8,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from dualtd_jax.learners.vectors import larger, largest_size
-from dualtd_jax.xla import translating
+from dualtd_jax.core.vectors import larger, largest_size
+from dualtd_jax.core.xla import translating
 
 _LARGEST_NETWORK = 16
 _SMALL = 2

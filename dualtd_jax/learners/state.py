@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-from dualtd_jax.learners.step_sizes import count_up
-from dualtd_jax.learners.vectors import when
+from dualtd_jax.core.vectors import when
+from dualtd_jax.rules.step_sizes import count_up
 
 
 class LearnerState(NamedTuple):

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from dualtd_jax.hyper import Hyper
-from dualtd_jax.learners.increments import added_together
-from dualtd_jax.learners.rules import Rule
+from dualtd_jax.core.hyper import Hyper
+from dualtd_jax.core.transition import Transition
 from dualtd_jax.learners.state import LearnerState, Streams
-from dualtd_jax.sampling.transition import Transition
+from dualtd_jax.rules.increments import added_together
+from dualtd_jax.rules.rule import Rule
 
 if TYPE_CHECKING:
     from dualtd_jax.learners.incremental import Incremental

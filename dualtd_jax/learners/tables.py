@@ -6,22 +6,22 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from dualtd_jax import checks, pytrees
-from dualtd_jax.hyper import Hyper, check_dual_discount
-from dualtd_jax.labelled import labels_of
+from dualtd_jax.core import checks, pytrees
+from dualtd_jax.core.hyper import Hyper, check_dual_discount
+from dualtd_jax.core.labelled import labels_of
+from dualtd_jax.core.transition import Transition
+from dualtd_jax.core.vectors import Sparse, largest_size, row, rows, when, with_row
+from dualtd_jax.core.xla import materialize
 from dualtd_jax.learners.contract import DIVERGENCE_FACTOR
 from dualtd_jax.learners.incremental import Incremental, Schedule
 from dualtd_jax.learners.options import as_built, shared_options
-from dualtd_jax.learners.rules import Rule
 from dualtd_jax.learners.state import LearnerState
-from dualtd_jax.learners.step_sizes import for_table
-from dualtd_jax.learners.vectors import Sparse, largest_size, row, rows, when, with_row
 from dualtd_jax.problems import Problem
 from dualtd_jax.problems.hidden import with_hidden_row
-from dualtd_jax.sampling.log import Log
-from dualtd_jax.sampling.transition import Transition
-from dualtd_jax.sampling.validation import checked_entry
-from dualtd_jax.xla import materialize
+from dualtd_jax.rules.rule import Rule
+from dualtd_jax.rules.step_sizes import for_table
+from dualtd_jax.sources.log import Log
+from dualtd_jax.sources.validation import checked_entry
 
 MOST_DUAL_STATES = 30_000  # M then takes 3.6 GB in float32
 
@@ -176,6 +176,8 @@ class OccupancyTable(ValueTable):
     terminal: Any
     hidden: bool = field(default=False, kw_only=True, metadata=pytrees.UNSEEN)
 
+    is_dual = learns_matrix = True
+
     def _check_discount(self, hyper: Hyper) -> None:
         check_dual_discount(hyper.gamma)
 
@@ -258,6 +260,8 @@ class OccupancyTable(ValueTable):
 @pytrees.register
 @dataclass(frozen=True, eq=False, repr=False)
 class SuccessorTable(OccupancyTable):
+    is_dual = False
+
     def _check_discount(self, hyper: Hyper) -> None:
         pass
 

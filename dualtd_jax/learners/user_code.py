@@ -14,9 +14,9 @@ from weakref import WeakKeyDictionary
 import jax
 import numpy as np
 
-from dualtd_jax import programs
-from dualtd_jax.hyper import Hyper, one_setting, unread_setting
-from dualtd_jax.isolation import isolated
+from dualtd_jax.core import programs
+from dualtd_jax.core.hyper import Hyper, one_setting, unread_setting
+from dualtd_jax.core.isolation import isolated
 from dualtd_jax.learners.contract import Learner, inside_users_learner
 
 Signed = TypeVar("Signed", bound=Learner)

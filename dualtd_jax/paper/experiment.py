@@ -10,7 +10,7 @@ import numpy as np
 import xarray
 
 import dualtd_jax as dtd
-from dualtd_jax.engine.truth import Truth
+from dualtd_jax.sweeps.truth import Truth
 
 GAMMA, LAM, MAX_STEPS = 0.9, 0.5, 1000
 EPISODES_FOR_BASES = 100

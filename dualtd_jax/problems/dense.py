@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from dualtd_jax import checks
+from dualtd_jax.core import checks
 from dualtd_jax.problems.labels import label_of
 from dualtd_jax.problems.rewards import as_array, by_outcome, is_sparse_list, require_allowed
 from dualtd_jax.problems.terminal_rewards import refuse_lost_rewards

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from dualtd_jax import checks
+from dualtd_jax.core import checks
 from dualtd_jax.problems.outcomes import Outcomes
 from dualtd_jax.problems.problem import Problem
 from dualtd_jax.problems.random_mdp import MOST_OUTCOMES, random_distributions

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from dualtd_jax import checks
+from dualtd_jax.core import checks
 from dualtd_jax.problems.problem import Problem
 
 MOST_CELLS = 10**7

@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from dualtd_jax import checks
+from dualtd_jax.core import checks
 
 
 def with_hidden_row(rows: Any, states: int, hidden: bool) -> Any:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dualtd_jax import checks
+from dualtd_jax.core import checks
 
 MOST_CELLS = 10**8
 

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from dualtd_jax import checks
+from dualtd_jax.core import checks
 from dualtd_jax.problems.problem import Problem
 from dualtd_jax.problems.random_mdp import random_distributions
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dualtd_jax import checks
+from dualtd_jax.core import checks
 from dualtd_jax.problems.dense import read_terminal, require_an_action
 from dualtd_jax.problems.labels import Labels, label_of
 from dualtd_jax.problems.reachability import reachable

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dualtd_jax import checks
+from dualtd_jax.core import checks
+from dualtd_jax.core.xla import on_host
 from dualtd_jax.problems.alias import AliasTable
-from dualtd_jax.xla import on_host
 
 if TYPE_CHECKING:
     from dualtd_jax.problems.problem import Problem

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dualtd_jax import checks
+from dualtd_jax.core import checks
 from dualtd_jax.problems.hidden import with_hidden_row
 from dualtd_jax.problems.labels import Labels, label_of
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dualtd_jax import checks, pytrees
+from dualtd_jax.core import checks, pytrees
 from dualtd_jax.problems import dense, pairs, policies, sparse, stacking, toy_text
 from dualtd_jax.problems.alias import AliasTable
 from dualtd_jax.problems.hidden import with_hidden_row

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from dualtd_jax import checks
+from dualtd_jax.core import checks
 from dualtd_jax.problems.problem import Problem
 
 MOST_OUTCOMES = 10**8

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from dualtd_jax import checks
+from dualtd_jax.core import checks
 from dualtd_jax.problems import dense
 from dualtd_jax.problems.rewards import as_array, by_outcome, is_sparse_list
 

@@ -10,7 +10,7 @@ import numpy as np
 import pandas
 import xarray
 
-from dualtd_jax import checks
+from dualtd_jax.core import checks
 from dualtd_jax.reporting.pairs import paired_tests
 from dualtd_jax.reporting.repeats import without_repeats
 from dualtd_jax.results import layout, results_file, storage

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap, LogNorm, Normalize
 from matplotlib.ticker import MaxNLocator
 
-from dualtd_jax import checks
+from dualtd_jax.core import checks
 from dualtd_jax.reporting.comparison import Comparison, compare
 from dualtd_jax.reporting.style import axes_or_new, line_style, plain_log_ticks
 from dualtd_jax.reporting.text import TITLE_WIDTH, for_matplotlib, symbol

@@ -7,9 +7,9 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.colors import Normalize, PowerNorm
 
-from dualtd_jax import checks
+from dualtd_jax.core import checks
+from dualtd_jax.core.hyper import check_dual_discount, check_unit_interval
 from dualtd_jax.exact import moves, sums
-from dualtd_jax.hyper import check_dual_discount, check_unit_interval
 from dualtd_jax.problems.problem import Problem, require_problem
 from dualtd_jax.reporting.style import axes_or_new
 from dualtd_jax.reporting.text import TITLE_WIDTH, for_matplotlib

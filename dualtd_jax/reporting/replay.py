@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from dualtd_jax.engine.acting import Actor
-from dualtd_jax.engine.simulate import simulate
-from dualtd_jax.engine.sweep import Simulations
+from dualtd_jax.core.hyper import Hyper
 from dualtd_jax.experiments import Experiment
-from dualtd_jax.hyper import Hyper
 from dualtd_jax.learners.tables import OccupancyTable
 from dualtd_jax.reporting.comparison import Comparison
 from dualtd_jax.results import layout
+from dualtd_jax.run.acting import Actor
+from dualtd_jax.run.simulate import simulate
+from dualtd_jax.sweeps.sweep import Simulations
 
 MOST_WORK = 2e9  # updates × weights that each one changes
 

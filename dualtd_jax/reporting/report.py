@@ -12,9 +12,7 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
-from dualtd_jax import checks
-from dualtd_jax.engine import identity
-from dualtd_jax.engine.sweep import Simulations
+from dualtd_jax.core import checks
 from dualtd_jax.exact import sums
 from dualtd_jax.exact.control import policy_iteration, with_every_action
 from dualtd_jax.problems.problem import Problem, require_problem
@@ -25,6 +23,8 @@ from dualtd_jax.reporting.style import line_style
 from dualtd_jax.reporting.text import TITLE_WIDTH, for_matplotlib
 from dualtd_jax.results import layout, storage, stored_problem
 from dualtd_jax.results.share import PROVENANCE
+from dualtd_jax.sweeps import identity
+from dualtd_jax.sweeps.sweep import Simulations
 
 MOST_DISCOUNTS_DRAWN = 4
 _FIGURES = (

@@ -24,7 +24,7 @@ import numpy as np
 import xarray
 from tqdm import tqdm
 
-from dualtd_jax import checks
+from dualtd_jax.core import checks
 from dualtd_jax.problems import Problem
 from dualtd_jax.results import results_file, storage, stored_problem
 from dualtd_jax.results.assembly import Assembly

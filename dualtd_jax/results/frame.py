@@ -1,6 +1,7 @@
 """The coordinates of a set of runs, and pieces of their results."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -40,6 +41,8 @@ class Runs(NamedTuple):
     greedy_value: Any = None  # this and the next, for control
     optimal_value: Any = None
     diverged: Any = None  # default: whether the last error is infinite
+    # By name, each further metric: (settings, seeds, records), and then a vector's own axis.
+    metrics: Mapping[str, np.ndarray] | None = None
 
 
 class Piece(NamedTuple):
@@ -63,6 +66,8 @@ class Frame:
     width: int = 0  # of the final weights, if they are kept
     defaults: layout.Defaults = field(default_factory=dict)
     folds: bool = False  # whether the seeds are folds of one log
+    # The metrics that are recorded beside the error, with the shape of one record: () or (n,).
+    metrics: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, results: "xarray.Dataset") -> "Frame":

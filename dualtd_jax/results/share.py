@@ -13,12 +13,12 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from dualtd_jax import __version__
-from dualtd_jax.engine.identity import digest
+from dualtd_jax.core.programs import digest
+from dualtd_jax.core.version import __version__
+from dualtd_jax.core.xla import default_device
 from dualtd_jax.results import storage
 from dualtd_jax.results.frame import Frame, Labels, Piece, Runs
 from dualtd_jax.results.layout import SETTINGS
-from dualtd_jax.xla import default_device
 
 # Names as regular expressions, so exact that none of the user's own files passes for ours.
 SHARE_NAMES = r"[0-9]+-of-[0-9]+"

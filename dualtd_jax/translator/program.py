@@ -9,12 +9,12 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from dualtd_jax.core.xla import translating
 from dualtd_jax.translator import arrays
 from dualtd_jax.translator.arithmetic import LIBRARY
 from dualtd_jax.translator.arrays import Array, filled, read
 from dualtd_jax.translator.code import Buffer, Code, UntranslatableError, Value, require_plain
 from dualtd_jax.translator.primitives import OPTIONS, PRIMITIVES, elementwise, iota
-from dualtd_jax.xla import translating
 
 _CALLS = {
     "custom_jvp_call": "call_jaxpr",

@@ -1,1 +1,0 @@
-"""Running learners on streams of steps: one run, or many seeds and settings at once."""

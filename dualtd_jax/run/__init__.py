@@ -1,0 +1,1 @@
+"""Runs: the step that joins source, learner and metrics, and the loops that take it."""

@@ -1,0 +1,92 @@
+"""Compiling a kernel once for each structure of its arguments, as `jax.jit` does."""
+
+import logging
+import warnings
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from typing import Any, TypeVar
+
+import jax
+from jax.extend.backend import register_backend_cache
+
+from dualtd_jax.run.task import Task
+from dualtd_jax.translator.code import UntranslatableError
+from dualtd_jax.translator.native import Function
+
+T = TypeVar("T")
+
+
+class ScanIsFasterError(Exception):
+    """A step can be translated, but would gain nothing."""
+
+
+@dataclass(frozen=True)
+class Shape:
+    shape: tuple[int, ...]
+    dtype: Any
+
+
+def any_length(arrays: Any) -> Any:
+    """Shapes without the length of the first axis, which a kernel then need not know."""
+    return jax.tree.map(lambda array: Shape((1, *array.shape[1:]), array.dtype), arrays)
+
+
+def once_per_structure(build: Callable[..., T]) -> Callable[..., T | None]:
+    """`build(shapes, *options)` for a pytree of arrays, or None and a warning if that fails."""
+
+    @lru_cache(256)
+    def built(structure: Any, shapes: tuple[Shape, ...], x64: bool, *options: Hashable) -> T | None:
+        arguments = structure.unflatten(shapes)
+        try:
+            return build(arguments, *options)
+        except ScanIsFasterError as error:
+            logging.getLogger("dualtd_jax").info("A learner runs through scan, as %s.", error)
+        except Exception as error:  # a fault in the step itself will be raised by the scan
+            fall_back(arguments, _reason(error))
+        return None
+
+    def for_arrays(arrays: Any, *options: Hashable) -> T | None:
+        leaves, structure = jax.tree.flatten(arrays)
+        shapes = tuple(Shape(leaf.shape, leaf.dtype) for leaf in leaves)
+        return built(structure, shapes, jax.enable_x64.value, *options)
+
+    register_backend_cache(built, build.__name__)  # for jax.clear_caches
+    return for_arrays
+
+
+def have_compiled(task: Task, *functions: Function) -> bool:
+    """Wait for the compiler. If it failed, say so."""
+    for error in filter(None, (function.failure() for function in functions)):
+        fall_back(task, _reason(error))
+        return False
+    return True
+
+
+def fall_back(arguments: Any, reason: str) -> None:
+    """Say that the learner of the task among `arguments` gets no kernel."""
+    first = next(filter(_is_task, jax.tree.leaves(arguments, _is_task)), None)
+    code = first.learner.user_code().values() if first else ()
+    names = (getattr(x, "__name__", type(x).__name__) for x in code)
+    who = f"A learner with {' and '.join(names)}" if code else "A learner"
+    warn_once(f"{who} runs as a scan, which is slower than a kernel, as {reason}.")
+
+
+@cache
+def warn_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+register_backend_cache(warn_once, "warn_once")
+
+
+def _reason(error: BaseException) -> str:
+    """The translator notes in each error the operation that it was writing."""
+    operation = getattr(error, "__notes__", ["it"])[0]
+    if not isinstance(error, UntranslatableError):
+        return f"compiling {operation} failed with {error!r}"
+    return str(error) if operation in str(error) else f"{error}, in {operation}"
+
+
+def _is_task(node: Any) -> bool:
+    return isinstance(node, Task)

@@ -1,0 +1,177 @@
+"""The CPU's sampler: it draws a block of steps for a group of seeds, once for all learners."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from dualtd_jax.core.vectors import row
+from dualtd_jax.problems import Problem
+from dualtd_jax.problems.alias import AliasTable
+from dualtd_jax.run.kernels.cache import once_per_structure
+from dualtd_jax.run.kernels.run import Step
+from dualtd_jax.sources import walk
+from dualtd_jax.translator import native
+from dualtd_jax.translator.arithmetic import smaller
+from dualtd_jax.translator.code import INT32, INT64, Value
+from dualtd_jax.translator.llvm import Assembly
+from dualtd_jax.translator.program import Program, assign, call
+
+MOST_SEEDS = 16  # in a group. One chain alone would wait on memory at every step
+_REALS = "reward", "ratio"
+_CHUNK = 32  # steps whose random words are made together
+BLOCK = 2048 + _CHUNK  # with a power of two, the seeds' rows would compete for the same cache sets
+
+
+class Cursor(NamedTuple):
+    """Where a job stands among its seeds. Each field is one number."""
+
+    first: Any  # the group's first seed
+    count: Any  # its seeds; 0 once the job is done
+    width: Any  # the most seeds that a group may have
+    stop: Any  # the seed after the job's last
+    unfinished: Any  # runs of the group
+    clock: Any  # steps before this block
+    recorded: Any  # by the whole job
+
+    @classmethod
+    def over(cls, seeds: range, width: int) -> "Cursor":
+        return cls(*(np.array(x, INT64) for x in (seeds.start, 0, width, seeds.stop, 0, 0, 0)))
+
+
+class Block(NamedTuple):
+    """A row of steps for each seed. The fields that every rule reads are already looked up."""
+
+    length: Any
+    integers: Any  # each step's code, state and next state
+    reals: Any  # its reward and, off policy, its ratio
+
+    @classmethod
+    def empty(cls, problem: Problem, dtype: Any) -> "Block":
+        steps, reals = (MOST_SEEDS, BLOCK), 1 + (problem.behavior is not None)
+        lengths = np.zeros(MOST_SEEDS, INT32)
+        return cls(lengths, np.zeros((*steps, 3), INT32), np.zeros((*steps, reals), dtype))
+
+
+def step_at(source: tuple[Problem, Block], time: jax.Array) -> Step:
+    """A step from one seed's row of a block."""
+    problem, block = source
+    (code, state, next_state), valid = row(block.integers, time), time < block.length
+    reals = dict(zip(_REALS, row(block.reals, time), strict=False))
+    step = walk.decode(problem, code)
+    step = step._replace(state=state, next_state=next_state, valid=valid, **reals)
+    return Step(step, walk.is_eventful(code), walk.is_due(code) & valid)
+
+
+class Arguments(NamedTuple):
+    problem: Any
+    limits: Any
+    cursor: Any
+    block: Any
+    keys: Any  # (seeds, 2)
+    updates: Any  # (seeds,)
+
+
+@once_per_structure
+def compiled(shapes: Arguments) -> native.Function:
+    """The function that draws the next block, and moves on to the next group when one is done."""
+    code = Assembly(native.vector_bytes())
+    arguments = code.parameters(shapes)
+    _Writer(code, arguments).write()
+    return native.Function(code, arguments)
+
+
+class _Writer:
+    def __init__(self, code: Assembly, arguments: Arguments) -> None:
+        self.code, self.arguments, self.cursor = code, arguments, arguments.cursor
+        self.given = arguments.problem, arguments.limits
+        self.start = Program.trace(walk.start, *self.given, arguments.keys.at(0))
+        self.positions = jax.tree.map(
+            lambda x: code.lasting(code.constant(0), x.dtype, (MOST_SEEDS,), 1), self.start.results
+        )
+        self.words = [code.temporary(np.dtype(np.uint32), (MOST_SEEDS, _CHUNK)) for _ in range(2)]
+        self.drawn = code.temporary(INT32, (MOST_SEEDS,))
+
+    def write(self) -> None:
+        code, cursor = self.code, self.cursor
+        self.add(cursor.clock, BLOCK)
+        with code.when(code.load(cursor.unfinished) <= 0):
+            self.next_group()
+        count = code.convert(code.load(cursor.count), INT32)
+        with code.loop(0, count) as seed:
+            going = code.load(self.positions.records, (seed,)) < code.load(self.given[1].records)
+            code.store(self.arguments.block.length, (seed,), code.convert(going, INT32) * BLOCK)
+
+        with code.loop(0, BLOCK, _CHUNK) as first, code.when(code.load(cursor.unfinished) > 0):
+            clock = code.load(cursor.clock) + code.convert(first, INT64)
+            high, low = (code.convert(x, np.uint32) for x in (clock // 2**32, clock))
+            with code.loop(0, count) as seed:
+                words = call(code, _words, self.position(seed), high, low)
+                assign(code, [buffer.at(seed) for buffer in self.words], words)
+            with code.loop(0, _CHUNK) as turn:
+                self.draw(count, turn)
+                with code.loop(0, count) as seed:
+                    self.step(seed, first + turn, (high, low + code.convert(turn, np.uint32)))
+
+    def draw(self, count: Value, turn: Value) -> None:
+        """Each seed's outcome, in stages, so that all their reads of memory wait together."""
+        code, problem = self.code, self.arguments.problem
+        sampler = problem.outcome_sampler
+        with code.loop(0, count) as seed:
+            cell = call(
+                code, walk.cell, problem, self.position(seed), self.words[0].at(seed).at(turn)
+            )
+            code.store(self.drawn, (seed,), cell[()])
+            code.prefetch(sampler.cells, cell[()])
+        with code.loop(0, count) as seed:
+            word = self.words[1].at(seed).at(turn)
+            outcome = call(code, AliasTable.item, sampler, self.drawn.at(seed), word)[()]
+            code.store(self.drawn, (seed,), outcome)
+            code.prefetch(problem.outcomes.next_state, outcome)
+            code.prefetch(problem.outcomes.reward, outcome)
+
+    def next_group(self) -> None:
+        code, cursor = self.code, self.cursor
+        first = code.load(cursor.first) + code.load(cursor.count)
+        count = smaller(code.load(cursor.width), code.load(cursor.stop) - first)
+        fresh = [cursor.first, cursor.count, cursor.unfinished, cursor.clock]
+        assign(code, fresh, [first, count, count, 0])
+        with code.loop(code.constant(0, INT64), count) as seed:
+            key = self.arguments.keys.at(first + seed)
+            assign(code, self.position(seed), self.start(code, *self.given, key))
+
+    def step(self, seed: Value, time: Value, clock: walk.Clock) -> None:
+        code, cursor, block = self.code, self.cursor, self.arguments.block
+        problem, position = self.arguments.problem, self.position(seed)
+        move = call(code, walk.move, problem, position, clock[1], self.drawn.at(seed))
+        decoded = call(code, walk.decode, problem, move.outcome)
+        integers, reals = (field.at(seed).at(time) for field in (block.integers, block.reals))
+        step_code, *states = (integers.at(i) for i in range(3))
+        numbers = [getattr(decoded, name) for name in _REALS[: reals.shape[0]]]
+        places = [step_code, *states, *map(reals.at, range(len(numbers))), position.state]
+        assign(
+            code, places, [move.outcome, position.state, move.next_state, *numbers, move.next_state]
+        )
+
+        with code.when(move.eventful[()], rare=True):
+            before = code.load(position.records)
+            after, flagged, last = call(code, walk.settle, *self.given, position, move, clock)
+            self.add(cursor.recorded, code.convert(after.records[()] - before, INT64))
+            assign(code, [position, step_code], [after, flagged])
+            with code.when(last[()], rare=True):
+                code.store(block.length, (seed,), time + 1)
+                steps = code.load(cursor.clock) + code.convert(time + 1, INT64)
+                among_all = code.load(cursor.first) + code.convert(seed, INT64)
+                code.store(self.arguments.updates, (among_all,), steps)
+                self.add(cursor.unfinished, -1)
+
+    def position(self, seed: Value) -> Any:
+        return jax.tree.map(lambda field: field.at(seed), self.positions)
+
+    def add(self, counter: Any, amount: Any) -> None:
+        self.code.store(counter, (), self.code.load(counter) + amount)
+
+
+def _words(position: walk.Position, high: jax.Array, low: jax.Array) -> Any:
+    return walk.words(position, (high, low + jnp.arange(_CHUNK, dtype=jnp.uint32)))

@@ -1,0 +1,173 @@
+"""Checking a user's step on first use: a few steps as a CPU kernel, beside the same in `scan`.
+
+The package's own steps are checked by its tests. Inside `jit` there are no numbers yet, so the
+trial makes up those that it lacks, and it always makes up its transitions.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import zip_longest
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from dualtd_jax.core.transition import Transition
+from dualtd_jax.run.kernels.bundles import Bundles, first_lanes
+from dualtd_jax.run.kernels.cache import fall_back, have_compiled, once_per_structure
+from dualtd_jax.run.kernels.cpu_layout import Layout
+from dualtd_jax.run.kernels.run import Run, logged_step
+from dualtd_jax.run.task import Task
+from dualtd_jax.translator import native
+from dualtd_jax.translator.llvm import Assembly
+from dualtd_jax.translator.program import assign
+
+_STEPS = 16
+_VARIANTS = 3  # of the settings or trajectories, which the lanes repeat
+_NUDGES = 4  # reruns with other roundings, which show how far rounding alone moves a result
+
+
+class _Arguments(NamedTuple):
+    bundles: Any
+    start: Any
+    steps: Any  # (seeds, _STEPS)
+    results: Any  # a row for each lane
+
+
+@dataclass
+class _Trial:
+    function: native.Function
+    passed: bool | None = None
+
+
+def passes(
+    functions: Sequence[native.Function], task: Task, start: Any, step: Transition, layout: Layout
+) -> bool:
+    """Whether a kernel's functions may run a batch's task. `step` is like those it will take."""
+    is_ours = not (task.has_own_error or task.learner.user_code())
+    return (is_ours or _tried(task, start, step, layout)) and have_compiled(task, *functions)
+
+
+def _tried(task: Task, start: Any, step: Transition, layout: Layout) -> bool:
+    if task.reference is not None and not task.has_own_error:
+        task = task._replace(reference=task.reference._replace(other=None))
+    draw, lanes = np.random.default_rng(0), np.arange(layout.settings * layout.seeds)
+    task, start = jax.tree.map(partial(_known_or_made_up, draw), (task, start))
+    task, variants = with_gentle_step(task), lanes % _VARIANTS
+    settings = variants[: layout.settings] * (task.settings - 1) // (_VARIANTS - 1)
+    trajectories = _made_up_steps(draw, step, task.learner.state_count() or 2)
+    steps = jax.tree.map(lambda x: x[variants[: layout.seeds]], trajectories)
+
+    def of_lane(lane: int) -> tuple[Task, Any, Transition]:
+        own = task.map_settings(lambda x: x.take(settings[lane % layout.settings], -1, mode="clip"))
+        return own, start, jax.tree.map(lambda x: x[lane % layout.seeds], steps)
+
+    shapes = jax.eval_shape(_by_scan, *of_lane(0))
+    results = jax.tree.map(lambda x: np.zeros((len(lanes), *x.shape), x.dtype), shapes)
+    arguments = _Arguments(Bundles.of(task, settings[None]), start, steps, results)
+    if (trial := _compiled(arguments, layout.settings, layout.seeds)) is None:
+        return False
+    if trial.passed is None:
+        scan = jax.jit(_by_scan).lower(*of_lane(0)).compile()  # which runs at once, even under jit
+        if not have_compiled(task, trial.function):
+            return False
+        native.run([trial.function.bound_to(arguments, slots=1)])
+        trial.passed = all(
+            _agrees(jax.tree.map(lambda x, i=i: x[i::_VARIANTS], results), scan, draw, *of_lane(i))
+            for i in lanes[:_VARIANTS]
+        )
+        if not trial.passed:
+            fall_back(task, "its kernel gave other numbers than scan did. Please report this")
+    return trial.passed
+
+
+def with_gentle_step(task: Task) -> Task:
+    """The task with a step size that moves the weights and is stable, so that a difference is
+    no amplified rounding."""
+    learner, hyper, _ = task
+    if hyper.step_size is None:
+        return task
+    features = learner.feature_table()
+    largest = 1 if features is None else np.square(features).sum(1).max() or 1
+    gentle = np.full_like(hyper.step_size, 0.05 / largest)
+    return task._replace(hyper=hyper.unchecked(**vars(hyper) | {"step_size": gentle}))
+
+
+def _known_or_made_up(draw: np.random.Generator, leaf: Any) -> np.ndarray:
+    if not isinstance(leaf, jax.core.Tracer):
+        return np.asarray(leaf)
+    if leaf.dtype.kind == "f":  # which suits a discount, a probability and a mean square alike
+        return draw.uniform(0.1, 0.9, leaf.shape).astype(leaf.dtype)
+    return np.full(leaf.shape, leaf.dtype == bool, leaf.dtype)
+
+
+def _made_up_steps(draw: np.random.Generator, step: Transition, states: int) -> Transition:
+    """Trajectories with both kinds of ending and with padding, over (variants, steps)."""
+
+    def like(leaf: Any, count: int = 2) -> np.ndarray:
+        shape, dtype = (_VARIANTS, _STEPS, *np.shape(leaf)), jax.dtypes.result_type(leaf)
+        if dtype == np.uint32:  # random bits
+            return draw.integers(2**32, size=shape, dtype=dtype)
+        return (draw.random(shape) * count).astype(dtype)
+
+    steps = jax.tree.map(like, step)
+    if isinstance(steps.state, np.ndarray) and steps.state.dtype.kind == "i":
+        now, then = (like(step.state, min(states, _STEPS // 2)) for _ in range(2))
+        steps = steps._replace(state=now, next_state=then)
+    kind = draw.permuted(np.tile(np.arange(_STEPS), (_VARIANTS, 1)), axis=1)
+    flags = {"terminated": kind == 0, "truncated": kind == 1, "valid": kind != 2}
+    return steps._replace(reward=steps.reward - 1, **flags)
+
+
+def _by_scan(task: Task, start: Any, steps: Transition) -> Any:
+    state = jax.lax.scan(lambda state, step: (task.update(state, step), None), start, steps)[0]
+    return state, task.reference and task.reading(state)
+
+
+@once_per_structure
+def _compiled(shapes: _Arguments, settings: int, seeds: int) -> _Trial:
+    code = Assembly(native.vector_bytes(), settings * seeds)
+    bundles, start, steps, results = arguments = code.parameters(shapes)
+    task = bundles.task_at(0, first_lanes(settings))
+    steps = jax.tree.map(lambda x: x.at(first_lanes(seeds)), steps)
+    run = Run(code, code.constant(0), task, start, steps, logged_step, whole=True)
+    run.begin(measure=False)
+    run.advance(code.constant(_STEPS), lambda time: None)
+    found = run.state, task.reference and run.call(Task.reading)
+    assign(code, jax.tree.map(lambda x: x.at(first_lanes(code.lanes)), results), found)
+    return _Trial(native.Function(code, arguments))
+
+
+def _agrees(
+    found: Any, scan: Any, draw: np.random.Generator, task: Task, start: Any, steps: Transition
+) -> bool:
+    """Whether each row of `found` is what `scan` gives, within a thousandth of what it changed."""
+
+    def nudged(leaf: np.ndarray) -> np.ndarray:
+        if leaf.dtype.kind != "f":
+            return leaf
+        return (leaf * (1 + np.finfo(leaf.dtype).eps * draw.integers(-8, 9))).astype(leaf.dtype)
+
+    def scanned(*args: Any) -> list[np.ndarray]:
+        return [np.asarray(leaf, np.float64) for leaf in jax.tree.leaves(scan(task, *args))]
+
+    with np.errstate(all="ignore"):
+        expected = scanned(start, steps)
+        # A reading has no start.
+        pairs = zip_longest(expected, jax.tree.leaves(start), fillvalue=np.zeros(()))
+        slack = [1e-3 * _largest(after - before) for after, before in pairs]
+        for _ in range(_NUDGES):
+            others = scanned(*jax.tree.map(nudged, (start, steps)))
+            slack = [
+                max(s, 30 * _largest(x - y))
+                for s, x, y in zip(slack, expected, others, strict=True)
+            ]
+        return all(
+            ((np.abs(ours - theirs) <= most) | ~(np.isfinite(ours) | np.isfinite(theirs))).all()
+            for ours, theirs, most in zip(jax.tree.leaves(found), expected, slack, strict=True)
+        )
+
+
+def _largest(gaps: np.ndarray) -> float:
+    return np.abs(gaps).max(initial=0, where=np.isfinite(gaps))

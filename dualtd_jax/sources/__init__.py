@@ -1,0 +1,1 @@
+"""Where transitions come from: sampling a problem, and logs."""

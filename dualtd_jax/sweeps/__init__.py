@@ -1,0 +1,1 @@
+"""Grids of learners, settings and seeds: planning them, running them and storing them."""

@@ -1,0 +1,118 @@
+"""Hashes that change when a problem or a learner would give other results.
+
+Numbers are hashed to 32 bits of precision, so that two machines' last digits do not matter. The
+package's own code is known by name, so that it survives an upgrade. Users' code is known by the
+JAX program that it traces to, with every constant that it has captured.
+"""
+
+import dataclasses
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr
+
+from dualtd_jax.core import pytrees
+from dualtd_jax.core.hyper import Hyper, TracelessHyper
+from dualtd_jax.core.programs import afresh, callbacks, digest, trace
+from dualtd_jax.core.transition import Transition
+from dualtd_jax.learners.contract import Learner
+from dualtd_jax.problems import Problem
+from dualtd_jax.run.acting import Actor, acts
+from dualtd_jax.run.metrics import own_error
+from dualtd_jax.run.task import Task
+from dualtd_jax.sweeps.grid import Entry
+
+# Begins the names of hashes that do not compare with earlier ones. Raise it when learners' numbers
+# or programs change, and a folder's older runs are checked before it grows.
+_REVISION = 2
+
+
+def of_problem(problem: Problem) -> str:
+    given = problem.policy, problem.behavior, problem.initial, problem.terminal
+    return digest(*problem.outcomes, *given)
+
+
+class Keys(NamedTuple):
+    """The names of a learner's hashes, as a message would use them."""
+
+    kind: str  # of a built-in learner, or of any before there were revisions
+    code: str  # of any learner, in this revision
+    callback: str  # there if some of its numbers come from one
+
+    def older_than_ours(self, stored: Collection[str]) -> set[str]:
+        """The names of the learner's stored hashes, unless they include this revision's."""
+        return set() if self.code in stored else {x for x in stored if x.endswith(self.kind)}
+
+
+def keys_of(name: str) -> Keys:
+    kind = f"learner {name!r}"
+    return Keys(kind, f"{_REVISION}: {kind}", f"the use of callbacks by {kind}")
+
+
+def of_learner(name: str, entry: Entry, step: Transition, has_states: bool) -> dict[str, str]:
+    """`step` is any that the learner takes. With `has_states`, it can list its values."""
+    keys, learner = keys_of(name), entry.learner
+    own = learner.original.pairs if isinstance(learner, Actor) else learner
+    if learner.user_code().keys() <= {"schedule"} and not callable(getattr(own, "features", None)):
+        names = [x.name for x in dataclasses.fields(own) if x.metadata != pytrees.UNSEEN]
+        fields = {x: getattr(own, x) for x in names if x not in ("optimizer", "signature")}
+        hashes = {keys.code: "built in"}
+        if own.schedule is not None:
+            with afresh():
+                schedule = trace(own.schedule, np.int32(0))
+            fields["schedule"] = digest(schedule)
+            hashes |= {keys.callback: "yes"} if callbacks(schedule) else {}
+        if isinstance(learner, Actor):
+            fields["greedy"] = learner.original.greedy
+        return hashes | {keys.kind: digest(type(own).__name__, fields)}
+
+    defaults = dict(learner.setting_defaults())
+    everything = _with_values if has_states or learner.state_count() else _a_step
+
+    def traced(step_size: float | None) -> list[ClosedJaxpr]:
+        settings = {"gamma": 0.5, "lam": 0.5, "step_size": step_size, **defaults}
+        hypers = (kind.unchecked(**settings) for kind in (Hyper, TracelessHyper))
+        return [trace(everything, learner, hyper, step) for hyper in hypers]
+
+    programs = {"": traced(0.5)}
+    if np.isnan(entry.axes["step_size"][0]):
+        programs["the default step size of "] = traced(None)
+    # Results list each run under the defaults of those settings that can be axes.
+    unlisted = {x: defaults[x] for x in defaults.keys() - entry.defaults().keys()}
+    return of_programs(name, programs, jax.tree.leaves(learner), unlisted)
+
+
+def of_error(
+    name: str, function: Callable[..., Any], learner: Learner, problem: Problem
+) -> dict[str, str]:
+    hyper = Hyper(0.5, 0.5, 0.5).with_defaults(learner.setting_defaults())
+    values = np.zeros(problem.policy.size if acts(learner) else problem.states)
+    given = learner, jax.eval_shape(learner.init), hyper, values
+    return of_programs(name, {"the error of ": [trace(partial(own_error, function), *given)]})
+
+
+def of_programs(name: str, programs: Mapping[str, list[ClosedJaxpr]], *data: Any) -> dict[str, str]:
+    """The hashes of a learner's programs, named by role, together with `data` that they read."""
+    keys = keys_of(name)
+    hashes = {f"{_REVISION}: {role}{keys.kind}": digest(data, x) for role, x in programs.items()}
+    opaque = any(callbacks(program) for some in programs.values() for program in some)
+    return hashes | ({keys.callback: "yes"} if opaque else {})
+
+
+def _a_step(learner: Learner, hyper: Hyper, step: Transition) -> Any:
+    state = jax.tree.map(jax.numpy.asarray, learner.init_for(step.state))
+    state = Task(learner, hyper).update(state, step)
+    return state, learner.value(learner.finalize(state), step.state, hyper)
+
+
+def _with_values(learner: Learner, hyper: Hyper, step: Transition) -> Any:
+    state, value = _a_step(learner, hyper, step)
+    return (
+        state,
+        value,
+        learner.values(learner.finalize(state), hyper),
+        learner.magnitude(state, hyper),
+    )

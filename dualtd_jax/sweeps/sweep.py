@@ -1,0 +1,237 @@
+"""Many learners, settings and seeds at once."""
+
+import math
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import partial
+from os import PathLike
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from dualtd_jax.core.programs import digest
+from dualtd_jax.learners.contract import Learner
+from dualtd_jax.problems.problem import Problem, require_problem
+from dualtd_jax.results.frame import require_within_limits
+from dualtd_jax.run.acting import acts, check_discount, example_step, ready_to_run
+from dualtd_jax.run.metrics import Measure
+from dualtd_jax.run.tiling import Tile, covering
+from dualtd_jax.sources.budget import Budget
+from dualtd_jax.sweeps import execution, identity
+from dualtd_jax.sweeps.grid import Entry, Grid, seed_list
+from dualtd_jax.sweeps.optimal_truth import OptimalTruth
+from dualtd_jax.sweeps.paths import Paths, Recording
+from dualtd_jax.sweeps.truth import Truth
+from dualtd_jax.sweeps.work import Job, Work, read_dtype, size_in_bytes
+
+if TYPE_CHECKING:
+    import xarray
+
+_OF_A_SEED = re.compile(r"(.*) of seed ([0-9]+)")
+
+
+def sweep(
+    problem: Problem | Callable[[int], Problem],
+    learners: Any,
+    *,
+    gamma: Any = None,
+    lam: Any = 0.0,
+    step_size: Any = None,
+    seeds: Any = 30,
+    episodes: int | None = None,
+    max_steps: int = 1000,
+    total_steps: int | None = None,
+    error: Any = "rms",
+    record_every: int | None = None,
+    keep_weights: bool = False,
+    dtype: Any = None,
+    progress: bool | str = False,
+    out: str | PathLike[str] | None = None,
+    shard: tuple[int, int] | None = None,
+    **settings: Any,
+) -> "xarray.Dataset":
+    """Run every learner at every setting for every seed, on all local devices.
+
+    Args:
+      problem: what to learn, or a function of the seed that draws a fresh problem.
+      learners: a mapping from names to learners, or to pairs of a learner and a mapping that
+        replaces some of the axes for it, such as `(table, {"lam": 0})`. A function of
+        `(problem, seed)` in place of a learner builds a fresh one for each seed.
+      gamma, lam, step_size: the grid's axes, each a number or a list. Without a step size, each
+        learner uses its default.
+      seeds: a count, or a list. Seed i is `simulate` with `jax.random.key(i)`.
+      episodes, max_steps, total_steps, error, record_every: as in `simulate`.
+      keep_weights: whether to return each run's final `weights`, flat and padded with NaN.
+      dtype: float32 or float64. Default: JAX's precision, but float64 where float32 could stall.
+      progress: whether to show a progress bar, or its label.
+      out: a folder for `results.nc`. Only the runs that it lacks are computed.
+      shard: `(i, n)`, to store only the ith of n shares in `out`, for `merge` to join. The dataset
+        that is returned then has only the coordinates.
+      **settings: further axes, such as `eta` or `epsilon`, for the learners that take them. The
+        other learners lie at the coordinate NaN.
+
+    Returns:
+      `error`, over learner, gamma, lam, step_size, seed and episode (or step); and without the
+      last, `diverged`, `ran`, `updates`, `initial_error`, `precision` and `kernel`. An error is
+      +inf once its run has diverged, and NaN where a learner's own grid left the run out.
+      Control adds `greedy_value` and `optimal_value`, as in `ControlRun`.
+
+    >>> import dualtd_jax as dtd
+    >>> problem = dtd.problems.random_mdp(states=10)
+    >>> table = dtd.tabular_td(problem)
+    >>> results = sweep(problem, {"table": table}, gamma=[0.5, 0.9], seeds=3, episodes=20)
+    >>> dict(results["error"].sizes)
+    {'learner': 1, 'gamma': 2, 'lam': 1, 'seed': 3, 'episode': 20}
+    """
+    budget = Budget.of(episodes, total_steps, max_steps, record_every)
+    axes = {"gamma": gamma, "lam": lam, "step_size": step_size, **settings}
+    work = Simulations(problem, learners, axes, seeds, budget, dtype, error, keep_weights)
+    return execution.results_of(work, progress, out, shard)
+
+
+class Simulations(Work):
+    def __init__(
+        self,
+        problem: Any,
+        learners: Any,
+        axes: Mapping[str, Any],
+        seeds: Any,
+        budget: Budget,
+        dtype: Any,
+        error: Any = "rms",
+        keep_weights: bool = False,
+    ) -> None:
+        if not callable(problem):
+            require_problem(problem)
+        self._asked, self.measure = Grid.of(learners, axes), Measure.of(error)
+        seeds = seed_list(seeds)
+        self.budget, self._problem, self.width = budget, problem, 0
+        self._fresh = {name for name, x in self._asked.entries.items() if _builds(x.learner)}
+        self._first = _, grid = self._draw(int(seeds[0]))
+        self.acts = any(acts(entry.learner) for entry in grid.entries.values())
+        attrs: dict[str, Any] = {"max_steps": budget.max_steps}
+        if self.acts or self.measure.kind != "rms":
+            attrs["error_name"] = self.measure.name(self.acts)
+        super().__init__(grid, seeds, budget.records, attrs, read_dtype(dtype))
+        if keep_weights not in (True, False):
+            raise ValueError(f"keep_weights is {keep_weights!r}; pass true or false")
+        if keep_weights:
+            self.width = _most_weights(self._first[1])
+            require_within_limits(
+                math.prod(grid.shape) * len(self.seeds), budget.records + self.width
+            )
+
+    def drawn(self, seed: int) -> tuple[Problem, Grid]:
+        """The seed's problem, and the grid with the seed's learners."""
+        return self._first if seed == self.seeds[0] or not self._fresh else self._draw(seed)
+
+    def problem(self) -> Problem:
+        return self._first[0]
+
+    def for_learner(self, name: str, axes: Mapping[str, Any], seeds: np.ndarray) -> Work:
+        learners, axes = {name: self._asked.entries[name].learner}, {"step_size": None, **axes}
+        given = seeds, self.budget, self.dtype, self.measure
+        return Simulations(self._problem, learners, axes, *given)
+
+    def time(self) -> tuple[str, np.ndarray]:
+        return self.budget.axis
+
+    def description(self) -> dict[str, Any]:
+        described = super().description()
+        for name, entry in self._first[1].entries.items():
+            kind = type(getattr(entry.learner, "original", entry.learner)).__name__
+            described["learners"][name] |= {"kind": kind, "fresh": name in self._fresh}
+        return {"problem": repr(self.problem()), **self._length(), **described}
+
+    def hashes(self, seeds: Sequence[int], stored: Collection[str] = ()) -> dict[str, str]:
+        hashes = {"the budget": ", ".join(f"{k}={v}" for k, v in self._length().items())}
+        hashes["dtype"] = "chosen for each setting" if self.dtype is None else self.dtype.name
+        own, hashes["the number of weights kept"] = callable(self.measure.kind), str(self.width)
+        hashes["the error"] = "a function" if own else self.measure.kind
+        hashes["the task"] = "control" if self.acts else "prediction"
+        if self.measure.bases is not None:
+            hashes["the error"] = digest(jax.tree.leaves(self.measure.bases))
+        # Whatever is drawn for each seed is also compared on one seed that is already stored.
+        witnesses = {x[1]: int(x[2]) for x in map(_OF_A_SEED.fullmatch, stored) if x}
+
+        def of(problem: Problem, grid: Grid, fresh: bool) -> dict[str, str]:
+            found = {}
+            if callable(self._problem) == fresh:
+                found["the problem"] = identity.of_problem(problem)
+            for name, entry in grid.entries.items():
+                if (name in self._fresh) == fresh:
+                    found |= identity.of_learner(name, entry, example_step(entry.learner), True)
+                    if own:
+                        found |= identity.of_error(name, self.measure.kind, entry.learner, problem)
+            return found
+
+        hashes |= of(*self._first, fresh=False)
+        for seed in sorted({*seeds, *witnesses.values()}) if self._fresh else ():
+            for key, found in of(*self.drawn(seed), fresh=True).items():
+                hashes |= {key: "drawn for each seed", f"{key} of seed {seed}": found}
+        return hashes
+
+    def held_bytes(self) -> tuple[int, int]:
+        learners = [entry.learner for entry in self._first[1].entries.values()]
+        states = [size_in_bytes(jax.eval_shape(learner.init)) for learner in learners]
+        return size_in_bytes((self.problem(), learners)), max(states)
+
+    def jobs(self, pending: np.ndarray, begun: Sequence[Tile] | None) -> Iterator[Job]:
+        truth, every = None, np.arange(len(self.seeds))
+        workers = 1 if self._fresh and len(self.seeds) >= self.workers else self.workers
+        recording = Recording(self.budget, self.dtype, self.measure, self.width)
+        for group in every[:, None] if self._fresh else [every]:
+            if not (left := pending[:, group]).any():
+                continue
+            problem, grid = self.drawn(int(self.seeds[group[0]]))
+            if truth is None or truth.problem is not problem:
+                kind = OptimalTruth if self.acts else Truth
+                truth = kind(problem, grid.coordinates["gamma"], self.budget.max_steps)
+            paths = Paths(truth, grid, recording, len(group), workers)
+            tiles = [x for x in begun or () if np.isin(x.seeds, group).all() and paths.can_run(x)]
+            for tile in tiles:
+                left[np.ix_(tile.places, tile.seeds - group[0])] = False
+            for places, seeds in covering(left):
+                tiles += paths.cut(Tile(places, group[seeds]), briefly=begun is not None)
+            yield from ((x, partial(paths.run, x.places, self.seeds[x.seeds])) for x in tiles)
+
+    def _length(self) -> dict[str, Any]:
+        names = "episodes" if self.budget.episodes else "total_steps", "max_steps"
+        every = {"record_every": self.budget.every} if self.budget.every else {}
+        return {name: getattr(self.budget, name) for name in names} | every
+
+    def _draw(self, seed: int) -> tuple[Problem, Grid]:
+        problem = self._problem(seed) if callable(self._problem) else self._problem
+        require_problem(problem)
+
+        def prepare(entry: Entry) -> Learner:
+            if callable(self._problem) and not _builds(entry.learner):
+                raise ValueError(
+                    "it was built for one problem, and each seed draws its own; "
+                    "pass a function such as lambda problem, seed: dtd.tabular_td(problem)"
+                )
+            learner = entry.learner(problem, seed) if _builds(entry.learner) else entry.learner
+            learner = ready_to_run(learner, problem)
+            self.measure.check(problem, learner)
+            return learner
+
+        grid = self._asked.prepared(prepare)
+        first, *others = (entry.learner for entry in grid.entries.values())
+        if any(acts(other) != acts(first) for other in others):
+            raise ValueError(
+                "some learners predict v and others learn to act, so their errors do not compare; "
+                "give each kind a sweep of its own"
+            )
+        check_discount(problem, first, grid.coordinates["gamma"])
+        if self.width and _most_weights(grid) > self.width:
+            raise ValueError(f"seed {seed} has more weights than the first; they cannot be kept")
+        return problem, grid
+
+
+def _most_weights(grid: Grid) -> int:
+    return max(jax.eval_shape(x.learner.init).weights.size for x in grid.entries.values())
+
+
+def _builds(learner: Any) -> bool:
+    return callable(learner) and not hasattr(learner, "update")

@@ -1,0 +1,215 @@
+"""Many learners and settings on logged data, judged without a model."""
+
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import partial
+from os import PathLike
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from dualtd_jax.core import checks
+from dualtd_jax.core.hyper import Hyper
+from dualtd_jax.core.programs import digest, trace
+from dualtd_jax.core.transition import Transition
+from dualtd_jax.core.xla import on_cpu
+from dualtd_jax.learners.adapter import as_learner
+from dualtd_jax.learners.contract import Learner
+from dualtd_jax.learners.controller import is_controller
+from dualtd_jax.results.frame import Runs
+from dualtd_jax.run import scan
+from dualtd_jax.run.batch import Batch
+from dualtd_jax.run.divergence import Reading, as_reported
+from dualtd_jax.run.kernels import cpu, cpu_log
+from dualtd_jax.run.learn import by_scan
+from dualtd_jax.run.monitor import Monitor
+from dualtd_jax.run.task import Task
+from dualtd_jax.run.tiling import Tile
+from dualtd_jax.sources.log import Log
+from dualtd_jax.sweeps import execution, identity
+from dualtd_jax.sweeps.batches import batch_of, by_kind_of_step
+from dualtd_jax.sweeps.grid import Entry, Grid
+from dualtd_jax.sweeps.held_out import Judge, Split, checked_score, splits
+from dualtd_jax.sweeps.work import Job, Work, size_in_bytes
+
+if TYPE_CHECKING:
+    import xarray
+
+_FLOAT64 = np.dtype(np.float64)
+_UPDATES_BETWEEN_REPORTS = 10**8
+
+
+def sweep_log(
+    log: Log,
+    learners: Any,
+    *,
+    gamma: Any = None,
+    lam: Any = 0.0,
+    step_size: Any = None,
+    held_out: Log | None = None,
+    folds: int | None = None,
+    score: Callable[[Any, Any, Hyper], Any] | None = None,
+    records: int = 50,
+    progress: bool | str = False,
+    out: str | PathLike[str] | None = None,
+    shard: tuple[int, int] | None = None,
+    **settings: Any,
+) -> "xarray.Dataset":
+    """Learn from a log at every setting, in float64, and judge each on what it has not seen.
+
+    The error is the RMS distance between the values and the discounted returns of held-out steps.
+    A return that is cut off is completed from other held-out steps that start where it stopped.
+
+    Args:
+      held_out: a second log to judge by.
+      folds: without one, how many parts of `log` are held out in turn. Default: 5.
+      score: in place of both, a JAX function of `(learner, state, hyper)`. Lower is better.
+      records: how many times to judge, evenly spaced along the log.
+
+    The other arguments and the results are those of `sweep`, with a `seed` for each fold.
+
+    >>> import dualtd_jax as dtd
+    >>> log = Log.from_arrays([0, 1] * 50, reward=1, terminated=[False, True] * 50)
+    >>> results = sweep_log(log, dtd.tabular_td(log), gamma=1, step_size=[0.01, 0.5])
+    >>> results["error"].isel(step=-1).mean("seed").squeeze().idxmin().item()
+    0.5
+    """
+    axes = {"gamma": gamma, "lam": lam, "step_size": step_size, **settings}
+    work = Replays(log, learners, axes, held_out, folds, score, records)
+    return execution.results_of(work, progress, out, shard)
+
+
+class Replays(Work):
+    def __init__(
+        self,
+        log: Log,
+        learners: Any,
+        axes: Mapping[str, Any],
+        held_out: Log | None = None,
+        folds: int | None = None,
+        score: Callable[..., Any] | None = None,
+        records: int = 50,
+    ) -> None:
+        self._log, self._held_out = log, held_out
+        self._judging = held_out, folds, score, records
+        grid = Grid.of(learners, axes)
+        self._splits = splits(log, np.sort(grid.coordinates["gamma"]), held_out, folds, score)
+        self._score = None if score is None else checked_score(score)
+        records = min(checks.whole_number("records", records), len(log))
+        self._stops = np.arange(1, records + 1) * len(log) // records
+        seeds = np.arange(len(self._splits))
+        attrs = {"error_name": "Held-out RMS error" if score is None else "Score"}
+        super().__init__(grid.prepared(self._prepare), seeds, records, attrs, _FLOAT64)
+        self._batches = list(self._new_batches())
+
+    def for_learner(self, name: str, axes: Mapping[str, Any], seeds: np.ndarray) -> Work:
+        learners = {name: self.grid.entries[name].learner}
+        return Replays(self._log, learners, {"step_size": None, **axes}, *self._judging)
+
+    def time(self) -> tuple[str, np.ndarray]:
+        return "step", self._stops
+
+    def description(self) -> dict[str, Any]:
+        return {"log": repr(self._log), **super().description()}
+
+    def hashes(self, seeds: Sequence[int], stored: Collection[str] = ()) -> dict[str, str]:
+        first = self._log.steps.first()
+        hashes = {
+            "the problem": digest(self._log.steps),
+            "the held-out log": digest(self._held_out and self._held_out.steps),
+            "the budget": f"folds={len(self.seeds)}, records={len(self._stops)}",
+            "the kind of error": self.attrs["error_name"],
+        }
+        if any(split.completed for split in self._splits):  # earlier versions left those steps out
+            hashes["the kind of error"] += ", with cut-off returns completed"
+        with jax.enable_x64(True):
+            for name, entry in self.grid.entries.items():
+                hashes |= identity.of_learner(name, entry, first, has_states=False)
+                if self._score is not None:
+                    hyper = Hyper(0.5, 0.5, 0.5).with_defaults(entry.learner.setting_defaults())
+                    given = entry.learner, entry.learner.init_for(first.state), hyper
+                    score = {"the score of ": [trace(self._score, *given)]}
+                    hashes |= identity.of_programs(name, score)
+        return hashes
+
+    def held_bytes(self) -> tuple[int, int]:
+        return size_in_bytes(self._log.steps), max(size_in_bytes(x.start) for x in self._batches)
+
+    def jobs(self, pending: np.ndarray, begun: Sequence[Tile] | None) -> Iterator[Job]:
+        for fold, split in enumerate(self._splits):
+            steps = jax.tree.map(np.asarray, split.training_steps())
+            for batch in self._batches:
+                left = pending[:, fold].copy()
+                tiles = [
+                    x for x in begun or () if x.seeds[0] == fold and x.places[0] in batch.places
+                ]
+                for tile in tiles:
+                    left[tile.places] = False
+                if len(places := batch.places[left[batch.places]]):
+                    run_bytes = size_in_bytes(batch.start) + 8 * (split.size + len(self._stops))
+                    most = cpu.LIMIT.runs(batch, run_bytes, len(self._log))
+                    workers = math.ceil(self.workers / len(self._splits))
+                    tiles += Tile(places, np.array([fold])).split(most, 1, workers)
+                yield from ((x, partial(self._run, batch, x.places, split, steps)) for x in tiles)
+
+    def _prepare(self, entry: Entry) -> Learner:
+        learner = as_learner(entry.learner)
+        for log in filter(None, (self._log, self._held_out)):
+            learner.check_log(log)
+            if (count := learner.state_count()) is not None:
+                if log.states is None:
+                    raise ValueError("the log holds observations; use features that are a function")
+                if (largest := max(log.steps.state.max(), log.steps.next_state.max())) >= count:
+                    raise ValueError(f"it has {count} states, and the log reaches state {largest}")
+        if is_controller(learner) and self._score is None:
+            raise ValueError("a log's returns cannot judge control; pass score=")
+        learner.checked_actions(self._log.steps, (len(self._log),))
+        return learner
+
+    def _new_batches(self) -> Iterator[Batch]:
+        for name, entry in self.grid.entries.items():
+            settings, places = self.grid.settings(name)
+            for hyper, chosen in by_kind_of_step(entry.learner, settings):
+                task = Task(entry.learner, hyper)
+                yield batch_of(task, places[chosen], _FLOAT64, self._log.steps.first())
+
+    def _run(
+        self, batch: Batch, places: np.ndarray, split: Split, steps: Transition, monitor: Monitor
+    ) -> Runs:
+        order = np.argsort(batch.places)
+        settings = order[np.searchsorted(batch.places, places, sorter=order)]
+        states = jax.tree.map(lambda x: np.repeat(np.asarray(x)[None], len(places), 0), batch.start)
+        shape, clock = (len(places), len(self._stops)), np.zeros((), np.int64)
+        readings = Reading(np.zeros(shape), np.zeros(shape, bool))
+        with batch.precision():
+            task = batch.part(settings).task
+            judge = Judge(task, states, split, self._score)
+            kernel = cpu_log.folder(batch, settings, states, steps) if on_cpu() else None
+            fold = kernel or partial(_fold_by_scan, task, states, steps)
+            monitor.resume_in_place(lambda: "log", (states, readings, clock))
+            stride = max(_UPDATES_BETWEEN_REPORTS // (len(places) * batch.touched), 1)
+            for record in range(np.searchsorted(self._stops, clock, "right"), len(self._stops)):
+                while (stop := min(clock + stride, self._stops[record])) > clock:
+                    monitor.report(0)
+                    monitor.keep((states, readings, clock))
+                    fold(int(clock), int(stop))
+                    clock[...] = stop
+                readings.error[:, record], readings.too_large[:, record] = judge.readings(states)
+                monitor.report(len(places))
+        errors, diverged = as_reported(readings.marked()[:, None])
+        updates = np.broadcast_to(steps.valid, len(self._log)).sum()
+        per_run = judge.initial_error[:, None], updates, np.int8(64), np.bool_(bool(kernel))
+        return Runs(errors, *per_run, diverged=diverged)
+
+
+def _fold_by_scan(task: Task, states: Any, steps: Transition, first: int, stop: int) -> None:
+    part = jax.tree.map(lambda x: x[first:stop] if x.ndim else x, steps)
+    jax.tree.map(np.copyto, states, _scanned(task, states, part))
+
+
+@jax.jit
+def _scanned(task: Task, states: Any, steps: Transition) -> Any:
+    count = jnp.int32(len(steps.reward))
+    return scan.over_settings(lambda task, state: by_scan(task, state, steps, count), task, states)
