@@ -22,6 +22,8 @@ class Transition(NamedTuple):
       next_action: the action taken next, for rules that use it.
       ratio: the importance ratio π(a|s) / μ(a|s).
       valid: a step that is not valid is padding and does nothing.
+      target_probability: π(a|s), for rules that need more than the ratio. None if it is unknown.
+      behavior_probability: μ(a|s), likewise.
     """
 
     state: Any
@@ -33,6 +35,8 @@ class Transition(NamedTuple):
     next_action: Any = None
     ratio: Any = 1.0
     valid: Any = True
+    target_probability: Any = None
+    behavior_probability: Any = None
 
     def at(self, time: Any) -> "Transition":
         """One of many steps, at an index that is known to be in range."""

@@ -147,5 +147,5 @@ def check_discount(problem: Problem, learner: Learner, gamma: Any) -> None:
 
 def example_step(learner: Learner) -> Transition:
     """A step with the fields that a run on a problem gives this learner, for tracing it."""
-    step = Transition(0, 0.0, 0, action=0)
+    step = Transition(0, 0.0, 0, action=0, target_probability=1.0, behavior_probability=1.0)
     return step._replace(next_action=(np.uint32(0),) * 2) if acts(learner) else step

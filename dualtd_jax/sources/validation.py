@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from dualtd_jax.core import checks
+from dualtd_jax.core.hyper import check_unit_interval
 from dualtd_jax.core.sharding import on_any_mesh
 from dualtd_jax.core.transition import Transition
 
@@ -62,6 +63,11 @@ def checked_steps(steps: Transition, states: int | None, shape: tuple[int, ...] 
     )
     if not checks.is_traced(steps.ratio):
         checks.require(steps.ratio >= 0, "ratio", steps.ratio, "π/μ must not be negative")
+    for name in "target_probability", "behavior_probability":
+        if (given := getattr(steps, name)) is not None:
+            probability = _numbers(name, given, shape, valid)
+            check_unit_interval(name, probability)
+            steps = steps._replace(**{name: probability})
     if states is None:
         for leaf in jax.tree.leaves((steps.state, steps.next_state)):
             if np.ndim(leaf) and np.shape(leaf)[: len(shape)] != shape:

@@ -135,10 +135,13 @@ def decode(problem: Problem, codes: jax.Array) -> Transition:
         lookup(field, codes & (_DUE - 1)) for field in problem.outcomes
     )
     ratio: Any = 1.0
+    target = behavior = lookup(problem.policy, state, action)
     if problem.behavior is not None:
-        ratio = lookup(problem.policy, state, action) / lookup(problem.behavior, state, action)
+        behavior = lookup(problem.behavior, state, action)
+        ratio = target / behavior
     truncated = (codes < 0) & ~terminated
-    return Transition(state, reward, next_state, terminated, truncated, action, None, ratio)
+    step = Transition(state, reward, next_state, terminated, truncated, action, None, ratio)
+    return step._replace(target_probability=target, behavior_probability=behavior)
 
 
 def _is_due(position: Position, ended: jax.Array, low: jax.Array) -> jax.Array:

@@ -23,16 +23,25 @@ from dualtd_jax.problems import Problem
 from dualtd_jax.run.acting import Actor, acts
 from dualtd_jax.run.metrics import own_error
 from dualtd_jax.run.task import Task
+from dualtd_jax.sources.log import Log
 from dualtd_jax.sweeps.grid import Entry
 
 # Begins the names of hashes that do not compare with earlier ones. Raise it when learners' numbers
 # or programs change, and a folder's older runs are checked before it grows.
 _REVISION = 2
+_LOGGED_FIELDS = (
+    *("state", "reward", "next_state", "terminated", "truncated"),
+    *("action", "next_action", "ratio", "valid"),
+)
 
 
 def of_problem(problem: Problem) -> str:
     given = problem.policy, problem.behavior, problem.initial, problem.terminal
     return digest(*problem.outcomes, *given)
+
+
+def of_log(log: Log | None) -> str:
+    return digest(log and [getattr(log.steps, name) for name in _LOGGED_FIELDS])
 
 
 class Keys(NamedTuple):

@@ -12,7 +12,7 @@ import numpy as np
 
 from dualtd_jax.core import checks
 from dualtd_jax.core.hyper import Hyper
-from dualtd_jax.core.programs import digest, trace
+from dualtd_jax.core.programs import trace
 from dualtd_jax.core.transition import Transition
 from dualtd_jax.core.xla import on_cpu
 from dualtd_jax.learners.adapter import as_learner
@@ -117,8 +117,8 @@ class Replays(Work):
     def hashes(self, seeds: Sequence[int], stored: Collection[str] = ()) -> dict[str, str]:
         first = self._log.steps.first()
         hashes = {
-            "the problem": digest(self._log.steps),
-            "the held-out log": digest(self._held_out and self._held_out.steps),
+            "the problem": identity.of_log(self._log),
+            "the held-out log": identity.of_log(self._held_out),
             "the budget": f"folds={len(self.seeds)}, records={len(self._stops)}",
             "the kind of error": self.attrs["error_name"],
         }
