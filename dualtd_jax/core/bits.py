@@ -1,10 +1,10 @@
-"""Random words as a function of a key and a counter."""
-
-from typing import Any
+"""Counter-based random bits, which are a pure function of a key and a counter."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+from dualtd_jax.core.types import Array
 
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
 _PARITY = np.uint32(0x1BD11BDA)
@@ -13,14 +13,17 @@ Word = jax.Array | np.uint32
 Words = tuple[jax.Array, jax.Array]
 
 
-def key_words(key: jax.Array) -> jax.Array:
-    """Two uint32 words, hashed from a JAX key of any kind so that its other uses share no bits."""
+def key_words(key: Array) -> jax.Array:
+    """Hash a JAX key of any kind to two uint32 words, (2,).
+
+    Hashing makes our random bits independent of any other use of the same key.
+    """
     data = jax.random.key_data(key)
     return jnp.stack(threefry((data[0], data[1]), (~data[-2], ~data[-1])))
 
 
-def one_key(key: Any) -> jax.Array:
-    """The words of a single JAX key, (2,)."""
+def one_key(key: Array) -> jax.Array:
+    """Check that `key` is a single JAX key, and return its `key_words`, (2,)."""
     dtype, shape = getattr(key, "dtype", None), np.shape(key)
     typed = dtype is not None and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
     if not (shape == () if typed else dtype == np.uint32 and len(shape) == 1):
@@ -32,7 +35,7 @@ def one_key(key: Any) -> jax.Array:
 
 
 def seed_words(seeds: np.ndarray) -> np.ndarray:
-    """The words of `jax.random.key(seed)` for each seed, (seeds, 2)."""
+    """The `key_words` of `jax.random.key(seed)` for each seed, (seeds, 2)."""
     return np.asarray(_seed_words(seeds.astype(np.uint32)))
 
 
@@ -42,7 +45,8 @@ _seed_words = jax.jit(jax.vmap(lambda seed: key_words(jax.random.key(seed))))
 def threefry(key: Words, counter: tuple[Word, Word]) -> Words:
     """Threefry-2x32 with 20 rounds (Salmon et al. 2011), the generator behind `jax.random`.
 
-    On the CPU, JAX's own loops over the rounds in memory; unrolled, they stay in registers.
+    On the CPU, JAX's version loops over the rounds with its state in memory. Unrolling the rounds
+    keeps the state in registers.
     """
     schedule = (*key, key[0] ^ key[1] ^ _PARITY)
     left, right = counter[0] + schedule[0], counter[1] + schedule[1]

@@ -1,12 +1,13 @@
-"""The numbers that a sweep varies."""
+"""Hyperparameters: the settings of a run, which a sweep varies."""
 
 import difflib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from dualtd_jax.core import checks
 
@@ -21,13 +22,13 @@ _OTHER_NAMES = {
 
 @jax.tree_util.register_pytree_node_class
 class Hyper:
-    """A learner's settings, as a pytree of numbers.
+    """A learner's hyperparameters, or "settings", as an immutable pytree of numbers.
 
     Args:
       gamma: the discount γ, in [0, 1].
-      lam: the trace decay λ, in [0, 1]. A concrete 0 selects a step without traces.
-      step_size: the raw α, which the learner's schedule multiplies. Default: the learner's own.
-      **extra: whatever else a rule takes, read as attributes. One that nothing reads is refused.
+      lam: the trace decay λ, in [0, 1]. A 0 that is not traced skips the eligibility trace.
+      step_size: the base step size α, which the schedule scales. Default: the learner's own.
+      **extra: a rule's other settings, read as attributes. An unused one raises an error.
 
     >>> Hyper(gamma=0.9, lam=0.5, beta=2.0).replace(step_size=0.1)
     Hyper(gamma=0.9, lam=0.5, step_size=0.1, beta=2.0)
@@ -36,9 +37,15 @@ class Hyper:
     gamma: Any
     lam: Any
     step_size: Any
-    traceless = False  # whether a step may leave out its trace
+    traceless = False  # whether an update may skip the eligibility trace
 
-    def __init__(self, gamma: Any, lam: Any = 0.0, step_size: Any = None, **extra: Any) -> None:
+    def __init__(
+        self,
+        gamma: ArrayLike | None,
+        lam: ArrayLike | None = 0.0,
+        step_size: ArrayLike | None = None,
+        **extra: ArrayLike | None,
+    ) -> None:
         for name in extra:
             if meant := meant_setting(name):
                 raise ValueError(f"{name} is not a setting; pass it as {meant}")
@@ -53,30 +60,32 @@ class Hyper:
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(f"this Hyper has no {name!r}; pass it as Hyper(..., {name}=...)")
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError(f"a Hyper cannot be changed; use hyper.replace({name}=...)")
 
     def __repr__(self) -> str:
         return f"Hyper({', '.join(f'{name}={value}' for name, value in vars(self).items())})"
 
-    def replace(self, **changes: Any) -> "Hyper":
+    def replace(self, **changes: ArrayLike | None) -> "Hyper":
+        """A copy with the given settings changed."""
         return Hyper(**vars(self) | changes)
 
     def with_traces(self) -> "Hyper":
-        """The same settings, under which a step keeps its trace even at λ=0."""
+        """A copy under which updates keep the eligibility trace even at λ=0."""
         return Hyper.unchecked(**vars(self))
 
     def with_defaults(self, defaults: Mapping[str, float]) -> "Hyper":
-        """The same settings, with a number for each extra one that is missing."""
+        """A copy in which each missing extra setting has its value from `defaults`."""
         given = {name: x for name, x in vars(self).items() if x is not None or name not in defaults}
         return self.unchecked(**{**defaults, **given})
 
     def undeclared(self, declared: Mapping[str, float]) -> list[str]:
-        """The names of the extra settings that are not among a learner's."""
+        """The names of the extra settings that a learner has not `declared`."""
         return [name for name in vars(self) if name not in (*BASIC_SETTINGS, *declared)]
 
     @classmethod
-    def unchecked(cls, **fields: Any) -> "Hyper":
+    def unchecked(cls, **fields: object) -> "Hyper":
+        """Build a Hyper without validation, as JAX needs when it puts placeholders in a pytree."""
         hyper = object.__new__(cls)
         vars(hyper).update(fields)
         return hyper
@@ -86,13 +95,13 @@ class Hyper:
         return [getattr(self, name) for name in names], names
 
     @classmethod
-    def tree_unflatten(cls, names: tuple[str, ...], values: list[Any]) -> "Hyper":
+    def tree_unflatten(cls, names: tuple[str, ...], values: Iterable[object]) -> "Hyper":
         return cls.unchecked(**dict(zip(names, values, strict=True)))
 
 
 @jax.tree_util.register_pytree_node_class
 class TracelessHyper(Hyper):
-    """Settings whose λ=0 belongs to the pytree's structure, where `jit` cannot trace it."""
+    """A Hyper whose λ=0 is part of the pytree's structure, so that it stays static under `jit`."""
 
     traceless = True
 
@@ -101,17 +110,17 @@ class TracelessHyper(Hyper):
         return [getattr(self, name) for name in names], names
 
     @classmethod
-    def unchecked(cls, **fields: Any) -> Hyper:
+    def unchecked(cls, **fields: object) -> Hyper:
         return super().unchecked(**fields | {"lam": 0.0})
 
 
 def meant_setting(name: str) -> str | None:
-    """The setting that people also know by this name."""
+    """The setting for which `name` is a common alias, such as "step_size" for "alpha", or None."""
     return _OTHER_NAMES.get(name.lower().replace("_", ""))
 
 
 def unread_setting(name: str, declared: Mapping[str, float]) -> ValueError:
-    """A setting that nothing reads is a mistake, and the default must not silently stand in."""
+    """The error for a setting that the learner does not use, which is probably a misspelling."""
     known = [*BASIC_SETTINGS, *declared]
     nearest = difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.5)
     cure = f"did you mean {nearest[0]!r}?" if nearest else "remove it."
@@ -121,9 +130,10 @@ def unread_setting(name: str, declared: Mapping[str, float]) -> ValueError:
 def one_setting(
     hyper: Hyper, declared: Mapping[str, float] | None = None, allow_others: bool = False
 ) -> Hyper:
-    """One run's settings as arrays of one type, with a concrete λ=0 staying concrete under jit.
+    """Validate one run's settings and convert them to float arrays.
 
-    `declared` are a learner's extra settings, with their defaults.
+    `declared` maps a learner's extra settings to their defaults. If λ is a concrete 0, the result
+    is a `TracelessHyper`.
     """
     if not isinstance(hyper, Hyper):
         raise ValueError(
@@ -143,41 +153,43 @@ def one_setting(
     return kind.unchecked(**vars(hyper) | jax.tree.map(_as_float, numbers))
 
 
-def check_unit_interval(name: str, value: Any) -> None:
+def check_unit_interval(name: str, value: object) -> None:
     if not checks.is_traced(value):
         array = checks.real_array(name, value)
         checks.require((array >= 0) & (array <= 1), name, array, "pass a number from 0 to 1")
 
 
-def check_step_size(step_size: Any) -> None:
+def check_step_size(step_size: object) -> None:
     if callable(step_size):
         raise ValueError("step_size is a function; give it to the learner as schedule=")
     check_at_least_zero("step_size", step_size, "pass 0 or more, or None for the default")
 
 
-def check_at_least_zero(name: str, value: Any, cure: str = "pass 0 or more") -> None:
+def check_at_least_zero(name: str, value: object, cure: str = "pass 0 or more") -> None:
     if not checks.is_traced(value):
         array = checks.finite_array(name, value)
         checks.require(array >= 0, name, array, cure)
 
 
-def check_positive(name: str, value: Any) -> None:
+def check_positive(name: str, value: object) -> None:
     if not checks.is_traced(value):
         array = checks.finite_array(name, value)
         checks.require(array > 0, name, array, "pass more than 0")
 
 
-def check_dual_discount(gamma: Any) -> None:
+def check_dual_discount(gamma: ArrayLike) -> None:
+    """Require γ < 1, since the dual form divides by 1 − γ."""
     if not checks.is_traced(gamma):
         cure = "the dual form is undefined there, so use gamma below 1 or a primal learner"
         checks.require(np.asarray(gamma) < 1, "gamma", gamma, cure)
 
 
-def check_representable(gamma: Any) -> None:
+def check_representable(gamma: ArrayLike) -> None:
+    """Reject a γ below 1 that JAX's current precision would round to 1."""
     if not checks.is_traced(gamma):
         kept = (_as_float(gamma) < 1) | (np.asarray(gamma) == 1)
         checks.require(kept, "gamma", gamma, "float32 rounds that to 1, so use jax.enable_x64")
 
 
-def _as_float(value: Any) -> Any:
+def _as_float(value: object) -> Any:
     return (jnp if checks.is_traced(value) else np).asarray(value, jnp.result_type(float))

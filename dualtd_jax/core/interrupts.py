@@ -1,4 +1,4 @@
-"""Noticing Ctrl-C from inside a compiled program.
+"""Detecting Ctrl-C from inside a compiled program.
 
 Python raises KeyboardInterrupt only in the main thread, and not while that waits for XLA. It does
 write each signal's number to a "wakeup" file at once, which a callback in any thread can read.
@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 import jax
 
 _lock = threading.RLock()
-_pipe: list[int] = []  # its two ends, once it is needed
+_pipe: list[int] = []  # the read and write descriptors, created on first use
 _count = 0
 
 
@@ -27,13 +27,16 @@ def listen() -> bool:
             for end in _pipe:
                 os.set_blocking(end, False)
     if (earlier := signal.set_wakeup_fd(_pipe[1], warn_on_full_buffer=False)) not in (-1, _pipe[1]):
-        signal.set_wakeup_fd(earlier)  # an event loop's
+        signal.set_wakeup_fd(earlier)  # it belongs to an event loop, so put it back
     return earlier == -1
 
 
 @contextmanager
 def listening() -> Iterator[None]:
-    """For code that waits for its results. JAX would report Ctrl-C as a callback's failure."""
+    """Listen for Ctrl-C while waiting for results, and raise it as KeyboardInterrupt.
+
+    JAX would otherwise report it as the failure of a callback.
+    """
     began = listen()
     try:
         yield
@@ -47,7 +50,7 @@ def listening() -> Iterator[None]:
 
 
 def count() -> int:
-    """How often Ctrl-C has been pressed, unless the program handles that in its own way."""
+    """The number of Ctrl-C presses so far, except those under a custom SIGINT handler."""
     global _count
     with _lock, suppress(BlockingIOError):
         while _pipe and (numbers := os.read(_pipe[0], 4096)):
@@ -57,5 +60,6 @@ def count() -> int:
 
 
 def check(earlier_count: int) -> None:
+    """Raise KeyboardInterrupt if Ctrl-C was pressed since `count()` returned `earlier_count`."""
     if count() > earlier_count:
         raise KeyboardInterrupt

@@ -1,9 +1,9 @@
-"""Calling users' code so that it means the same on every path and in both precisions."""
+"""Calling users' code so that it gives the same result on every back end and precision."""
 
 import threading
 from collections.abc import Callable, Sequence
 from itertools import compress
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,18 +12,20 @@ from jax.extend import core
 
 from dualtd_jax.core.programs import afresh, is_ours, is_tracing, trace
 
-_KEEP_A_MASK = "broadcast_in_dim", "convert_element_type", "reshape", "squeeze"
+_MASK_PRESERVING = "broadcast_in_dim", "convert_element_type", "reshape", "squeeze"
 _tracing = threading.RLock()
 
+T = TypeVar("T")
 
-def isolated(function: Callable[..., Any], *args: Any) -> Any:
-    """`function(*args)`, by way of its JAX program with two changes.
 
-    The program holds copies of its NumPy arrays. While compiled code holds an array, JAX (0.10 to
+def isolated(function: Callable[..., T], *args: object) -> T:
+    """Call `function(*args)` by tracing it to a jaxpr and making two changes to that.
+
+    First, its NumPy arrays are replaced by copies. While compiled code holds an array, JAX (0.10 to
     0.12) reuses its conversion even after `enable_x64` has changed, and sweeps use both precisions.
 
-    A product with a boolean mask is 0 where the mask is false, even beside NaN. XLA makes it so at
-    only some shapes, so that `vmap` or a kernel would change the result.
+    Second, a product with a boolean mask is 0 where the mask is false, even if the other factor is
+    NaN. XLA does this at only some shapes, so `vmap` or a kernel would otherwise change the result.
     """
     if is_ours(function) or not is_tracing():
         return function(*args)
@@ -38,32 +40,36 @@ def isolated(function: Callable[..., Any], *args: Any) -> Any:
 def _rewritten(
     program: core.ClosedJaxpr, are_masks: Sequence[bool] = ()
 ) -> tuple[core.ClosedJaxpr, list[bool]]:
-    """The new program, and which of its results are masks, given which of its inputs are."""
-    steps, masks = [], set(map(id, compress(program.jaxpr.invars, are_masks)))
+    """The changed jaxpr, and which of its outputs are masks, given which of its inputs are."""
+    equations, masks = [], set(map(id, compress(program.jaxpr.invars, are_masks)))
 
-    def is_mask(atom: Any) -> bool:
-        return id(atom) in masks or atom.aval.dtype == bool
+    def is_mask(atom: core.Var | core.Literal) -> bool:
+        return id(atom) in masks or getattr(atom.aval, "dtype", None) == np.bool_
 
-    for step in program.jaxpr.eqns:
-        name, operands = step.primitive.name, list(map(_copied, step.invars))
-        if name in _KEEP_A_MASK and is_mask(operands[0]):
-            masks.add(id(step.outvars[0]))
+    for equation in program.jaxpr.eqns:
+        name, operands = equation.primitive.name, list(map(_copied, equation.invars))
+        if name in _MASK_PRESERVING and is_mask(operands[0]):
+            masks.add(id(equation.outvars[0]))
         elif name == "mul" and any(map(is_mask, operands)):
             operands.sort(key=is_mask)
             (call,) = trace(_masked, *(x.aval for x in operands)).jaxpr.eqns
-            step = call.replace(outvars=step.outvars)
+            equation = call.replace(outvars=equation.outvars)
         elif name == "jit":
-            inner, results = _rewritten(step.params["jaxpr"], list(map(is_mask, step.invars)))
-            masks.update(map(id, compress(step.outvars, results)))
-            step = step.replace(params=step.params | {"jaxpr": inner})
+            inner, results = _rewritten(
+                equation.params["jaxpr"], list(map(is_mask, equation.invars))
+            )
+            masks.update(map(id, compress(equation.outvars, results)))
+            equation = equation.replace(params=equation.params | {"jaxpr": inner})
         else:
-            step = step.replace(params={key: _copied(x) for key, x in step.params.items()})
-        steps.append(step.replace(invars=operands))
-    jaxpr, constants = program.jaxpr.replace(eqns=steps), list(map(_copied, program.consts))
+            equation = equation.replace(
+                params={key: _copied(x) for key, x in equation.params.items()}
+            )
+        equations.append(equation.replace(invars=operands))
+    jaxpr, constants = program.jaxpr.replace(eqns=equations), list(map(_copied, program.consts))
     return core.ClosedJaxpr(jaxpr, constants), list(map(is_mask, jaxpr.outvars))
 
 
-def _copied(part: Any) -> Any:
+def _copied(part: object) -> Any:
     if isinstance(part, core.ClosedJaxpr):
         return _rewritten(part)[0]
     if type(part) is tuple:  # such as the branches of a `cond`

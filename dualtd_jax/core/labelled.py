@@ -1,22 +1,23 @@
-"""Arrays with a row per state that remember the states' labels, and so the order of their rows."""
+"""Arrays with one row per state that carry the states' labels, to catch rows out of order."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from dualtd_jax.core import checks
 
 
 def labels_of(thing: object) -> np.ndarray | None:
-    """The states' labels in a problem, a log, bases or features. None if they are just numbered."""
+    """The state labels of a problem, log, bases or features, or None if states are numbered."""
     labels = getattr(thing, "state_labels", None)
     return None if labels is None or labels.dtype.kind == "i" else labels
 
 
 def labelled(rows: Any, labels: np.ndarray | None) -> Any:
-    """A NumPy or JAX array with its states' labels, if there are any, as `state_labels`."""
+    """Attach `labels`, if not None, to a NumPy or JAX array as its attribute `state_labels`."""
     if labels is not None and not checks.is_traced(rows):
         rows = rows.view(LabelledArray) if isinstance(rows, np.ndarray) else rows
         with suppress(AttributeError):  # JAX does not promise that its arrays take attributes
@@ -24,8 +25,10 @@ def labelled(rows: Any, labels: np.ndarray | None) -> Any:
     return rows
 
 
-def in_other_order(ours: Any, theirs: Any) -> bool:
-    """Whether two lists of labels give a number to different states. None agrees with any."""
+def in_other_order(
+    ours: Sequence[object] | np.ndarray | None, theirs: Sequence[object] | np.ndarray | None
+) -> bool:
+    """Whether two lists of labels disagree at some index. None agrees with every list."""
     if ours is None or theirs is None:
         return False
     common = min(len(ours), len(theirs))
@@ -34,7 +37,7 @@ def in_other_order(ours: Any, theirs: Any) -> bool:
 
 
 def require_same_order(name: str, made: object, source: object) -> None:
-    """Refuse features or bases that were made for another order of the `source`'s states."""
+    """Raise a ValueError if features or bases order the states differently from `source`."""
     if in_other_order(labels_of(made), labels_of(source)):
         raise ValueError(
             f"{name} were made for the states in another order; make them from this problem or "
@@ -43,7 +46,7 @@ def require_same_order(name: str, made: object, source: object) -> None:
 
 
 class LabelledArray(np.ndarray):
-    """Keeps its labels through arithmetic, copies, and choosing or adding columns.
+    """An array that keeps its labels through arithmetic, copies, and selecting or adding columns.
 
     Any other operation may move the rows, so its result has no labels.
     """
@@ -58,15 +61,24 @@ class LabelledArray(np.ndarray):
         every_row = isinstance(first, slice) and first == slice(None)
         return self._like(np.asarray(self)[key], every_row)
 
-    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
-        by_entry = context is not None and context[0].signature is None
-        return array[()] if return_scalar else self._like(array, by_entry)
+    def __array_wrap__(
+        self,
+        array: np.ndarray,
+        context: tuple[np.ufunc, object, int] | None = None,
+        return_scalar: bool = False,
+    ) -> Any:
+        elementwise = context is not None and context[0].signature is None
+        return array[()] if return_scalar else self._like(array, elementwise)
 
-    def __matmul__(self, other: Any) -> Any:
+    def __matmul__(self, other: ArrayLike) -> Any:
         return self._like(np.asarray(self) @ other, True)
 
     def __array_function__(
-        self, function: Callable[..., Any], types: Any, args: Any, kwargs: Any
+        self,
+        function: Callable[..., object],
+        types: Iterable[type],
+        args: Iterable[object],
+        kwargs: Mapping[str, object],
     ) -> Any:
         result = super().__array_function__(function, types, args, kwargs)
         joins = function in (np.append, np.column_stack, np.concatenate, np.hstack)
@@ -75,10 +87,10 @@ class LabelledArray(np.ndarray):
     def astype(self, *args: Any, **kwargs: Any) -> Any:
         return self._like(np.asarray(self).astype(*args, **kwargs), True)
 
-    def copy(self, order: Any = "C") -> Any:
+    def copy(self, order: Literal["K", "A", "C", "F"] | None = "C") -> Any:
         return self._like(np.asarray(self).copy(order), True)
 
-    def _like(self, result: Any, keeps_rows: bool) -> Any:
+    def _like(self, result: np.ndarray, keeps_rows: bool) -> Any:
         if keeps_rows and np.ndim(result) == 2 and result.shape[:1] == self.shape[:1]:
             return labelled(result, self.state_labels)
         return result

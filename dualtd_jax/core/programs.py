@@ -1,31 +1,33 @@
-"""Knowing a function by what it computes: the JAX program that it traces to, with its constants.
+"""Identifying a function by what it computes: the jaxpr that it traces to, with its constants.
 
-JAX knows a function or an object by its identity. It would go on using compiled code after a
-global, a class attribute or anything else that the code reads has changed.
+JAX's caches identify a function or an object by its `id`. They would keep using compiled code after
+a global, a class attribute or anything else that the code reads has changed.
 """
 
 import hashlib
 import re
 import uuid
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from functools import lru_cache
 from itertools import compress
 from types import FunctionType
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
 from jax.extend import core
 
+from dualtd_jax.core.types import Array
+
 _CALLBACKS = "pure_callback", "io_callback", "buffer_callback"
-_occasion = jax.make_user_context(None)  # part of the key of JAX's caches
+_cache_token = jax.make_user_context(None)  # part of the key of JAX's caches
 with jax.ensure_compile_time_eval():
     _NOT_TRACING = core.get_opaque_trace_state()
 
 
 def is_ours(code: object) -> bool:
-    """Whether a function or an object's class is the package's own, and so never changes."""
+    """Whether a function, or an object's class, is defined in this package and so never changes."""
     code = getattr(code, "func", getattr(code, "__func__", code))
     plain = isinstance(code, FunctionType) or not callable(code)
     return plain and str(code.__module__).startswith("dualtd_jax.")
@@ -37,24 +39,25 @@ def is_tracing() -> bool:
 
 
 def afresh() -> AbstractContextManager[None]:
-    """Within it, JAX also traces anew the functions that `jit`, `cond` and `scan` are given."""
-    return _occasion(uuid.uuid4())
+    """A context that bypasses JAX's caches, so `jit`, `cond` and `scan` retrace their functions."""
+    return _cache_token(uuid.uuid4())
 
 
-def trace(function: Callable[..., Any], *args: Any) -> core.ClosedJaxpr:
-    # A new function, as JAX would remember what the old one read from its globals.
+def trace(function: Callable[..., object], *args: object) -> core.ClosedJaxpr:
+    """The jaxpr of `function(*args)`, traced anew on every call."""
+    # The lambda defeats JAX's cache, which would hold stale values of the function's globals.
     return jax.make_jaxpr(lambda *args: function(*args))(*args)
 
 
 def callbacks(program: core.ClosedJaxpr | core.Jaxpr) -> list[Hashable]:
-    """The Python functions that some of its results come from, whose code it does not show."""
+    """The Python callbacks in a jaxpr, whose code the jaxpr itself does not show."""
     jaxpr: Any = getattr(program, "jaxpr", program)
     own = [step.params["callback"] for step in jaxpr.eqns if step.primitive.name in _CALLBACKS]
     return own + [x for inner in core.subjaxprs(jaxpr) for x in callbacks(inner)]
 
 
 def used_inputs(program: core.ClosedJaxpr) -> list[bool]:
-    """Which inputs it computes with or returns. Passing one to `jit` or `cond` is no use."""
+    """For each input, whether the jaxpr uses it. Passing it to `jit` or `cond` does not count."""
     atoms = list(program.jaxpr.outvars)
     for step in program.jaxpr.eqns:
         if step.primitive.name == "jit":
@@ -69,20 +72,21 @@ def used_inputs(program: core.ClosedJaxpr) -> list[bool]:
 
 
 def signature(program: core.ClosedJaxpr) -> str:
-    """Equal only for programs that compute the same, to the last bit."""
+    """A hash that is equal only for jaxprs that compute the same results, bit for bit."""
     return digest(program, list(map(_name_of, callbacks(program))), exact=True)
 
 
 @lru_cache(1024)
 def _name_of(callback: Hashable) -> str:
-    """Unlike an `id`, it is never used again for another function."""
+    """A unique name for a callback. Unlike an `id`, it is never reused for another function."""
     return uuid.uuid4().hex
 
 
-def digest(*parts: Any, exact: bool = False) -> str:
-    """A hash of arrays, programs, text and containers of them.
+def digest(*parts: object, exact: bool = False) -> str:
+    """The SHA-256 hash of arrays, jaxprs, strings and containers of them.
 
-    Unless it is `exact`, numbers count to 32 bits, so that two machines' last digits do not matter.
+    Unless `exact` is set, numbers are rounded to a 32-bit mantissa first, so that differences
+    between machines in the last digits do not change the hash.
     """
     sha = hashlib.sha256()
     for piece in _pieces(parts):
@@ -92,7 +96,7 @@ def digest(*parts: Any, exact: bool = False) -> str:
     return sha.hexdigest()
 
 
-def _pieces(thing: Any) -> Iterator[bytes | np.ndarray | np.generic | jax.Array]:
+def _pieces(thing: object) -> Iterator[bytes | np.ndarray | np.generic | jax.Array]:
     if isinstance(thing, np.ndarray | np.generic | jax.Array):
         yield thing
     elif isinstance(thing, core.ClosedJaxpr | core.Jaxpr):
@@ -106,19 +110,19 @@ def _pieces(thing: Any) -> Iterator[bytes | np.ndarray | np.generic | jax.Array]
             yield from _pieces(item)
     elif isinstance(thing, str):
         yield thing.encode()
-    elif callable(thing):  # inside a program: a derivative's rule, or a callback
+    elif callable(thing):  # a custom derivative or a callback inside a jaxpr
         yield type(thing).__name__.encode()
     else:
         yield re.sub(" at 0x[0-9a-fA-F]+", "", repr(thing)).encode()
 
 
-def _array_chunks(array: Any, exact: bool) -> Iterator[bytes]:
-    if isinstance(array, jax.core.Tracer):  # a cache entry keeps it alive, and so its id its own
+def _array_chunks(array: Array | np.generic, exact: bool) -> Iterator[bytes]:
+    if isinstance(array, jax.core.Tracer):  # a cache entry keeps it alive, so its id is unique
         yield b"%d" % id(array)
         return
     if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
         with jax.ensure_compile_time_eval():
-            array = jax.random.key_data(array)
+            array = jax.random.key_data(cast(jax.Array, array))
     yield repr(array.shape).encode()
     flat = np.ravel(array)
     flat = flat.view(flat.real.dtype)  # both parts of a complex number
@@ -129,11 +133,12 @@ def _array_chunks(array: Any, exact: bool) -> Iterator[bytes]:
         yield part.tobytes()
 
 
-def _program_parts(program: Any) -> Iterator[Any]:
-    """Printing a jaxpr would leave out its arrays, and put in files' names and addresses."""
-    jaxpr, numbers = getattr(program, "jaxpr", program), dict[Any, int]()
+def _program_parts(program: core.ClosedJaxpr | core.Jaxpr) -> Iterator[object]:
+    """The parts of a jaxpr to hash. Its printed form omits arrays and has paths and addresses."""
+    jaxpr: Any = getattr(program, "jaxpr", program)
+    numbers: dict[core.Var, int] = {}
 
-    def named(variables: Any) -> list[Any]:
+    def named(variables: Iterable[core.Var | core.Literal]) -> list[object]:
         return [
             np.asarray(x.val)
             if isinstance(x, core.Literal)

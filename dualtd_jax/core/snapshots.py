@@ -1,14 +1,14 @@
-"""Copies of users' objects as they are now, and comparing them by their contents.
+"""Taking snapshots of users' objects, and comparing objects by their contents.
 
-Both use pickle's view of an object, which covers attributes, slots and containers alike. The bytes
-never leave this module. Code, JAX's arrays and whatever cannot be copied are kept by reference.
+Both use pickle, which covers attributes, slots and containers alike. The bytes never leave this
+module. Functions, JAX arrays and objects that cannot be copied are kept by reference.
 """
 
 import copy
 import io
 import pickle
 from types import ModuleType
-from typing import Any
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -16,9 +16,11 @@ import numpy as np
 _ATOMS = type(None), bool, int, float, str, bytes
 _BY_VALUE = *_ATOMS, tuple, list, dict, np.ndarray
 
+T = TypeVar("T")
 
-def snapshot(thing: Any) -> Any:
-    """A deep copy, which later changes to `thing` do not reach."""
+
+def snapshot(thing: T) -> T:
+    """A deep copy of `thing`, which later changes to the original do not affect."""
     if type(thing) in _ATOMS or callable(thing):
         return thing
     content, references = _pickled(thing)
@@ -27,13 +29,13 @@ def snapshot(thing: Any) -> Any:
     return reader.load()
 
 
-def fingerprint(thing: Any) -> object:
-    """Equal only for equal contents. Keep `thing` alive, as its references are known by `id`."""
+def fingerprint(thing: object) -> object:
+    """A key that is equal only for equal contents. It holds `id`s, so keep `thing` alive."""
     content, references = _pickled(thing)
     return content, *map(id, references)
 
 
-def _pickled(thing: Any) -> tuple[bytes, list[Any]]:
+def _pickled(thing: object) -> tuple[bytes, list[object]]:
     writer = _Writer(content := io.BytesIO())
     writer.references = []
     writer.dump(thing)
@@ -41,9 +43,9 @@ def _pickled(thing: Any) -> tuple[bytes, list[Any]]:
 
 
 class _Writer(pickle.Pickler):
-    references: list[Any]
+    references: list[object]
 
-    def persistent_id(self, thing: Any) -> int | None:
+    def persistent_id(self, thing: object) -> int | None:
         if type(thing) in _BY_VALUE or _can_copy(thing):
             return None
         self.references.append(thing)
@@ -51,17 +53,17 @@ class _Writer(pickle.Pickler):
 
 
 class _Reader(pickle.Unpickler):
-    references: list[Any]
+    references: list[object]
 
-    def persistent_load(self, place: int) -> Any:
+    def persistent_load(self, place: int) -> object:
         return self.references[place]
 
 
-def _can_copy(thing: Any) -> bool:
+def _can_copy(thing: object) -> bool:
     if callable(thing) or isinstance(thing, jax.Array | ModuleType) or type(thing) is object:
         return False
     try:
         thing.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
         return copy.copy(thing) is not thing
-    except Exception:  # from a lock, a file or the user's own methods
+    except Exception:  # raised by a lock, a file or the user's own methods
         return False

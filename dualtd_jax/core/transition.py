@@ -6,22 +6,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from dualtd_jax.core.types import Array, Index
 from dualtd_jax.core.vectors import row
 
 
 class Transition(NamedTuple):
-    """One step, or many along a leading axis.
+    """A transition (s, a, r, s′), or many of them stacked along a leading axis.
 
     Attributes:
-      state: a state's index, or any observation that function features take.
+      state: a state's index, or an observation if the features are a function.
       reward: the reward of the step.
-      next_state: where the step led, before any restart.
-      terminated: the episode ended and nothing follows, so the step does not bootstrap.
-      truncated: the episode was cut off. The step bootstraps, then the trace is cleared.
+      next_state: the state that the step led to, before any reset.
+      terminated: the next state is terminal, so the update does not bootstrap.
+      truncated: the episode was cut off. The update bootstraps, and then the trace is cleared.
       action: the action taken, for rules that use it.
       next_action: the action taken next, for rules that use it.
       ratio: the importance ratio π(a|s) / μ(a|s).
-      valid: a step that is not valid is padding and does nothing.
+      valid: False marks padding, which learners ignore.
       target_probability: π(a|s), for rules that need more than the ratio. None if it is unknown.
       behavior_probability: μ(a|s), likewise.
     """
@@ -38,18 +39,18 @@ class Transition(NamedTuple):
     target_probability: Any = None
     behavior_probability: Any = None
 
-    def at(self, time: Any) -> "Transition":
-        """One of many steps, at an index that is known to be in range."""
+    def at(self, time: Index) -> "Transition":
+        """Select one step from many. The index must be in range, as it is not checked."""
         return jax.tree.map(lambda field: row(field, time) if field.ndim else field, self)
 
     def first(self) -> "Transition":
-        """The first of many steps. NumPy's arrays stay NumPy's."""
+        """Select the first of many steps. NumPy arrays stay NumPy arrays."""
         return jax.tree.map(lambda field: field[0] if np.ndim(field) else field, self)
 
     def broadcast(self) -> "Transition":
-        """Many steps with an entry per step in every field, as `lax.scan` and `vmap` need."""
+        """Give every field one entry per step, as `lax.scan` and `vmap` need."""
 
-        def spread(field: Any) -> jax.Array:
+        def spread(field: Array) -> jax.Array:
             return jnp.asarray(field) if np.ndim(field) else jnp.full(len(self.reward), field)
 
         return jax.tree.map(spread, self)

@@ -9,5 +9,5 @@ Array: TypeAlias = jax.Array | np.ndarray  # on a device, being traced, or on th
 Scalar: TypeAlias = Array | np.number | float  # one number, which may be traced
 Index: TypeAlias = Array | np.integer | int
 Flag: TypeAlias = Array | np.bool_ | bool
-# Containers of arrays, such as a learner's state. Python's types cannot describe them.
+# Nested containers of arrays, such as a learner's state, which Python's types cannot describe.
 PyTree: TypeAlias = Any

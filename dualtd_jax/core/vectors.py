@@ -9,24 +9,27 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from dualtd_jax.core.types import Array, Flag, Index, Scalar
+
 T = TypeVar("T")
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Sparse:
-    """A vector with a few non-zero entries: a table's features.
+    """A vector with a few non-zero entries, such as the one-hot features of a table.
 
-    It can be scaled, added and subtracted. Adding an array makes it an array.
+    It can be scaled, added and subtracted. Adding a dense array gives a dense array.
     """
 
     size: int = field(metadata={"static": True})
-    entries: tuple[tuple[Any, Any], ...]  # (index, coefficient); equal indices add up
+    entries: tuple[tuple[Index, Any], ...]  # (index, coefficient); equal indices add up
 
     __array_ufunc__ = None  # NumPy scalars then defer to the methods below
 
     @classmethod
-    def unit(cls, size: int, index: Any) -> "Sparse":
+    def unit(cls, size: int, index: Index) -> "Sparse":
+        """The one-hot vector with a 1 at `index`."""
         return cls(size, ((index, 1.0),))
 
     def dense(self) -> jax.Array:
@@ -36,7 +39,7 @@ class Sparse:
         )
         return sum(rest, first)
 
-    def __mul__(self, factor: Any) -> "Sparse | jax.Array":
+    def __mul__(self, factor: Scalar) -> "Sparse | jax.Array":
         if jnp.ndim(factor):
             return self.dense() * factor
         return Sparse(self.size, tuple((index, value * factor) for index, value in self.entries))
@@ -62,7 +65,7 @@ Vector = Sparse | jax.Array
 
 
 def dot(features: Vector, weights: jax.Array) -> jax.Array:
-    """Σᵢ features[i] · weights[i]: a number, or a row when the weights are a matrix."""
+    """The inner product Σᵢ features[i] · weights[i], which is a row if the weights are a matrix."""
     if isinstance(features, Sparse):
         first, *rest = (value * row(weights, index) for index, value in features.entries)
         return sum(rest, first)
@@ -75,36 +78,37 @@ def dense(vector: Vector) -> jax.Array:
 
 
 def length(vector: Vector) -> jax.Array:
-    """The Euclidean length. For a sparse vector with several entries, a bound on it."""
+    """The Euclidean norm, or an upper bound on it for a sparse vector with several entries."""
     if isinstance(vector, Sparse):
         return reduce(jnp.add, (jnp.abs(value) for _, value in vector.entries))
     return safe_root(dot(vector, vector))
 
 
-def rows(table: jax.Array, first: Any, count: int) -> jax.Array:
-    """`table[first : first + count]`, for rows that are known to be there."""
+def rows(table: Array, first: Index, count: int) -> jax.Array:
+    """`table[first : first + count]`, for rows that are known to be in range."""
     return lax.dynamic_slice_in_dim(table, _unsigned(first), count)
 
 
-def row(table: jax.Array, index: Any) -> jax.Array:
+def row(table: Array, index: Index) -> jax.Array:
     """`table[index]`, for an index that is known to be in range."""
     return lax.dynamic_index_in_dim(table, _unsigned(index), keepdims=False)
 
 
-def with_row(table: jax.Array, index: Any, value: Any) -> jax.Array:
+def with_row(table: jax.Array, index: Index, value: Scalar) -> jax.Array:
     """`table.at[index].set(value)`, for an index that is known to be in range."""
     return lax.dynamic_update_index_in_dim(table, value, _unsigned(index), 0)
 
 
 def larger(first: jax.Array, second: jax.Array) -> jax.Array:
-    """One instruction, where `jnp.maximum` takes three. It keeps a NaN in `second`."""
+    """The maximum in one instruction, where `jnp.maximum` takes three. NaN in `second` is kept."""
     return lax.select(first > second, first, second)
 
 
 def largest_size(*arrays: jax.Array) -> jax.Array:
-    """The largest |entry|, or NaN if there is one. It has no derivative.
+    """The largest absolute entry of the arrays, or NaN if one is NaN. Gradients are stopped.
 
-    Sizes are ordered as their bits are, with NaN last, and integers compare in one instruction.
+    Non-negative floats have the same order as their bit patterns, with NaN last, and integers
+    compare in one instruction.
     """
     sizes = [jnp.abs(lax.stop_gradient(array)) for array in arrays]
     dtype = sizes[0].dtype
@@ -117,8 +121,8 @@ def safe_root(square: jax.Array) -> jax.Array:
     return jnp.where(square == 0, 0, jnp.sqrt(jnp.where(square == 0, 1, square)))
 
 
-def when(condition: Any, change: Callable[[T], T], value: T) -> T:
-    """`change(value)` where `condition` holds, else `value`. A Python boolean costs nothing."""
+def when(condition: Flag, change: Callable[[T], T], value: T) -> T:
+    """`change(value)` where `condition` holds, else `value`. A Python bool adds no operations."""
     if isinstance(condition, bool):
         return change(value) if condition else value
     return jax.tree.map(
@@ -126,6 +130,6 @@ def when(condition: Any, change: Callable[[T], T], value: T) -> T:
     )
 
 
-def _unsigned(index: Any) -> jax.Array:
-    """XLA clamps every index, and an unsigned one at only one end."""
+def _unsigned(index: Index) -> jax.Array:
+    """Make an index unsigned, so that XLA clamps it at one end rather than at both."""
     return jnp.asarray(index).astype(jnp.uint32)

@@ -1,26 +1,31 @@
-"""What we need of JAX and XLA beyond their defaults."""
+"""Helpers for JAX and XLA: devices, precision, host callbacks and control over fusion."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from functools import partial
 from importlib import import_module
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from dualtd_jax.core.types import PyTree
+
+A = TypeVar("A", np.ndarray, jax.Array)
+T = TypeVar("T")
+
 
 def _experimental(name: str, *modules: str) -> Any:
-    """A name from the first of these modules of `jax.experimental` that has it, or else None."""
+    """Import `name` from the first of these `jax.experimental` modules that has it, else None."""
     for module in modules:
         with suppress(ImportError, AttributeError):
             return getattr(import_module(f"jax.experimental.{module}"), name)
     return None
 
 
-# JAX may move or remove either. Each only makes something faster.
+# JAX may move or remove these. Both are only optimisations, so we can do without them.
 buffer_callback = _experimental("buffer_callback", "buffer_callback")
 xla_metadata_call = _experimental("xla_metadata_call", "xla_metadata", "scheduling_groups")
 
@@ -29,7 +34,7 @@ translating = jax.make_user_context(False)
 
 
 def default_device() -> Any:
-    """Where JAX puts new computations."""
+    """The device on which JAX runs new computations."""
     return local_devices()[0]
 
 
@@ -52,23 +57,26 @@ def can_fill_on_host() -> bool:
     return buffer_callback is not None
 
 
-def fill_on_host(function: Callable[..., None], results: Any, *args: Any) -> Any:
-    """Have `function(results, *args)` fill the results in, on NumPy views of a CPU's buffers.
+def fill_on_host(function: Callable[..., None], results: PyTree, *args: object) -> PyTree:
+    """Call `function(results, *args)` on NumPy views of CPU buffers, to fill in `results`.
 
-    `pure_callback` can deadlock there: it copies on the threads that are waiting for it.
+    `pure_callback` can deadlock on a CPU, because it copies on the threads that wait for it.
     """
 
-    def callback(context: Any, *buffers: Any) -> None:
+    def callback(context: object, *buffers: PyTree) -> None:
         function(*jax.tree.map(np.asarray, buffers))
 
     return buffer_callback(callback, results, vmap_method="sequential")(*args)
 
 
-def on_host(function: Callable[..., np.ndarray], like: jax.Array, *args: Any) -> jax.Array:
-    """`function(*args)`, with the shape and dtype of `like`. Under `vmap`, calls run in turn."""
+def on_host(function: Callable[..., np.ndarray], like: jax.Array, *args: object) -> jax.Array:
+    """Call a NumPy function from JAX. The result has the shape and dtype of `like`.
+
+    Under `vmap`, the calls run one after another.
+    """
     result = jax.ShapeDtypeStruct(like.shape, like.dtype)
 
-    def fill(out: np.ndarray, *args: Any) -> None:
+    def fill(out: np.ndarray, *args: object) -> None:
         out[...] = function(*args)
 
     if buffer_callback is None:
@@ -80,18 +88,23 @@ def on_host(function: Callable[..., np.ndarray], like: jax.Array, *args: Any) ->
     )
 
 
-def _by_copying(function: Callable[..., np.ndarray], result: Any, args: Any) -> jax.Array:
-    """Floats travel as words, since the callback's thread does not see a scoped `enable_x64`."""
+def _by_copying(
+    function: Callable[..., np.ndarray], result: jax.ShapeDtypeStruct, args: tuple[object, ...]
+) -> jax.Array:
+    """Call `function` through `pure_callback`, with floats passed as uint32 words.
+
+    The callback's thread does not see a scoped `enable_x64`, so it would round float64 values.
+    """
     leaves, structure = jax.tree.flatten(args)
     dtypes = [leaf.dtype for leaf in leaves]
 
-    def pack(array: Any) -> Any:
+    def pack(array: A) -> A:
         return array[..., None].view(np.uint32) if array.dtype.kind == "f" else array
 
-    def unpack(words: Any, dtype: Any) -> Any:
+    def unpack(words: A, dtype: np.dtype) -> A:
         return words.view(dtype)[..., 0] if dtype.kind == "f" else words
 
-    def call(*words: Any) -> np.ndarray:
+    def call(*words: jax.Array) -> np.ndarray:
         args = jax.tree.unflatten(structure, map(unpack, map(np.asarray, words), dtypes))
         return pack(np.ascontiguousarray(function(*args), result.dtype))
 
@@ -101,10 +114,10 @@ def _by_copying(function: Callable[..., np.ndarray], result: Any, args: Any) -> 
 
 
 @jax.custom_jvp
-def materialize(arrays: Any) -> Any:
-    """Have XLA store `arrays`, all before any is used, where it would compute them for every use.
+def materialize(arrays: T) -> T:
+    """Make XLA store all of `arrays` before any is used, rather than recompute them at each use.
 
-    JAX 0.10 drops `lax.optimization_barrier` before it decides that, but keeps a call.
+    JAX 0.10 drops `lax.optimization_barrier` before it decides what to fuse, but it keeps a call.
     """
     if xla_metadata_call is None:
         return lax.optimization_barrier(arrays)
@@ -112,11 +125,11 @@ def materialize(arrays: Any) -> Any:
 
 
 @materialize.defjvp
-def _materialize_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
+def _materialize_jvp(primals: tuple[T], tangents: tuple[T]) -> tuple[T, T]:
     return materialize(*primals), tangents[0]  # JAX cannot always transpose the call
 
 
-def _identity(arrays: Any) -> Any:
+def _identity(arrays: T) -> T:
     return arrays
 
 
@@ -127,5 +140,5 @@ def any_in_batch(flags: jax.Array) -> jax.Array:
 
 
 @any_in_batch.def_vmap
-def _any_in_whole_batch(size: int, batched: Any, flags: jax.Array) -> tuple[jax.Array, bool]:
+def _any_in_whole_batch(size: int, batched: list[bool], flags: jax.Array) -> tuple[jax.Array, bool]:
     return any_in_batch(flags), False
