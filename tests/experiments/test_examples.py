@@ -56,6 +56,28 @@ def test_the_critic_in_gymnax_bootstraps_at_time_limits():
     assert float(example["upright"]) == pytest.approx(float(expected), abs=0.5)
 
 
+def test_the_plain_jax_example_equals_the_library():
+    example = script("dual_td_in_plain_jax")
+    chain, rewards, gamma = example["chain"], example["rewards"], example["GAMMA"]
+    problem = dtd.Problem.from_arrays(chain[:, None], rewards)
+    learner = dtd.dual_td(dtd.dual_features(dtd.bases.from_matrices(example["bases"]), problem))
+
+    def learn(lam, states, next_states):
+        hyper = dtd.Hyper(gamma, lam, example["STEP_SIZE"])
+        state = dtd.learn(learner, dtd.Transition(states, rewards[states], next_states), hyper)
+        return state.weights, learner.values(state, hyper)
+
+    weights, values = jax.vmap(jax.vmap(learn, (None, 0, 0)))(
+        example["lams"], *example["transitions"]
+    )
+    np.testing.assert_allclose(example["weights"], weights, atol=1e-5)
+    np.testing.assert_allclose(example["values"], values, atol=1e-4)
+    far = np.random.default_rng(0).normal(size=(20, 5))  # where the projection has to clip
+    np.testing.assert_allclose(
+        jax.vmap(example["project"])(far), dtd.project_simplex(far), atol=1e-6
+    )
+
+
 def test_the_gradient_finds_what_a_sweep_finds():
     example = script("tune_by_gradient")
     grid = {"lam": np.linspace(0, 1, 11), "step_size": np.linspace(0.05, 1, 20)}
