@@ -2,9 +2,9 @@
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,19 +13,25 @@ from dualtd_jax.results.frame import CONTROL_VALUES, Frame, Piece
 if TYPE_CHECKING:
     import xarray
 
+# Stores a curve for each of some rows, when called with the rows' numbers and their curves.
+Writer = Callable[[np.ndarray, np.ndarray], None]
+
 
 class Assembly:
-    """A row for each place and seed. Threads may add pieces side by side."""
+    """Collects runs in arrays with a row for each setting and seed. `add` is thread-safe.
 
-    def __init__(
-        self, frame: Frame, write_errors: Callable[[Any, Any], None] | None = None
-    ) -> None:
-        """With `write_errors(rows, errors)`, the errors are left out of memory and the dataset."""
+    Args:
+      writers: by name, where to send the curves of the error and of the metrics, in place of
+        keeping them in memory. A curve that has no writer is dropped.
+    """
+
+    def __init__(self, frame: Frame, writers: Mapping[str, Writer] | None = None) -> None:
         runs, self._frame = math.prod(frame.size), frame
-        self._errors: Any = (
-            None if write_errors else np.empty((runs, len(frame.times)), frame.dtype)
-        )
-        self._write_errors = write_errors or partial(operator.setitem, self._errors)
+        in_memory = frame.curves if writers is None else {}
+        self._curves = {x: np.empty((runs, *shape), frame.dtype) for x, shape in in_memory.items()}
+        self._writers = writers or {
+            name: partial(operator.setitem, array) for name, array in self._curves.items()
+        }
         self.per_run: dict[str, np.ndarray] = {
             "initial_error": np.full(runs, np.nan, frame.dtype),
             "diverged": np.zeros(runs, bool),
@@ -37,13 +43,17 @@ class Assembly:
         self._weights = np.full((runs, frame.width), np.nan, frame.dtype)
 
     def add(self, piece: Piece) -> None:
-        """Take those of the piece's runs that belong in the frame and are not there yet."""
+        """Add those of the piece's runs that belong in the frame and are not there yet."""
         (places, seeds), runs = self._frame.locate(piece.labels), piece.runs
         rows = places[:, None] * len(self._frame.seeds) + seeds
         new = (places >= 0)[:, None] & (seeds >= 0) & (runs.precision > 0)
         new[new] = ~self.per_run["ran"][rows[new]]
-        chosen = ... if new.all() else new  # without a copy, if possible
-        self._write_errors(rows[chosen], runs.error[chosen])
+        chosen = ... if new.all() else new  # an ellipsis selects everything without a copy
+        curves = {"error": runs.error, **(runs.metrics or {})}
+        for name, write in self._writers.items():
+            # Runs that an earlier version stored have no episode returns or lengths.
+            shape = *rows.shape, *self._frame.curves[name]
+            write(rows[chosen], np.broadcast_to(curves.get(name, np.nan), shape)[chosen])
         if runs.weights is not None:
             self._weights[rows[chosen]] = runs.weights[chosen]
         diverged = np.isinf(runs.error[..., -1]) if runs.diverged is None else runs.diverged
@@ -55,12 +65,18 @@ class Assembly:
             array[rows[chosen]] = np.broadcast_to(values[name], rows.shape)[chosen]
 
     def dataset(self) -> "xarray.Dataset":
+        """The runs so far, with NaN for the others. Curves that went to writers are left out."""
         results = self._frame.empty_dataset()
-        dims, shape = list(results.sizes), list(results.sizes.values())
-        variables = {name: (dims[:-1], x.reshape(shape[:-1])) for name, x in self.per_run.items()}
-        if self._errors is not None:
-            self._errors[~self.per_run["ran"]] = np.nan
-            variables = {"error": (dims, self._errors.reshape(shape))} | variables
+        dims, shape = list(results.sizes)[:-1], list(results.sizes.values())[:-1]
+        for array in self._curves.values():
+            array[~self.per_run["ran"]] = np.nan
+        arrays = self._curves | self.per_run
+        last_dims = {name: self._frame.curve_dims(name) for name in self._curves}
         if self._frame.width:
-            variables["weights"] = [*dims[:-1], "weight"], self._weights.reshape(*shape[:-1], -1)
-        return results.assign(variables)
+            arrays["weights"], last_dims["weights"] = self._weights, ("weight",)
+        return results.assign(
+            {
+                name: ([*dims, *last_dims.get(name, ())], x.reshape(*shape, *x.shape[1:]))
+                for name, x in arrays.items()
+            }
+        )

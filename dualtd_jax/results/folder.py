@@ -44,7 +44,13 @@ from dualtd_jax.results.stored_runs import StoredRuns
 _PROBLEM_NAMES = r"problem-[0-9a-f]{32}\.nc"
 _OF_ONE_REQUEST = "experiment_toml", "experiment_path"  # attributes that a later one may not have
 _SMALL_FILES_BYTES = 10**5
-_UNLESS_STATED = {"the error": "rms", "the number of weights kept": "0", "the task": "prediction"}
+# The values of the hashes that a sweep may leave out.
+_UNLESS_STATED = {
+    "the error": "rms",
+    "the metrics": "",
+    "the number of weights kept": "0",
+    "the task": "prediction",
+}
 
 
 class Folder:
@@ -212,7 +218,7 @@ class Folder:
         for request in self._requests(newest, own):
             for key, stored in (_UNLESS_STATED | json.loads(request.attrs["hashes"])).items():
                 if hashes.setdefault(key, stored) != stored:
-                    was = f" (it was {stored})" * (" " in stored or len(stored) < 64)
+                    was = f" (it was {stored or 'none'})" * (" " in stored or len(stored) < 64)
                     name = re.sub("^[0-9]+: ", "", key)  # without the hash's revision
                     raise ValueError(
                         f"{self.path} belongs to a different experiment: {name} has changed{was}; "

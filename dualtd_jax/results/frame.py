@@ -1,7 +1,8 @@
 """The coordinates of a set of runs, and pieces of their results."""
 
 import math
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -15,12 +16,17 @@ if TYPE_CHECKING:
     import xarray
 
 CONTROL_VALUES = "greedy_value", "optimal_value"
-# What results, their files, their tables and `Hyper` already use, so that no extra axis may.
-RESERVED = frozenset(
+EPISODE_METRICS = "episode_return", "episode_length"  # recorded for every learner that acts
+# The names of the variables and dimensions of results.
+_IN_RESULTS = frozenset(
     """learner seed episode step weight weights error initial_error diverged ran updates precision
-    kernel greedy_value optimal_value place order wanted provenance file allow_pickle row mean low
-    high score seeds metric held_out at_edge grid_settings grid_runs grid_diverged count index Index
-    replace traceless unchecked""".split()  # noqa: SIM905
+    kernel""".split()  # noqa: SIM905
+).union(CONTROL_VALUES, EPISODE_METRICS)
+# No extra axis may have one of these names, which results, their files, tables and `Hyper` use.
+RESERVED = _IN_RESULTS.union(
+    """metrics place order wanted provenance file allow_pickle row mean low high score seeds metric
+    held_out at_edge grid_settings grid_runs grid_diverged count index Index replace traceless
+    unchecked""".split()  # noqa: SIM905
 )
 MOST_ERRORS = 2**32
 MOST_RUNS = 2**28
@@ -87,6 +93,7 @@ class Frame:
             width=results.sizes.get("weight", 0),
             defaults=layout.defaults(results),
             folds=layout.has_folds(results),
+            metrics=layout.metrics(results),
         )
 
     @property
@@ -99,8 +106,19 @@ class Frame:
         return math.prod(self.shape), len(self.seeds)
 
     @property
+    def curves(self) -> dict[str, tuple[int, ...]]:
+        """The shape of one run's records, for the error and for each metric."""
+        records = {"error": (), **self.metrics}
+        return {name: (len(self.times), *shape) for name, shape in records.items()}
+
+    def curve_dims(self, name: str) -> tuple[str, ...]:
+        """The names of the dimensions of `curves[name]`."""
+        return (self.time, layout.index_axis(name))[: len(self.curves[name])]
+
+    @property
     def run_bytes(self) -> int:
-        return (len(self.times) + self.width) * self.dtype.itemsize + BYTES_PER_RUN
+        numbers = sum(map(math.prod, self.curves.values())) + self.width
+        return numbers * self.dtype.itemsize + BYTES_PER_RUN
 
     @property
     def extras(self) -> list[str]:
@@ -168,7 +186,7 @@ class Frame:
         settings = dict(self.settings)
         if np.isnan(settings["step_size"]).all():
             del settings["step_size"]
-        attrs = layout.coordinate_attrs(list(settings), self.defaults, self.folds)
+        attrs = layout.coordinate_attrs(list(settings), self.defaults, self.folds, self.metrics)
         axes = settings | {"seed": self.seeds, self.time: self.times}
         return xarray.Dataset(coords={x: (x, axes[x], attrs.get(x)) for x in axes})
 
@@ -200,6 +218,25 @@ class Frame:
 
 def on_axis(axis: str, labels: Labels) -> np.ndarray:
     return labels[axis] if axis in labels else np.full(len(labels["learner"]), np.nan)
+
+
+def require_free_metric_names(names: Collection[str], axes: Collection[str]) -> None:
+    """Refuse a name that the user gave a metric, if the results cannot hold it as a variable.
+
+    Args:
+      axes: the names of the sweep's settings.
+    """
+    taken = {*_IN_RESULTS, *SETTINGS, *axes, "problem"}
+    for name in names:
+        if not (isinstance(name, str) and re.fullmatch(r"(?!_)\w([\w .+-]*\w)?", name)):
+            raise ValueError(
+                f"a metric is named {name!r}; name it with letters, digits and inner underscores"
+            )
+        for clash in {name, layout.index_axis(name)} & taken | {layout.index_axis(name)} & {*names}:
+            raise ValueError(
+                f"the metric {name!r} needs the name {clash!r}, which the results use for "
+                "something else; give the metric another name"
+            )
 
 
 def require_within_limits(runs: int, records: int) -> None:

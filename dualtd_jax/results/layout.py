@@ -12,14 +12,17 @@ FOLDS = {"role": "fold"}  # the attributes of `seed`, where the seeds are folds 
 _EXTRA = {"role": "setting"}  # marks the coordinate of an extra setting
 # By learner, the settings that it takes besides γ and λ. The step size's default is None.
 Defaults = Mapping[str, Mapping[str, float | None]]
+Shapes = Mapping[str, tuple[int, ...]]  # by metric, the shape of one record: () or (n,)
 
 
 def coordinate_attrs(
-    axes: Sequence[str], defaults: Defaults, folds: bool
+    axes: Sequence[str], defaults: Defaults, folds: bool, metrics: Shapes
 ) -> dict[str, dict[str, str]]:
     """What the functions below read. On coordinates, it survives selection and arithmetic."""
     attrs = {axis: _EXTRA for axis in axes if axis not in SETTINGS}
     attrs["learner"] = {"axes": " ".join(axes), "defaults": json.dumps(defaults)}
+    if metrics:
+        attrs["learner"]["metrics"] = json.dumps(dict(metrics))
     return attrs | ({"seed": FOLDS} if folds else {})
 
 
@@ -45,6 +48,17 @@ def time_axis(results: "xarray.Dataset") -> str:
 def defaults(results: "xarray.Dataset") -> Defaults:
     """Older results record none."""
     return json.loads(_learner_attrs(results).get("defaults", "{}"))
+
+
+def metrics(results: "xarray.Dataset") -> Shapes:
+    """The metrics that the sweep recorded beside the error. The user may have dropped some."""
+    listed = json.loads(_learner_attrs(results).get("metrics", "{}"))
+    return {name: tuple(shape) for name, shape in listed.items()}
+
+
+def index_axis(metric: str) -> str:
+    """The last dimension of a metric that is a vector."""
+    return f"{metric}_index"
 
 
 def has_folds(results: "xarray.Dataset | xarray.DataArray") -> bool:

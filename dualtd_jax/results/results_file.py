@@ -48,7 +48,7 @@ def write(
                     block.seek(offset + int(rows[start]) * row_bytes)
                     block.write(errors.reshape(len(rows), -1)[start:stop].data)
 
-            assembly = Assembly(frame, write_errors)
+            assembly = Assembly(frame, {"error": write_errors})
             for piece in pieces:
                 assembly.add(piece)
             absent = np.flatnonzero(~assembly.per_run["ran"])

@@ -79,7 +79,7 @@ class _Summary:
 
     def __init__(self, frame: Frame) -> None:
         self._ends = np.zeros((np.prod(frame.size), 2))
-        self._assembly = Assembly(frame, self._keep_ends)
+        self._assembly = Assembly(frame, {"error": self._keep_ends})
 
     def add(self, piece: Piece) -> None:
         self._assembly.add(piece._replace(runs=piece.runs._replace(weights=None)))
