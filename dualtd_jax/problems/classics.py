@@ -9,10 +9,10 @@ MOST_STATES = 10**7
 
 
 def random_walk(states: int = 5, left: float = 0.0, right: float = 1.0) -> Problem:
-    """Sutton and Barto's example 6.2: a fair walk from the middle of states 1 to `states`.
+    """Sutton and Barto's random walk (example 6.2), which starts in the middle of the chain.
 
-    The two ends beyond them are terminal, and reaching one pays `left` or `right`. Their
-    19-state walk has `left=-1`.
+    States 1 to `states` step left or right with equal probability. The two ends are terminal, and
+    reaching one gives the reward `left` or `right`. The book's 19-state walk has `left=-1`.
 
     >>> random_walk(19, left=-1)
     Problem(states=21, actions=1)
@@ -31,7 +31,8 @@ def random_walk(states: int = 5, left: float = 0.0, right: float = 1.0) -> Probl
 def boyan_chain(states: int = 13) -> Problem:
     """Boyan's (2002) chain, which runs from its last state down to the terminal state 0.
 
-    A step goes down by one or two and pays −3, except that state 1 pays −2. At γ=1, v(i) = −2i.
+    Each step goes down by one or two states, with the reward −3, or −2 from state 1. At γ=1, the
+    values are v(i) = −2i.
     """
     states = checks.whole_number("states", states, least=2, most=MOST_STATES)
     state = np.arange(1, states).repeat(2)
@@ -45,11 +46,11 @@ def boyan_chain(states: int = 13) -> Problem:
 def baird_star(reward: float = 0.0) -> Problem:
     """Baird's counterexample, as in Sutton and Barto's figure 11.1.
 
-    "solid" leads to state 6 and "dashed" to any of the other six. The policy always takes the
-    first, and the behaviour takes it one time in seven.
+    "solid" leads to state 6 and "dashed" to any of the other six. The target policy always
+    takes "solid", and the behaviour policy takes it with probability 1/7.
 
     Args:
-      reward: what leaving state 6 pays. With 0, as published, every dual feature is 0.
+      reward: the reward for leaving state 6. With 0, as published, every dual feature is 0.
     """
     transitions = np.broadcast_to([[1 / 6] * 6 + [0], [0] * 6 + [1]], (7, 2, 7))
     rewards = np.r_[np.zeros(6), checks.finite_number("reward", reward)]
@@ -62,8 +63,9 @@ def baird_star(reward: float = 0.0) -> Problem:
 def collision() -> Problem:
     """Ghiassian and Sutton's (2021) Collision task: eight states in a row, then a terminal one.
 
-    The policy drives forward, and is paid 1 on leaving the eighth. Episodes start in the first
-    four. In the last four, the behaviour turns away half the time, which ends the episode.
+    Episodes start in the first four states. The target policy drives forward, and gets the reward 1
+    on leaving the eighth. In the last four states, the behaviour policy turns away half the time,
+    which ends the episode.
     """
     state, action = np.r_[0:8, 4:8], np.repeat([0, 1], [8, 4])
     next_state = np.where(action, 8, state + 1)

@@ -23,8 +23,8 @@ def garnet(
     Args:
       branching: how many distinct next states each state and action has. Their probabilities are
         the gaps between sorted U(0, 1) cut points.
-      termination: if positive, each step goes with this probability to one more state, the last,
-        which is terminal.
+      termination: if positive, the probability that a step ends the episode. This adds a terminal
+        state after the others.
 
     >>> garnet(seed=0, states=1000), garnet(seed=0, states=1000, termination=0.01)
     (Problem(states=1000, actions=4), Problem(states=1001, actions=4))
@@ -63,7 +63,7 @@ def garnet(
 
 
 def _subsets(rng: np.random.Generator, rows: int, size: int, states: int) -> np.ndarray:
-    """Uniformly drawn sets of `size` states, (rows, size), each in order."""
+    """Draw `rows` uniformly random sets of `size` states, each sorted, (rows, size)."""
     if 4 * size > states:  # repeats would be too common to redraw
         everything = np.broadcast_to(np.arange(states, dtype=np.int32), (rows, states))
         return np.sort(rng.permuted(everything, axis=1)[:, :size])

@@ -1,8 +1,9 @@
 """Problems on a map, with the actions up, right, down and left."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from dualtd_jax.core import checks
 from dualtd_jax.problems.problem import Problem
@@ -25,23 +26,24 @@ _FOUR_ROOMS = """
 
 
 def gridworld(
-    plan: Any = None,
+    plan: str | Sequence[str] | None = None,
     *,
     step_reward: float | None = None,
     goal_reward: float | None = None,
     slip: float | None = None,
-    policy: Any = None,
+    policy: ArrayLike | None = None,
 ) -> Problem:
-    """A gridworld from a plan or, without one, Sutton and Barto's 5×5 example 3.5.
+    """Build a gridworld from a plan. Without one, it is Sutton and Barto's 5×5 example 3.5.
 
-    States are the cells that are not walls, row by row. A move into a wall or off the map stays.
+    The states are the cells that are not walls, numbered row by row. A move into a wall or off the
+    map leaves the agent where it is.
 
     Args:
       plan: rows of "." (floor), "#" (wall), "S" (start) and "G" (goal, which terminates), as a list
-        or as the lines of one text. Without an "S", episodes start anywhere on the floor.
-      step_reward: what each step pays. Default: −1.
-      goal_reward: what a step into a goal pays instead. Default: `step_reward`.
-      slip: the chance of going in one of the other three directions. Default: 0.
+        or as the lines of a string. Without an "S", episodes start anywhere on the floor.
+      step_reward: the reward of each step. Default: −1.
+      goal_reward: the reward of a step into a goal. Default: `step_reward`.
+      slip: the probability of moving in one of the other three directions. Default: 0.
       policy: as in `Problem.from_arrays`.
 
     >>> gridworld(["S.#", "..G"], slip=0.1)
@@ -57,11 +59,11 @@ def gridworld(
     goal_reward, slip = _number("goal_reward", goal_reward, step_reward), _number("slip", slip, 0)
     checks.require(0 <= slip <= 1, "slip", slip, "pass a probability from 0 to 1")
 
-    chances = np.where(np.eye(4), 1 - slip, slip / 3)
-    state, action, direction = np.nonzero((kinds != "G")[:, None, None] & (chances > 0))
+    probabilities = np.where(np.eye(4), 1 - slip, slip / 3)
+    state, action, direction = np.nonzero((kinds != "G")[:, None, None] & (probabilities > 0))
     next_state, starts = targets[state, direction], kinds == "S"
     problem = Problem.from_outcomes(
-        *(state, action, next_state, chances[action, direction]),
+        *(state, action, next_state, probabilities[action, direction]),
         np.where(kinds[next_state] == "G", goal_reward, step_reward),
         policy=policy,
         initial=starts / starts.sum() if starts.any() else None,
@@ -70,8 +72,10 @@ def gridworld(
     return problem.with_labels(actions=_MOVES, positions=positions)
 
 
-def four_rooms(slip: float = 1 / 3, policy: Any = None) -> Problem:
-    """The 104 cells of Sutton, Precup and Singh (1999). Reaching the east hallway pays 1 and ends.
+def four_rooms(slip: float = 1 / 3, policy: ArrayLike | None = None) -> Problem:
+    """The four rooms of Sutton, Precup and Singh (1999), with a reward of 1 in the east hallway.
+
+    Reaching that hallway ends the episode.
 
     >>> four_rooms()
     Problem(states=104, actions=4)
@@ -79,10 +83,11 @@ def four_rooms(slip: float = 1 / 3, policy: Any = None) -> Problem:
     return gridworld(_FOUR_ROOMS, step_reward=0, goal_reward=1, slip=slip, policy=policy)
 
 
-def cliff_walking(policy: Any = None) -> Problem:
-    """Sutton and Barto's example 6.6, numbered as in Gymnasium: 4 × 12 cells, from 36 to 47.
+def cliff_walking(policy: ArrayLike | None = None) -> Problem:
+    """Sutton and Barto's cliff walking (example 6.6), with 4 × 12 cells numbered as in Gymnasium.
 
-    A step pays −1. One onto the cliff between those two pays −100 and leads back to the start.
+    Episodes start in cell 36 and end in cell 47. Each step has the reward −1, except that a step
+    onto the cliff between those cells has −100 and leads back to the start.
 
     >>> cliff_walking()
     Problem(states=48, actions=4)
@@ -98,7 +103,8 @@ def cliff_walking(policy: Any = None) -> Problem:
     return problem.with_labels(actions=_MOVES, positions=positions)
 
 
-def _jumps(policy: Any) -> Problem:
+def _jumps(policy: ArrayLike | None) -> Problem:
+    """Example 3.5, in which two cells teleport the agent for the rewards 10 and 5."""
     positions, targets = _moves(np.ones((5, 5), bool))
     reward = -1.0 * (targets == np.arange(25)[:, None])
     targets[1], reward[1] = 21, 10
@@ -109,7 +115,7 @@ def _jumps(policy: Any) -> Problem:
 
 
 def _moves(floor: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each state's row and column, and where each direction takes it, (S, 4)."""
+    """Each state's row and column, (S, 2), and its next state in each direction, (S, 4)."""
     positions, states = np.argwhere(floor), np.arange(floor.sum())
     numbers = np.full(np.add(floor.shape, 2), -1)
     numbers[1:-1, 1:-1][floor] = states
@@ -117,7 +123,7 @@ def _moves(floor: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return positions, np.where(targets < 0, states[:, None], targets)
 
 
-def _cells(plan: Any) -> np.ndarray:
+def _cells(plan: str | Sequence[str] | None) -> np.ndarray:
     rows = plan.split() if isinstance(plan, str) else plan
     if not isinstance(rows, list | tuple) or not all(isinstance(row, str) for row in rows):
         raise ValueError(f"plan is {plan!r}; pass rows of text, such as ['S.#', '..G']")
@@ -135,5 +141,5 @@ def _cells(plan: Any) -> np.ndarray:
     return cells
 
 
-def _number(name: str, value: Any, default: float) -> float:
+def _number(name: str, value: float | None, default: float) -> float:
     return default if value is None else checks.finite_number(name, value)

@@ -1,9 +1,11 @@
-"""What a problem's states and actions are called, and where the states lie on a map."""
+"""The names of a problem's states and actions, and the states' positions on a map."""
 
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from dualtd_jax.core import checks
 
@@ -11,12 +13,17 @@ MOST_CELLS = 10**8
 
 
 class Labels(NamedTuple):
-    states: Any = None  # text, or None for numbers from 0
+    states: Any = None  # strings, or None if they are numbered from 0
     actions: Any = None
     positions: Any = None  # (S, 2): rows count down from the top, and columns from the left
 
     @classmethod
-    def of(cls, states: Any = None, actions: Any = None, positions: Any = None) -> "Labels":
+    def of(
+        cls,
+        states: Iterable[object] | None = None,
+        actions: Iterable[object] | None = None,
+        positions: ArrayLike | None = None,
+    ) -> "Labels":
         return cls(
             None if states is None else distinct_texts("state labels", states),
             None if actions is None else distinct_texts("action labels", actions),
@@ -29,12 +36,13 @@ class Labels(NamedTuple):
                 raise ValueError(f"{name} has {len(given)} entries; pass {size}")
 
 
-def label_of(labels: Any, index: Any) -> str:
-    """A state or an action as a message names it."""
+def label_of(labels: np.ndarray | None, index: int | np.integer) -> str:
+    """How to name a state or an action in an error message."""
     return str(index) if labels is None else repr(labels[index])
 
 
-def distinct_texts(name: str, labels: Any) -> np.ndarray:
+def distinct_texts(name: str, labels: object) -> np.ndarray:
+    """Convert labels to an array of strings, and require that they are distinct."""
     if isinstance(labels, str) or not np.iterable(labels):
         raise ValueError(f"{name} is {labels!r}; pass a list")
     texts = [label.decode() if isinstance(label, bytes) else str(label) for label in labels]
@@ -44,7 +52,7 @@ def distinct_texts(name: str, labels: Any) -> np.ndarray:
     return np.array(texts, object)
 
 
-def _positions(positions: Any) -> np.ndarray:
+def _positions(positions: ArrayLike | None) -> np.ndarray:
     cells = checks.finite_array("positions", positions)
     if cells.shape[1:] != (2,):
         raise ValueError(f"positions has shape {cells.shape}; pass (S, 2), rows and columns")

@@ -1,8 +1,9 @@
 """Mountain car on a grid of 17 positions × 13 velocities, plus a goal state."""
 
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from dualtd_jax.core import checks
 from dualtd_jax.problems.problem import Problem
@@ -16,15 +17,17 @@ _START = 7 * 13 + 6  # at −0.5, at rest
 
 
 def mountain_car(
-    seed: int = 0, policy: Any = None, goal: Literal["terminate", "restart"] = "terminate"
+    seed: int = 0,
+    policy: ArrayLike | None = None,
+    goal: Literal["terminate", "restart"] = "terminate",
 ) -> Problem:
     """The paper's 222-state mountain car. State 13i + j has position i and velocity j.
 
     Args:
       seed: draws the policy from U(0, 1), normalised by row.
       policy: (222, 3), in place of the random one.
-      goal: with "terminate", reaching the goal pays 100 and ends the episode. With "restart",
-        the goal is a state that pays 100 and leads to the start. Every other step pays −1.
+      goal: with "terminate", reaching the goal gives the reward 100 and ends the episode. With
+        "restart", leaving the goal gives 100 and leads to the start. Every other reward is −1.
 
     >>> mountain_car(seed=0)
     Problem(states=222, actions=3)
@@ -60,12 +63,15 @@ def _moves() -> np.ndarray:
     position = np.clip(position + velocity, _POSITIONS[0], _POSITIONS[-1])
     velocity = np.where(position == _POSITIONS[0], 0, velocity)
 
-    # One step is much shorter than a cell: rounded to the nearest node, the car would stand still.
-    spread = _shares(position, _POSITIONS)[..., None] * _shares(velocity, _VELOCITIES)[..., None, :]
+    # One step is much shorter than a cell, so rounding to the nearest node would stop the car.
+    spread = (
+        _interpolation(position, _POSITIONS)[..., None]
+        * _interpolation(velocity, _VELOCITIES)[..., None, :]
+    )
     spread = spread.reshape(_GOAL, _ACTIONS, -1)
     return np.dstack([spread[..., :_GOAL], spread[..., _GOAL:].sum(-1)])
 
 
-def _shares(points: np.ndarray, nodes: np.ndarray) -> np.ndarray:
+def _interpolation(points: np.ndarray, nodes: np.ndarray) -> np.ndarray:
     """The weights of linear interpolation, (..., nodes)."""
     return np.stack([np.interp(points, nodes, unit) for unit in np.eye(len(nodes))], axis=-1)

@@ -1,22 +1,23 @@
-"""A list of outcomes as users give it, made into one whose terminal states absorb."""
+"""Validating a list of outcomes, and giving it a standard order and absorbing terminal states."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from dualtd_jax.core import checks
 from dualtd_jax.problems.dense import read_terminal, require_an_action
 from dualtd_jax.problems.labels import Labels, label_of
-from dualtd_jax.problems.reachability import reachable
+from dualtd_jax.problems.reachability import mask_of, reachable
 from dualtd_jax.problems.terminal_rewards import refuse_lost_rewards
 
-MOST_PAIRS = 10**8  # of a state and an action, as a policy has a number for each
+MOST_PAIRS = 10**8  # state-action pairs, for each of which a policy stores a probability
 
 
 class Outcomes(NamedTuple):
-    """Everything that can happen in one step, ordered by state. Each field is (outcomes,)."""
+    """All possible transitions of an MDP, sorted by state. Each field has shape (outcomes,)."""
 
     state: Any
     action: Any
@@ -30,15 +31,20 @@ class Outcomes(NamedTuple):
 
 
 def read_outcomes(
-    columns: Sequence[Any],
-    terminal: Any = None,
-    initial: Any = None,
+    columns: Iterable[ArrayLike],
+    terminal: ArrayLike | None = None,
+    initial: ArrayLike | None = None,
     labels: Labels = Labels(),  # noqa: B008
     actions: int = 1,
 ) -> tuple[Outcomes, np.ndarray, int, bool]:
-    """The checked outcomes, the terminal mask, the actions, and if a hidden state was added."""
+    """Validate the columns of `Outcomes` and put them in standard form.
+
+    Returns the outcomes, the mask of terminal states, the number of actions, and whether a hidden
+    terminal state was added.
+    """
     outcomes = _arrays(columns)
-    states = max(outcomes.state.max(), outcomes.next_state.max(), np.size(terminal) - 1) + 1
+    last_marked = 0 if terminal is None else np.size(terminal) - 1
+    states = max(outcomes.state.max(), outcomes.next_state.max(), last_marked) + 1
     states = _count("state", int(states), labels.states)
     actions = _count("action", max(actions, int(outcomes.action.max()) + 1), labels.actions)
     if states * actions > MOST_PAIRS:
@@ -47,19 +53,19 @@ def read_outcomes(
             "let the states share their actions' names"
         )
     starts = np.zeros(states, bool)
-    if np.shape(initial) == (states,):
+    if initial is not None and np.shape(initial) == (states,):
         starts = checks.real_array("initial", initial) > 0
-    marked, barred = read_terminal(terminal, states), _barred(outcomes, states, actions)
-    possible = outcomes._replace(probability=np.where(barred, 0, outcomes.probability))
+    marked, unavailable = read_terminal(terminal, states), _unavailable(outcomes, states, actions)
+    possible = outcomes._replace(probability=np.where(unavailable, 0, outcomes.probability))
     terminal = _terminal(possible, marked, starts)
     live = ~terminal[outcomes.state]
     _check_numbers(outcomes.where(live), labels)
-    listed = np.bincount(outcomes.state[live], minlength=states) > 0
-    outcomes = _normalized(outcomes.where(live & ~barred), actions, labels)
+    listed = mask_of(outcomes.state[live], states)
+    outcomes = _normalized(outcomes.where(live & ~unavailable), actions, labels)
     if (unclear := _may_hold_the_last_reward(possible, marked, terminal)).any():
         refuse_lost_rewards(possible.where(live | unclear), terminal, labels.states)
 
-    dead_ends = ~terminal & (np.bincount(outcomes.state, minlength=states) == 0)
+    dead_ends = ~terminal & ~mask_of(outcomes.state, states)
     require_an_action(dead_ends & listed, labels.states)
     for state in np.flatnonzero(dead_ends)[:1]:
         raise ValueError(
@@ -72,7 +78,7 @@ def read_outcomes(
     return _absorbing(outcomes, terminal, actions), terminal, actions, hidden
 
 
-def _arrays(columns: Sequence[Any]) -> Outcomes:
+def _arrays(columns: Iterable[ArrayLike]) -> Outcomes:
     given = dict(zip(Outcomes._fields, columns, strict=False))
     arrays = {name: checks.real_view(name, column) for name, column in given.items()}
     shape = (max((array.size for array in arrays.values() if array.ndim), default=1),)
@@ -92,63 +98,60 @@ def _arrays(columns: Sequence[Any]) -> Outcomes:
     return Outcomes(**arrays | reals)
 
 
-def _count(kind: str, used: int, labels: Any) -> int:
+def _count(kind: str, used: int, labels: np.ndarray | None) -> int:
     if labels is not None and len(labels) < used:
         raise ValueError(f"{kind}_labels has {len(labels)} entries; pass {used}, one per {kind}")
     return used if labels is None else len(labels)
 
 
-def _barred(outcomes: Outcomes, states: int, actions: int) -> np.ndarray:
-    """The outcomes of the actions that a reward of −inf marks as not available."""
+def _unavailable(outcomes: Outcomes, states: int, actions: int) -> np.ndarray:
+    """The mask of outcomes whose action is marked as unavailable by a reward of −inf."""
     penalized, possible = np.isneginf(outcomes.reward), outcomes.probability > 0
     if not penalized.any():
         return penalized
     pair = outcomes.state * actions + outcomes.action
 
     def in_pair(chosen: np.ndarray) -> np.ndarray:
-        return np.bincount(pair[chosen], minlength=states * actions)[pair] > 0
+        return mask_of(pair[chosen], states * actions)[pair]
 
-    # On an outcome that cannot happen, it counts only if the action has no other.
+    # A −inf on an outcome of probability 0 counts only if the action has no possible outcome.
     return in_pair(penalized & (possible | ~in_pair(possible)))
 
 
 def _terminal(outcomes: Outcomes, marked: np.ndarray, starts: np.ndarray) -> np.ndarray:
-    """The marked states, and those that episodes only end in, whose own outcomes do not count."""
+    """The mask of terminal states: those `marked`, and those that episodes only ever end in.
+
+    The outcomes listed for a terminal state are ignored.
+    """
     possible = outcomes.where((outcomes.probability > 0) & ~marked[outcomes.state])
     state, _, next_state, _, reward, ends = possible
-
-    def among(chosen: np.ndarray) -> np.ndarray:
-        return np.bincount(chosen, minlength=len(marked)) > 0
-
+    among = partial(mask_of, size=len(marked))
     marked = marked | ~(starts | among(outcomes.state) | among(next_state[~ends]))
 
-    def going_on_from(sources: np.ndarray) -> np.ndarray:
+    def continuing_from(sources: np.ndarray) -> np.ndarray:
         return reachable(sources & ~marked, state[~ends], next_state[~ends]) & ~marked
 
     ended_in = among(next_state[ends])
-    ordinary = going_on_from(starts | ~ended_in)
-    # Only an ordinary state's outcome makes another terminal: a goal's row may lead to the start.
+    ordinary = continuing_from(starts | ~ended_in)
+    # Only outcomes of non-terminal states count here, as a goal's row may lead back to the start.
     entered = among(next_state[ends & ordinary[state]])
     idle = ended_in & ~among(state[(next_state != state) | (reward != 0)])
-    terminal = ~going_on_from(ordinary | ~(entered | idle))
+    terminal = ~continuing_from(ordinary | ~(entered | idle))
     return marked if terminal.all() else terminal
 
 
 def _may_hold_the_last_reward(
     outcomes: Outcomes, marked: np.ndarray, terminal: np.ndarray
 ) -> np.ndarray:
-    """The outcomes of terminal states whose rewards may be meant for reaching them."""
+    """The mask of terminal states' outcomes whose reward may be meant for reaching the state."""
     state, _, next_state, _, reward, ends = outcomes
-
-    def among(chosen: np.ndarray) -> np.ndarray:
-        return np.bincount(chosen, minlength=len(marked)) > 0
-
-    # A step that is flagged as terminating says itself what the end pays, unless it pays nothing.
+    among = partial(mask_of, size=len(marked))
+    # A transition flagged as terminating already gives the final reward, unless its reward is 0.
     flagged = ends & (state != next_state)
     entering = flagged & ~terminal[state]
     only_loops = terminal & ~among(state[state != next_state])
-    unpaid = only_loops & ~among(next_state[entering & (reward != 0)])
-    return (unpaid | (marked & ~among(next_state[entering])))[state] & ~flagged
+    unrewarded = only_loops & ~among(next_state[entering & (reward != 0)])
+    return (unrewarded | (marked & ~among(next_state[entering])))[state] & ~flagged
 
 
 def _check_numbers(outcomes: Outcomes, labels: Labels) -> None:
@@ -160,7 +163,7 @@ def _check_numbers(outcomes: Outcomes, labels: Labels) -> None:
 
 
 def _normalized(outcomes: Outcomes, actions: int, labels: Labels) -> Outcomes:
-    """The possible outcomes, with the rounding removed from each state and action's sum."""
+    """Drop impossible outcomes, and rescale each state and action's probabilities to sum to 1."""
     pair, probability = outcomes.state * actions + outcomes.action, outcomes.probability
     sums = np.bincount(pair, probability)[pair]
     wrong = np.abs(sums - 1) > checks.ROW_SUM_TOLERANCE
@@ -179,15 +182,15 @@ def _refuse(
 
 
 def _absorbing(outcomes: Outcomes, terminal: np.ndarray, actions: int) -> Outcomes:
-    """The outcomes in order, with a loop for each action of each terminal state."""
+    """Add a self-loop for each action of each terminal state, and sort the outcomes."""
     state, action = np.nonzero(np.broadcast_to(terminal[:, None], (len(terminal), actions)))
     loops = np.broadcast_arrays(state, action, state, 1, 0, True)
     columns = zip(outcomes, loops, strict=True)
     outcomes = Outcomes(*(np.concatenate([old, new.astype(old.dtype)]) for old, new in columns))
     outcomes = outcomes._replace(terminated=terminal[outcomes.next_state])
-    # Trajectories follow this order, so it must not depend on the order of the user's rows.
+    # Sampled trajectories depend on this order, so it must not depend on the user's row order.
     key = (outcomes.state * np.int64(actions) + outcomes.action) * len(terminal)
     order = np.argsort(key := key + outcomes.next_state, kind="stable")
-    if not np.diff(key[order]).all():  # rare, and far slower
+    if not np.diff(key[order]).all():  # there are ties, which is rare and needs a much slower sort
         order = np.lexsort((outcomes.probability, outcomes.reward, key))
     return outcomes.where(order)

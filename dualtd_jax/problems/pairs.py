@@ -1,4 +1,4 @@
-"""A problem as control sees it: by pairs of a state and an action, numbered s·A + a."""
+"""A problem indexed by state-action pairs, as control needs. Pair (s, a) has the index s·A + a."""
 
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from dualtd_jax.core import checks
+from dualtd_jax.core.types import Array
 from dualtd_jax.core.xla import on_host
 from dualtd_jax.problems.alias import AliasTable
 
@@ -17,8 +18,8 @@ if TYPE_CHECKING:
 MOST_PAIR_OUTCOMES = 10**8
 
 
-def pair_sums(problem: "Problem", numbers: Any) -> Any:
-    """The sum of a number for each outcome, by state and action, (S, A)."""
+def pair_sums(problem: "Problem", numbers: Array) -> Any:
+    """Sum one number per outcome over the outcomes of each state and action, (S, A)."""
     state, action, *_ = problem.outcomes
     pair, shape = state * problem.actions + action, (problem.states, problem.actions)
     if checks.is_traced((pair, numbers)):
@@ -27,44 +28,47 @@ def pair_sums(problem: "Problem", numbers: Any) -> Any:
 
 
 def pair_rewards(problem: "Problem") -> Any:
-    """The paper's r, (S, A)."""
+    """The expected reward r(s, a), (S, A)."""
     return pair_sums(problem, problem.outcomes.probability * problem.outcomes.reward)
 
 
 def offers(problem: "Problem") -> Any:
-    """The mask of the actions that each state offers, (S, A)."""
+    """The mask of the actions available in each state, (S, A)."""
     return pair_sums(problem, problem.outcomes.probability) > 0
 
 
 def offered_actions(problem: "Problem") -> Any:
-    """`offers`, or None if it is known that there is no other action."""
+    """The mask `offers`, or None if every action is known to be available everywhere."""
     offered = offers(problem)
     return None if not checks.is_traced(offered) and offered.all() else offered
 
 
 def sampled_by_pair(problem: "Problem") -> "Problem":
-    """The problem with a sampler that has a row for each pair, for runs that choose actions.
+    """A copy whose outcome sampler has a row per pair, for learners that choose their actions.
 
-    The sampler has no cells if each pair is known to have one outcome, which then has its number.
+    If each pair is known to have exactly one outcome, the sampler has no cells, and the outcome's
+    index is the pair's.
     """
     state, action, _, probability, *_ = outcomes = problem.outcomes
     row = state * problem.actions + action, problem.terminal[state]
     pairs, cells = problem.states * problem.actions, 6 * len(state)
 
-    def words(pair: np.ndarray, absorbs: np.ndarray, probability: np.ndarray) -> np.ndarray:
-        # In float32, so that a problem gives the same table whether or not `jit` has rounded it.
-        chance = np.maximum(probability.astype(np.float32), 1e-37, dtype=float)
-        table = AliasTable.build(np.where(absorbs | (probability == 0), -1, pair), chance, pairs)
+    def packed_table(pair: np.ndarray, absorbs: np.ndarray, probability: np.ndarray) -> np.ndarray:
+        # Round to float32, so that the table is the same whether or not `jit` has rounded already.
+        rounded = np.maximum(probability.astype(np.float32), 1e-37, dtype=float)
+        table = AliasTable.build(np.where(absorbs | (probability == 0), -1, pair), rounded, pairs)
         return np.concatenate([*table, np.zeros(cells - len(table.cells), np.int32)])
 
     if checks.is_traced((outcomes, problem.terminal)):
         like = jnp.zeros(pairs + cells, jnp.int32)
-        found: Any = on_host(words, like, *row, jax.lax.stop_gradient(probability))
+        packed: Any = on_host(packed_table, like, *row, jax.lax.stop_gradient(probability))
     elif np.array_equal(row[0], np.arange(pairs)):
         return replace(problem, outcome_sampler=AliasTable(np.int32(~row[1]), None), behavior=None)
     else:
-        found = words(*map(np.asarray, (*row, probability)))
-    return replace(problem, outcome_sampler=AliasTable(found[:pairs], found[pairs:]), behavior=None)
+        packed = packed_table(*map(np.asarray, (*row, probability)))
+    return replace(
+        problem, outcome_sampler=AliasTable(packed[:pairs], packed[pairs:]), behavior=None
+    )
 
 
 def over_pairs(problem: "Problem") -> "Problem":

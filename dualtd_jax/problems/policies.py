@@ -1,8 +1,9 @@
-"""Reading a policy or a start distribution, given what each state offers."""
+"""Validating a policy or a start distribution against the actions that each state offers."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from dualtd_jax.core import checks
 from dualtd_jax.problems.hidden import with_hidden_row
@@ -10,13 +11,15 @@ from dualtd_jax.problems.labels import Labels, label_of
 
 
 class Choices(NamedTuple):
+    """The available actions and terminal states, which policies and starts must respect."""
+
     offered: np.ndarray  # (S, A); a terminal state offers every action
     terminal: np.ndarray
     hidden: bool
     labels: Labels
 
-    def policy(self, name: str, given: Any) -> np.ndarray:
-        """(S, A), from probabilities, from an action per state, or uniform from None."""
+    def policy(self, name: str, given: ArrayLike | None) -> np.ndarray:
+        """Convert probabilities, one action per state, or None (uniform) to a policy, (S, A)."""
         offered, actions = self.offered, self.offered.shape[1]
         for state in np.flatnonzero(~offered.any(1))[:1]:
             raise ValueError(f"state {self._state(state)} offers no action; mark it as terminal")
@@ -38,7 +41,8 @@ class Choices(NamedTuple):
             )
         return policy
 
-    def initial(self, given: Any) -> np.ndarray:
+    def initial(self, given: ArrayLike | None) -> np.ndarray:
+        """Convert probabilities or None (uniform over non-terminal states) to a start, (S,)."""
         if given is None:
             return ~self.terminal / np.sum(~self.terminal)
         initial = self._with_hidden_state("initial", given)
@@ -48,10 +52,10 @@ class Choices(NamedTuple):
         checks.require(~self.terminal | (initial == 0), "initial", initial, cure)
         return initial
 
-    def _state(self, index: Any) -> str:
+    def _state(self, index: int | np.integer) -> str:
         return label_of(self.labels.states, index)
 
-    def _with_hidden_state(self, name: str, given: Any) -> np.ndarray:
+    def _with_hidden_state(self, name: str, given: ArrayLike | None) -> np.ndarray:
         return with_hidden_row(checks.real_array(name, given), len(self.terminal), self.hidden)
 
     def _require_shape(self, name: str, array: np.ndarray, like: np.ndarray, meaning: str) -> None:

@@ -1,10 +1,11 @@
-"""A problem: a flat list of outcomes, a policy and a start distribution."""
+"""`Problem`: a finite Markov decision process with a target policy and a start distribution."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from dualtd_jax.core import checks, pytrees
 from dualtd_jax.problems import dense, pairs, policies, sparse, stacking, toy_text
@@ -18,24 +19,26 @@ from dualtd_jax.problems.reachability import endless, reachable
 @pytrees.register
 @dataclass(frozen=True, eq=False, repr=False)
 class Problem:
-    """A Markov decision process and the policy whose values are wanted.
+    """A finite Markov decision process (MDP), and the target policy to evaluate in it.
 
-    Build one with a `from_` method, `load_problem` or `dualtd_jax.problems`. Its numbers are kept
-    in float64 on the host and take JAX's precision when they are used. The fields after `terminal`
-    follow from the others, so use `with_policy` in place of changing one.
+    Build one with a `from_` method, `load_problem` or `dualtd_jax.problems`. The model is stored as
+    a flat list of outcomes, in float64 on the host, and is converted to JAX's precision when used.
+    The fields after `terminal` are derived from the others, so call `with_policy` rather than
+    replacing a field.
     """
 
     outcomes: Outcomes
     policy: Any  # (S, A)
     behavior: Any  # (S, A), or None when `policy` itself is sampled
     initial: Any  # (S,)
-    terminal: Any  # (S,); these states absorb and pay nothing
-    expected_reward: Any  # (S,), the paper's Πr
-    reachable: Any  # (S,); whether sampling can visit the state
-    endless: Any  # (S,); whether `policy` may never terminate from the state
+    terminal: Any  # (S,), a mask of the absorbing states, which have no reward
+    expected_reward: Any  # (S,), the expected reward under `policy`: the paper's Πr
+    reachable: Any  # (S,), a mask of the states that sampling can visit
+    endless: Any  # (S,), a mask of the states from which `policy` may never terminate
     outcome_sampler: AliasTable  # a row per state, empty for a terminal one
     start_sampler: AliasTable
-    hidden: bool = field(default=False, metadata=pytrees.STATIC)  # the last state is not the user's
+    # Whether a terminal state was added after the user's states.
+    hidden: bool = field(default=False, metadata=pytrees.STATIC)
     labels: Labels = field(default=Labels(), metadata=pytrees.UNSEEN)
 
     @property
@@ -48,7 +51,7 @@ class Problem:
 
     @property
     def state_labels(self) -> np.ndarray:
-        """Each state's name, or its number. A hidden state has none."""
+        """Each state's name, or its number if it has no name. The hidden state is left out."""
         given = self.labels.states
         return np.arange(self.states - self.hidden) if given is None else given
 
@@ -58,7 +61,7 @@ class Problem:
 
     @property
     def positions(self) -> np.ndarray | None:
-        """Each labelled state's row and column on a map, if the problem has one."""
+        """Each state's row and column on a map, (S, 2), or None if the problem has no map."""
         return self.labels.positions
 
     def __repr__(self) -> str:
@@ -67,30 +70,30 @@ class Problem:
     @classmethod
     def from_arrays(
         cls,
-        transitions: Any,
-        rewards: Any,
-        policy: Any = None,
+        transitions: dense.Matrices,
+        rewards: dense.Matrices,
+        policy: ArrayLike | None = None,
         layout: str = "SAN",
-        initial: Any = None,
-        terminal: Any = None,
-        behavior: Any = None,
-        available: Any = None,
+        initial: ArrayLike | None = None,
+        terminal: ArrayLike | None = None,
+        behavior: ArrayLike | None = None,
+        available: ArrayLike | None = None,
     ) -> "Problem":
-        """Check arrays and build a problem from them.
+        """Build a problem from arrays of transition probabilities and rewards.
 
         Args:
           transitions: the probability of each next state, with axes as in `layout`, or a list of
             SciPy sparse matrices, one per action.
           rewards: (S,) for leaving a state, (S, A), or shaped like `transitions`, with 1 for any
-            axis that they do not depend on: (1, 1, S) is paid on entering a state. −inf marks an
-            action that is not available.
+            axis that they do not depend on: (1, 1, S) is received on entering a state. −inf marks
+            an action that is not available.
           policy: (S, A), the policy to evaluate, or (S,), an action per state. Default: uniform.
           layout: the axes of `transitions`: State, Action and Next state, in any order.
-          initial: (S,), where episodes start. Default: uniform over non-terminal states.
-          terminal: (S,), a boolean mask. These states absorb and pay nothing, so a reward for
-            reaching one belongs to the steps that enter it.
-          behavior: (S, A), the policy that is sampled, when it differs from `policy`.
-          available: (S, A), a boolean mask of the actions that each state offers. Default: all.
+          initial: (S,), the start distribution. Default: uniform over non-terminal states.
+          terminal: (S,), a boolean mask. These states are absorbing and have no reward, so put the
+            reward for reaching one on the transitions that enter it.
+          behavior: (S, A), the behaviour policy μ, for off-policy learning. Default: `policy`.
+          available: (S, A), a boolean mask of the actions available in each state. Default: all.
 
         >>> Problem.from_arrays([[[0, 1]], [[1, 0]]], rewards=[1, 0])
         Problem(states=2, actions=1)
@@ -110,27 +113,27 @@ class Problem:
     @classmethod
     def from_outcomes(
         cls,
-        state: Any,
-        action: Any,
-        next_state: Any,
-        probability: Any,
-        reward: Any,
-        terminated: Any = False,
+        state: ArrayLike,
+        action: ArrayLike,
+        next_state: ArrayLike,
+        probability: ArrayLike,
+        reward: ArrayLike,
+        terminated: ArrayLike = False,
         *,
-        policy: Any = None,
-        initial: Any = None,
-        terminal: Any = None,
-        behavior: Any = None,
-        state_labels: Any = None,
-        action_labels: Any = None,
+        policy: ArrayLike | None = None,
+        initial: ArrayLike | None = None,
+        terminal: ArrayLike | None = None,
+        behavior: ArrayLike | None = None,
+        state_labels: Iterable[object] | None = None,
+        action_labels: Iterable[object] | None = None,
     ) -> "Problem":
-        """Build a problem from a list of everything that can happen in one step, in any order.
+        """Build a problem from a list of outcomes (s, a, s′, probability, r), in any order.
 
-        Each of the first six arguments has an entry per outcome, or is one number for all. A state
-        offers the actions that are listed for it, except those that may pay −inf. A terminating
-        outcome makes its next state terminal or, if episodes also go on from there, leads to a
-        hidden state that comes last. The other arguments are those of `from_arrays` and
-        `with_labels`.
+        Each of the first six arguments has one entry per outcome, or is a single number for all. An
+        action is available in a state if it is listed there and cannot have the reward −inf. An
+        outcome flagged `terminated` makes its next state terminal. If episodes also continue from
+        that state, the outcome instead leads to a hidden terminal state, which is added last. The
+        other arguments are those of `from_arrays` and `with_labels`.
 
         >>> Problem.from_outcomes([0, 0], 0, [0, 1], 0.5, reward=-1, terminated=[False, True])
         Problem(states=2, actions=1)
@@ -142,13 +145,16 @@ class Problem:
 
     @classmethod
     def from_gymnasium(
-        cls, env: Any, policy: Any = None, behavior: Any = None, initial: Any = None
+        cls,
+        env: object,
+        policy: ArrayLike | None = None,
+        behavior: ArrayLike | None = None,
+        initial: ArrayLike | None = None,
     ) -> "Problem":
-        """The model of a toy-text environment, with its terminations and start distribution.
+        """Build a problem from the transition table `P` of a Gymnasium toy-text environment.
 
-        Args:
-          initial: (S,), where episodes start. Default: the environment's `initial_state_distrib`
-            or `isd`.
+        `initial`, (S,), is the start distribution. It defaults to the environment's
+        `initial_state_distrib` or `isd`. The policies are as in `from_arrays`.
         """
         columns, positions = toy_text.read_model(env)
         initial = toy_text.read_start(env) if initial is None else initial
@@ -156,27 +162,34 @@ class Problem:
         return problem.with_labels(positions=positions)
 
     def with_policy(
-        self, policy: Any = None, behavior: Any = None, initial: Any = None
+        self,
+        policy: ArrayLike | None = None,
+        behavior: ArrayLike | None = None,
+        initial: ArrayLike | None = None,
     ) -> "Problem":
-        """The same process with another policy, behaviour or start. What is None stays."""
+        """A copy with a new policy, behaviour policy or start distribution. None keeps the old."""
         both = (policy, self.policy), (behavior, self.behavior), (initial, self.initial)
         policy, behavior, initial = (old if new is None else new for new, old in both)
         process = self.outcomes, self.terminal, self.actions
         return self._assemble(*process, policy, behavior, initial, self.hidden, self.labels)
 
     def with_labels(
-        self, states: Any = None, actions: Any = None, positions: Any = None
+        self,
+        states: Iterable[object] | None = None,
+        actions: Iterable[object] | None = None,
+        positions: ArrayLike | None = None,
     ) -> "Problem":
-        """The problem with names for its outputs, and each state's row and column on a map."""
+        """A copy with names for states and actions, and each state's row and column on a map."""
         given = Labels.of(states, actions, positions)
         given.require_sizes(self.states - self.hidden, self.actions)
         both = zip(given, self.labels, strict=True)
         return replace(self, labels=Labels(*(old if new is None else new for new, old in both)))
 
     def over_pairs(self) -> "Problem":
-        """The chain PΠ, whose state s·A + a is a state and an action, for bases of dual control.
+        """The Markov chain PΠ over state-action pairs, in which (s, a) has the index s·A + a.
 
-        Its values are q, and its M is H. A pair whose action is not offered is terminal.
+        Use it to make bases for dual control. Its state values are the action values q, and its M
+        is the paper's H. A pair whose action is not available is terminal.
 
         >>> Problem.from_arrays([[[0, 1], [1, 0]], [[1, 0], [0, 1]]], rewards=[1, 0]).over_pairs()
         Problem(states=4, actions=1)
@@ -185,7 +198,7 @@ class Problem:
 
     @classmethod
     def stack(cls, problems: Sequence["Problem"]) -> "Problem":
-        """Problems with the same states and actions, along a first axis for `jax.vmap` to map."""
+        """Stack problems with equal numbers of states and actions on a new axis, for `jax.vmap`."""
         for problem in (problems := list(problems)):
             require_problem(problem)
         return stacking.stacked(problems)
@@ -196,9 +209,9 @@ class Problem:
         outcomes: Outcomes,
         terminal: np.ndarray,
         actions: int,
-        policy: Any = None,
-        behavior: Any = None,
-        initial: Any = None,
+        policy: ArrayLike | None = None,
+        behavior: ArrayLike | None = None,
+        initial: ArrayLike | None = None,
         hidden: bool = False,
         labels: Labels = Labels(),  # noqa: B008
     ) -> "Problem":
@@ -216,33 +229,33 @@ class Problem:
             "policy takes that action in that state, so give it a positive probability",
         )
         state, next_state = outcomes.state, outcomes.next_state
-        target_chance = policy[state, outcomes.action] * outcomes.probability
-        sampled_chance = sampled[state, outcomes.action] * outcomes.probability
+        target_probability = policy[state, outcomes.action] * outcomes.probability
+        sampled_probability = sampled[state, outcomes.action] * outcomes.probability
 
-        taken, possible = target_chance > 0, sampled_chance > 0
+        taken, possible = target_probability > 0, sampled_probability > 0
         return cls(
             outcomes,
             policy,
             behavior,
             initial,
             terminal,
-            expected_reward=np.bincount(state, target_chance * outcomes.reward),
+            expected_reward=np.bincount(state, target_probability * outcomes.reward),
             reachable=reachable(initial > 0, state[possible], next_state[possible]),
             endless=endless(terminal, state[taken], next_state[taken]),
             outcome_sampler=AliasTable.build(
-                np.where(terminal[state], -1, state), sampled_chance, len(initial)
+                np.where(terminal[state], -1, state), sampled_probability, len(initial)
             ),
             start_sampler=AliasTable.build(np.zeros(len(initial), int), initial, 1),
             hidden=hidden,
             labels=labels,
         )
 
-    def padded(self, rows: Any) -> Any:
-        """`rows` with one for the hidden state, if that is all that it lacks."""
+    def padded(self, rows: ArrayLike) -> Any:
+        """Append a row of zeros for the hidden state, if `rows` has one for every other state."""
         return with_hidden_row(rows, self.states, self.hidden)
 
-    def check_discount(self, gamma: Any) -> None:
-        """Refuse γ=1 where the values would be sums without an end."""
+    def check_discount(self, gamma: ArrayLike) -> None:
+        """Raise a ValueError at γ=1 if an episode may never end, as its return is undefined."""
         if checks.is_traced((gamma, self)) or np.all(np.asarray(gamma) < 1):
             return
         stuck = np.flatnonzero(self.reachable & self.endless)
@@ -254,7 +267,7 @@ class Problem:
             )
 
 
-def require_problem(problem: Any) -> None:
+def require_problem(problem: object) -> None:
     if not isinstance(problem, Problem):
         raise ValueError(
             f"problem is a {type(problem).__name__}; build one with dtd.Problem.from_arrays, "

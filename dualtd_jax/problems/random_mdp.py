@@ -1,4 +1,4 @@
-"""The paper's randomly drawn problem."""
+"""The random MDP of the paper's experiments."""
 
 import numpy as np
 
@@ -9,9 +9,10 @@ MOST_OUTCOMES = 10**8
 
 
 def random_mdp(seed: int = 0, states: int = 100, actions: int = 5) -> Problem:
-    """Transitions and policy from U(0, 1), normalised by row, and rewards r(s, a) from N(0, 1).
+    """The paper's random MDP, whose episodes start uniformly and never terminate.
 
-    Episodes start uniformly and never terminate.
+    Transition and policy probabilities are drawn from U(0, 1) and normalised by row. The rewards
+    r(s, a) are drawn from N(0, 1).
 
     >>> random_mdp(seed=0, states=10, actions=2)
     Problem(states=10, actions=2)

@@ -1,12 +1,17 @@
-"""Which states a set of states leads to."""
+"""Sets of states as boolean masks, and reachability between them."""
 
 import numpy as np
 
-_EDGES_BEFORE_SCIPY = 10**7  # following them takes less time than importing it
+_EDGES_BEFORE_SCIPY = 10**7  # following this many edges is faster than importing SciPy
+
+
+def mask_of(indices: np.ndarray, size: int) -> np.ndarray:
+    """A boolean mask of length `size` that is True at `indices`."""
+    return np.bincount(indices, minlength=size) > 0
 
 
 def reachable(sources: np.ndarray, tails: np.ndarray, heads: np.ndarray) -> np.ndarray:
-    """A mask of the states on any path from the mask `sources` along edges tail → head."""
+    """The mask of states reachable from the mask `sources`, along the edges tails[i] → heads[i]."""
     found = sources.copy()
     for _ in range(1 + _EDGES_BEFORE_SCIPY // (len(tails) + 1000)):
         if found.all() or not len(new := heads[found[tails] & ~found[heads]]):
@@ -22,5 +27,5 @@ def reachable(sources: np.ndarray, tails: np.ndarray, heads: np.ndarray) -> np.n
 
 
 def endless(terminal: np.ndarray, tails: np.ndarray, heads: np.ndarray) -> np.ndarray:
-    """A mask of the states from which a walk along these edges may never terminate."""
+    """The mask of states from which a walk along the edges may never reach a terminal state."""
     return reachable(~reachable(terminal, heads, tails), heads, tails)

@@ -1,24 +1,33 @@
-"""Reading a list of SciPy sparse matrices, one per action, as pymdptoolbox has them."""
+"""Reading an MDP from a list of SciPy sparse matrices, one per action, as in pymdptoolbox."""
 
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from dualtd_jax.core import checks
 from dualtd_jax.problems import dense
-from dualtd_jax.problems.rewards import as_array, by_outcome, is_sparse_list
+from dualtd_jax.problems.dense import Matrices, as_array, by_outcome, is_sparse_list
+
+if TYPE_CHECKING:
+    from scipy.sparse import sparray
 
 
-def is_listed(transitions: Any) -> bool:
+def is_listed(transitions: object) -> TypeGuard[Sequence["sparray"]]:
     if hasattr(transitions, "tocoo"):
         raise ValueError("transitions is one sparse matrix; pass a list with a matrix per action")
     return is_sparse_list(transitions)
 
 
 def read_model(
-    transitions: Any, rewards: Any, layout: str, terminal: Any, available: Any
+    transitions: Sequence["sparray"],
+    rewards: Matrices,
+    layout: str,
+    terminal: ArrayLike | None,
+    available: ArrayLike | None,
 ) -> tuple[Any, ...]:
-    """The columns of `Outcomes`, and the mask of terminal states."""
+    """Validate a sparse model. Returns the columns of `Outcomes`, then the terminal mask."""
     axes = dense.read_layout(layout)
     matrices = _square("transitions", transitions, np.shape(transitions[0])[0], axes)
     states, actions = matrices[0].shape[0], len(matrices)
@@ -26,23 +35,25 @@ def read_model(
     filled = np.column_stack([np.diff(matrix.indptr) > 0 for matrix in matrices])
 
     tables, columns = _reward_tables(rewards, states, actions, axes), []
-    barred = np.zeros_like(filled)
+    unavailable = np.zeros_like(filled)
     for action, (matrix, table) in enumerate(zip(matrices, tables, strict=True)):
         entries = matrix.tocoo()
-        stays = np.flatnonzero(terminal & ~filled[:, action])
-        state, next_state = (np.append(index, stays) for index in entries.coords)
-        probability = np.append(entries.data, np.ones(len(stays)))
+        self_loops = np.flatnonzero(terminal & ~filled[:, action])
+        state, next_state = (np.append(index, self_loops) for index in entries.coords)
+        probability = np.append(entries.data, np.ones(len(self_loops)))
         # An axis that the rewards do not depend on has one entry.
         reward = table[state % table.shape[0], next_state % table.shape[1]] if len(state) else []
         columns.append((state, np.full_like(state, action), next_state, probability, reward))
-        barred[:, action] = ~filled[:, action] & ((table == -np.inf).sum(1) > 0)
+        unavailable[:, action] = ~filled[:, action] & ((table == -np.inf).sum(1) > 0)
     state, taken, *rest = map(np.hstack, zip(*columns, strict=True))
-    used = dense.used_rows(available, terminal, filled, barred) | terminal[:, None]
+    used = dense.used_rows(available, terminal, filled, unavailable) | terminal[:, None]
     return *(x[used[state, taken]] for x in (state, taken, *rest)), False, terminal
 
 
-def _reward_tables(rewards: Any, states: int, actions: int, axes: list[int]) -> list[Any]:
-    """A matrix per action, sparse or dense, that broadcasts to a row and a column per state."""
+def _reward_tables(
+    rewards: Matrices, states: int, actions: int, axes: list[int]
+) -> list["sparray"]:
+    """One reward matrix per action, sparse or dense, that broadcasts to (S, S)."""
     if not is_sparse_list(rewards):
         rewards = checks.real_view("rewards", as_array(rewards))
         if rewards.shape != (actions, states, states):
@@ -53,8 +64,10 @@ def _reward_tables(rewards: Any, states: int, actions: int, axes: list[int]) -> 
     return _square("rewards", rewards, states, axes)
 
 
-def _square(name: str, matrices: Any, states: int, axes: list[int]) -> list[Any]:
-    """Sparse copies, whose rows are the states and whose columns are the next states."""
+def _square(
+    name: str, matrices: Iterable["sparray"], states: int, axes: list[int]
+) -> list["sparray"]:
+    """CSR copies of the matrices, with states as rows and next states as columns."""
     from scipy.sparse import csr_array  # slow to import
 
     for action, matrix in enumerate(matrices):
