@@ -226,6 +226,8 @@ class _PairFunction:
 class PairOccupancies(OccupancyTable):
     """H. Uniform rows would start q far below q* where some steps cost much, and stop exploring."""
 
+    stored_name = "PairOccupancies"
+
     def _default_weights(self, observation: Any) -> jax.Array:
         uniform = super()._default_weights(observation)
         if self.terminal is None:

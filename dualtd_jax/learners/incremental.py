@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -42,6 +42,11 @@ class Incremental(Learner):
     schedule: Schedule | None = field(metadata=pytrees.STATIC)
     optimizer: Any = field(metadata=pytrees.STATIC)
     signature: str | None = field(default=None, kw_only=True, metadata=pytrees.STATIC)
+
+    # Stored results know a built-in representation by these two, and by `_stored_attributes`.
+    # Raise the version when its numbers change.
+    stored_name: ClassVar[str | None] = None
+    version = 1
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(states={self.state_count()}, rule={self.rule})"
@@ -230,6 +235,22 @@ class Incremental(Learner):
 
     def with_signature(self, signature: str) -> Self:
         return replace(self, signature=signature)
+
+    def stored_identity(self) -> tuple[str, dict[str, object]] | None:
+        """The name and the attributes by which stored results know the learner, schedule aside.
+
+        It is None if other code than the package's has a part in the learner.
+        """
+        name, rule = vars(type(self)).get("stored_name"), self.rule.stored_identity()
+        attributes = self._stored_attributes()
+        if self.user_code().keys() - {"schedule"} or not (name and rule and attributes):
+            return None
+        version = {} if self.version == 1 else {"version": self.version}
+        return name, {"start": self.start, "rule": rule, **version, **attributes}
+
+    def _stored_attributes(self) -> dict[str, object] | None:
+        """What the representation was built from. The keys are part of the storage format."""
+        return None
 
     def _may_overshoot(self, hyper: Hyper) -> bool:
         """Without traces, a table's default step only averages a value with its target."""

@@ -107,6 +107,13 @@ class Linear(Incremental):
     extent: Any  # each feature's largest size, or None for a function
     state_labels: Any = field(default=None, kw_only=True, metadata=pytrees.UNSEEN)
 
+    stored_name = "Linear"
+
+    def _stored_attributes(self) -> dict[str, object] | None:
+        if callable(self.features):
+            return None
+        return {"features": self.features, "extent": self.extent}
+
     @property
     def _default_step(self) -> Any:
         return for_features(self.rule, self._on_simplex)
@@ -208,6 +215,11 @@ class DualLinear(Linear):
     project: str | int | None = field(metadata=pytrees.STATIC)
 
     is_dual = True
+    stored_name = "DualLinear"
+
+    def _stored_attributes(self) -> dict[str, object] | None:
+        attributes = super()._stored_attributes()
+        return attributes and attributes | {"project": self.project}
 
     def _check_discount(self, hyper: Hyper) -> None:
         check_dual_discount(hyper.gamma)

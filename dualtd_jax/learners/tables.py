@@ -132,6 +132,11 @@ class ValueTable(Incremental):
     states: int = field(metadata=pytrees.STATIC)
     labels: Any = field(default=None, kw_only=True, metadata=pytrees.UNSEEN)
 
+    stored_name = "ValueTable"
+
+    def _stored_attributes(self) -> dict[str, object]:
+        return {"states": self.states}
+
     @property
     def _default_step(self) -> Any:
         return for_table(self.rule)
@@ -177,6 +182,11 @@ class OccupancyTable(ValueTable):
     hidden: bool = field(default=False, kw_only=True, metadata=pytrees.UNSEEN)
 
     is_dual = learns_matrix = True
+    stored_name = "OccupancyTable"
+
+    def _stored_attributes(self) -> dict[str, object]:
+        known = {"expected_reward": self.expected_reward, "terminal": self.terminal}
+        return super()._stored_attributes() | known
 
     def _check_discount(self, hyper: Hyper) -> None:
         check_dual_discount(hyper.gamma)
@@ -261,6 +271,7 @@ class OccupancyTable(ValueTable):
 @dataclass(frozen=True, eq=False, repr=False)
 class SuccessorTable(OccupancyTable):
     is_dual = False
+    stored_name = "SuccessorTable"
 
     def _check_discount(self, hyper: Hyper) -> None:
         pass

@@ -82,6 +82,8 @@ class GTD2(GradientRule):
     Its extra setting is `eta`, 1 by default.
     """
 
+    stored_name = "GTD2()"
+
     def _leading(self, sampled: Increment, expected: Increment) -> Increment:
         return expected
 
@@ -94,6 +96,8 @@ class TDC(GradientRule):
     Its extra setting is `eta`, 1 by default.
     """
 
+    stored_name = "TDC()"
+
     def _leading(self, sampled: Increment, expected: Increment) -> Increment:
         return sampled
 
@@ -104,6 +108,7 @@ class TDRC(TDC):
     Its extra settings are `eta` and `beta`, both 1 by default.
     """
 
+    stored_name = "TDRC()"
     extra_settings: ClassVar[Mapping[str, float]] = {"eta": 1.0, "beta": 1.0}
 
     def regularization(self, hyper: Hyper) -> Any:

@@ -40,6 +40,7 @@ class LSTD(Rule):
     one's is multiplied by the square of its largest entry, so that their units do not matter.
     """
 
+    stored_name = "LSTD()"
     extra_settings: ClassVar[Mapping[str, float]] = {"ridge": 1e-3}
     applies_step_size = True
     shared_memory = Inverse._fields[1:]

@@ -40,6 +40,9 @@ class Rule(ABC):
     reads_step_size = False
     applies_step_size = False
     shared_memory: ClassVar[tuple[str, ...]] = ()
+    # Stored results know a built-in rule by these two. Raise the version when its numbers change.
+    stored_name: ClassVar[str | None] = None
+    version = 1
 
     def __eq__(self, other: object) -> bool:
         return type(self) is type(other) and fingerprint(self) == fingerprint(other)
@@ -49,6 +52,11 @@ class Rule(ABC):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
+
+    def stored_identity(self) -> str | None:
+        """The rule's name in stored results, which no subclass inherits."""
+        name = vars(type(self)).get("stored_name")
+        return name if name is None or self.version == 1 else f"{name}, version {self.version}"
 
     def init(self, weights: jax.Array) -> Any:
         """What the rule remembers between steps. Default: a trace of zeros."""
@@ -83,6 +91,8 @@ class TD(Rule):
 
     With `hyper.traceless`, the stored trace is neither read nor written.
     """
+
+    stored_name = "TD()"
 
     def increment(
         self, memory: jax.Array, weights: jax.Array, sample: Sample, hyper: Hyper

@@ -27,6 +27,8 @@ class ReplacingTD(TD):
     It is meant for tables and sparse features. Where no feature is ever 0, it is TD(0).
     """
 
+    stored_name = "ReplacingTD()"
+
     def increment(
         self, memory: jax.Array, weights: jax.Array, sample: Sample, hyper: Hyper
     ) -> tuple[Increment, Any]:
@@ -48,6 +50,7 @@ class TrueOnlineTD(Rule):
     This is the form of van Hasselt, Mahmood and Sutton (2014), in which α may vary and ρ applies.
     """
 
+    stored_name = "TrueOnlineTD()"
     reads_step_size = applies_step_size = True
 
     def init(self, weights: jax.Array) -> Dutch:
@@ -80,6 +83,8 @@ class EmphaticTD(Rule):
 
     F ← 1 + γρ_old·F,   z ← ρ(γλz + (λ + (1−λ)F)f),   w ← w + αδz
     """
+
+    stored_name = "EmphaticTD()"
 
     def init(self, weights: jax.Array) -> Emphasis:
         return Emphasis(empty_trace(weights), jnp.zeros((), weights.dtype))

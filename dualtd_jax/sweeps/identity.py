@@ -1,11 +1,11 @@
 """Hashes that change when a problem or a learner would give other results.
 
-Numbers are hashed to 32 bits of precision, so that two machines' last digits do not matter. The
-package's own code is known by name, so that it survives an upgrade. Users' code is known by the
-JAX program that it traces to, with every constant that it has captured.
+Numbers are hashed to 32 bits of precision, so that two machines' last digits do not matter. A
+built-in learner is known by the name, version and attributes that it declares, so that its results
+survive an upgrade. Users' code is known by the JAX program that it traces to, with every constant
+that it has captured.
 """
 
-import dataclasses
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,7 +14,6 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr
 
-from dualtd_jax.core import pytrees
 from dualtd_jax.core.hyper import Hyper, TracelessHyper
 from dualtd_jax.core.programs import afresh, callbacks, digest, trace
 from dualtd_jax.core.transition import Transition
@@ -26,9 +25,9 @@ from dualtd_jax.run.task import Task
 from dualtd_jax.sources.log import Log
 from dualtd_jax.sweeps.grid import Entry
 
-# Begins the names of hashes that do not compare with earlier ones. Raise it when learners' numbers
-# or programs change, and a folder's older runs are checked before it grows.
-_REVISION = 2
+# This number begins the names of hashes. Raise it when the package traces users' code to other
+# programs. A folder's older runs are then computed again and compared before it grows.
+_REVISION = 3
 _LOGGED_FIELDS = (
     *("state", "reward", "next_state", "terminated", "truncated"),
     *("action", "next_action", "ratio", "valid"),
@@ -47,9 +46,9 @@ def of_log(log: Log | None) -> str:
 class Keys(NamedTuple):
     """The names of a learner's hashes, as a message would use them."""
 
-    kind: str  # of a built-in learner, or of any before there were revisions
-    code: str  # of any learner, in this revision
-    callback: str  # there if some of its numbers come from one
+    kind: str  # a built-in learner's hash, or any learner's before there were revisions
+    code: str  # any learner has this one, in this revision
+    callback: str  # present if some of the learner's numbers come from a callback
 
     def older_than_ours(self, stored: Collection[str]) -> set[str]:
         """The names of the learner's stored hashes, unless they include this revision's."""
@@ -63,20 +62,9 @@ def keys_of(name: str) -> Keys:
 
 def of_learner(name: str, entry: Entry, step: Transition, has_states: bool) -> dict[str, str]:
     """`step` is any that the learner takes. With `has_states`, it can list its values."""
-    keys, learner = keys_of(name), entry.learner
-    own = learner.original.pairs if isinstance(learner, Actor) else learner
-    if learner.user_code().keys() <= {"schedule"} and not callable(getattr(own, "features", None)):
-        names = [x.name for x in dataclasses.fields(own) if x.metadata != pytrees.UNSEEN]
-        fields = {x: getattr(own, x) for x in names if x not in ("optimizer", "signature")}
-        hashes = {keys.code: "built in"}
-        if own.schedule is not None:
-            with afresh():
-                schedule = trace(own.schedule, np.int32(0))
-            fields["schedule"] = digest(schedule)
-            hashes |= {keys.callback: "yes"} if callbacks(schedule) else {}
-        if isinstance(learner, Actor):
-            fields["greedy"] = learner.original.greedy
-        return hashes | {keys.kind: digest(type(own).__name__, fields)}
+    learner = entry.learner
+    if hashes := _of_built_in(keys_of(name), learner):
+        return hashes
 
     defaults = dict(learner.setting_defaults())
     everything = _with_values if has_states or learner.state_count() else _a_step
@@ -92,6 +80,22 @@ def of_learner(name: str, entry: Entry, step: Transition, has_states: bool) -> d
     # Results list each run under the defaults of those settings that can be axes.
     unlisted = {x: defaults[x] for x in defaults.keys() - entry.defaults().keys()}
     return of_programs(name, programs, jax.tree.leaves(learner), unlisted)
+
+
+def _of_built_in(keys: Keys, learner: Any) -> dict[str, str] | None:
+    own = learner.original.pairs if isinstance(learner, Actor) else learner
+    if learner.user_code().keys() - {"schedule"} or not (identity := own.stored_identity()):
+        return None
+    (kind, attributes), hashes = identity, {keys.code: "built in"}
+    attributes["schedule"] = None
+    if own.schedule is not None:
+        with afresh():
+            schedule = trace(own.schedule, np.int32(0))
+        attributes["schedule"] = digest(schedule)
+        hashes |= {keys.callback: "yes"} if callbacks(schedule) else {}
+    if isinstance(learner, Actor):
+        attributes["greedy"] = learner.original.greedy
+    return hashes | {keys.kind: digest(kind, attributes)}
 
 
 def of_error(
