@@ -1,6 +1,6 @@
 """What `results.nc` holds besides its runs, all of which is kept when the folder grows."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -42,7 +42,7 @@ def read(path: Path, ours: Collection[str], grown: Frame) -> Additions:
 
     _require_no_links(path, groups)
     new, fitted = grown.empty_dataset(), {}
-    _require_free_names(path, groups[ROOT], {*new.dims} - {*old}, grown.width)
+    _require_free_names(path, groups, {*new.dims} - {*old}, grown)
     for name, group in groups.items():
         # A dimension is the root's unless the group, or one above it, has a coordinate for it.
         above = [name, *map(str, PurePosixPath(name).parents)]
@@ -66,13 +66,21 @@ def _require_no_links(path: Path, groups: Collection[str]) -> None:
                     raise _not_kept(path, repr(name), "netCDF has no links")
 
 
-def _require_free_names(path: Path, added: xarray.Dataset, gained: set[Any], width: int) -> None:
-    for name in gained & {*added.variables, *added.dims}:
+def _require_free_names(
+    path: Path, groups: Mapping[str, xarray.Dataset], new_axes: set[Hashable], grown: Frame
+) -> None:
+    added = groups[ROOT]
+    names = {*added.variables, *added.dims}
+    for name in new_axes & names:
         raise _not_kept(path, repr(name), "the sweep has an axis of that name")
-    for name in {stored_problem.GROUP.lstrip(ROOT)} & {*added.variables, *added.dims}:
+    for name in grown.metrics.keys() & (names | {group.lstrip(ROOT) for group in groups}):
+        raise _not_kept(path, repr(name), "the sweep records a metric of that name")
+    for name in {stored_problem.GROUP.lstrip(ROOT)} & names:
         raise _not_kept(path, repr(name), "the problem is stored under that name")
-    if width and added.sizes.get("weight", width) != width:
-        raise _not_kept(path, "what lies along 'weight'", "only some weights were selected")
+    sizes = {layout.index_axis(name): shape[0] for name, shape in grown.metrics.items() if shape}
+    for dim, size in (sizes | {"weight": grown.width}).items():
+        if size and added.sizes.get(dim, size) != size:
+            raise _not_kept(path, f"what lies along {dim!r}", "only part of it was selected")
 
 
 def _reindexed(

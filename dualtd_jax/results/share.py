@@ -26,6 +26,7 @@ PIECE_NAMES, CHECKPOINT_NAMES = r"piece-[0-9a-f]{32}\.npz", r"checkpoint-[0-9a-f
 REQUEST, PIECES, CHECKPOINTS = "request.nc", "piece-*.npz", "checkpoint-*.npz"
 LIBRARIES = "dualtd_jax", "jax", "jaxlib", "llvmlite", "numpy", "optax", "scipy", "xarray"
 PROVENANCE = "device", *LIBRARIES
+_METRIC = "metrics."  # begins the name of a metric's array in a piece
 
 
 class Share:
@@ -43,7 +44,8 @@ class Share:
     def add(self, piece: Piece) -> None:
         path = self._path / PIECES.replace("*", uuid.uuid4().hex)
         fields = {name: x for name, x in piece.runs._asdict().items() if x is not None}
-        _save(path, **piece.labels, **fields, provenance=self._provenance)
+        metrics = {_METRIC + name: x for name, x in fields.pop("metrics", {}).items()}
+        _save(path, **piece.labels, **fields, **metrics, provenance=self._provenance)
 
     def checkpoint(self, places: np.ndarray, seeds: np.ndarray) -> "Checkpoint":
         name = CHECKPOINTS.replace("*", digest(self._frame_key, places, seeds))
@@ -97,7 +99,7 @@ def heads(paths: Sequence[Path]) -> Iterator[tuple[Path, Labels, dict[str, str]]
     One that cannot be read is passed over and left, as it may still be being copied.
     """
     for path in paths:
-        labels = _named(path, lambda name: name not in Runs._fields)
+        labels = _named(path, lambda name: not _is_result(name))
         if {*SETTINGS, "seed", "provenance"} <= labels.keys():
             provenance = json.loads(str(labels.pop("provenance")))
             yield path, labels, provenance
@@ -105,13 +107,19 @@ def heads(paths: Sequence[Path]) -> Iterator[tuple[Path, Labels, dict[str, str]]
 
 def read_runs(path: Path) -> Runs:
     # Once all of its bytes are in memory, a failure can only be the piece's own.
-    fields = _arrays(io.BytesIO(path.read_bytes()), Runs._fields.__contains__)
+    fields = _arrays(io.BytesIO(path.read_bytes()), _is_result)
+    names = [name for name in fields if name.startswith(_METRIC)]
+    metrics = {name.removeprefix(_METRIC): fields.pop(name) for name in names}
     if {*Runs._fields} - Runs._field_defaults.keys() <= fields.keys():
-        return Runs(**fields)
+        return Runs(**fields, metrics=metrics)
     if path.is_symlink():
         raise ValueError(f"{path} is damaged; remove it, and run the sweep again to replace it")
     path.unlink()
     raise ValueError(f"{path} was damaged and has been removed; run the sweep again to replace it")
+
+
+def _is_result(name: str) -> bool:
+    return name in Runs._fields or name.startswith(_METRIC)
 
 
 def _save(path: Path, *arrays: Any, **named: Any) -> None:

@@ -8,15 +8,23 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from dualtd_jax.results import layout
+
 if TYPE_CHECKING:
     import xarray
 
-FORMAT_VERSION = 2  # which only adds to 1: extra axes, and the values of control
+# Version 2 adds extra axes and the values of control, and version 3 adds metrics. Results with no
+# metrics are written as version 2. A reader of that version would drop them when the folder grew.
+FORMAT_VERSION = 3
+
+
+def with_format_version(results: "xarray.Dataset") -> "xarray.Dataset":
+    return results.assign_attrs(format_version=FORMAT_VERSION if layout.metrics(results) else 2)
 
 
 def as_netcdf(results: "xarray.Dataset") -> bytes:
     """The content of a file that `xarray.open_dataset` reads."""
-    return bytes(results.assign_attrs(format_version=FORMAT_VERSION).to_netcdf(engine="h5netcdf"))
+    return bytes(with_format_version(results).to_netcdf(engine="h5netcdf"))
 
 
 def save(results: "xarray.Dataset", path: Path) -> None:
@@ -60,7 +68,7 @@ def opened(path: Path, group: str = "/", mask_and_scale: bool = True) -> "xarray
         options |= {"lock": False, "cache": False}
         results = xarray.open_dataset(path, mask_and_scale=mask_and_scale, **options)
     version = results.attrs.get("format_version", FORMAT_VERSION)
-    if group == "/" and version not in (1, FORMAT_VERSION):
+    if group == "/" and version not in range(1, FORMAT_VERSION + 1):
         results.close()
         raise ValueError(f"{path} has the format version {version}; upgrade dualtd-jax to open it")
     return results

@@ -1,5 +1,6 @@
 """The runs in `results.nc`, read by dimension name, as the user may have saved it again."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -8,7 +9,7 @@ import numpy as np
 import xarray
 
 from dualtd_jax.results import layout, storage
-from dualtd_jax.results.frame import CONTROL_VALUES, Frame, Piece, Runs
+from dualtd_jax.results.frame import CONTROL_VALUES, EPISODE_METRICS, Frame, Piece, Runs
 from dualtd_jax.results.results_file import blocks, read_block
 
 _PER_RUN = "initial_error", "updates", "precision", "kernel"
@@ -26,7 +27,15 @@ class StoredRuns:
             self._results, self.attrs = results, results.attrs
             self._time = layout.time_axis(results)
             self._axes = [*layout.setting_axes(results), "seed"]
+            # Before version 3, a variable with a metric's name can only be one that the user added.
+            recorded = request.metrics if self.attrs.get("format_version") == 3 else {}
+            metrics = {
+                name: shape
+                for name, shape in request.metrics.items()
+                if name in results and (name in recorded or name in layout.metrics(results))
+            }
             self._needed = ["error", *_PER_RUN, *["weights"] * bool(request.width)]
+            self._needed += [x for x in request.metrics if x in metrics or x not in EPISODE_METRICS]
             self._needed += CONTROL_VALUES if layout.is_control(results) else ()
             self.variables = [x for x in (*self._needed, "ran", "diverged") if x in results]
             if change := self._untrusted_change(request):
@@ -35,7 +44,9 @@ class StoredRuns:
                     "or move this one away to have its runs computed again"
                 )
             frame = Frame.of(results)
-            self.frame = replace(frame, defaults={**request.defaults, **frame.defaults})
+            self.frame = replace(
+                frame, defaults={**request.defaults, **frame.defaults}, metrics=metrics
+            )
             lack = self._lack_of_every_run(request)
             self.present, whole = self._masks()
         self.whole, self.lack = whole & (not lack), lack or "some of its numbers"
@@ -49,9 +60,10 @@ class StoredRuns:
                     continue
                 fields = {name: self._read(name, block, whole.shape) for name in names}
                 if (np.diff(order) < 0).any():
-                    fields["error"] = fields["error"][..., order]
+                    fields |= {name: fields[name][:, :, order] for name in self.frame.curves}
+                metrics = {name: fields.pop(name) for name in self.frame.metrics}
                 fields["precision"] = np.where(whole, fields["precision"], 0)
-                yield Piece(self.frame.labels(places, seeds), Runs(**fields))
+                yield Piece(self.frame.labels(places, seeds), Runs(**fields, metrics=metrics))
 
     def _untrusted_change(self, request: Frame) -> str | None:
         results = self._results
@@ -67,7 +79,8 @@ class StoredRuns:
             return f"its coordinate {self._time!r} is not the sweep's"
         per_run = {*self._axes} & {*results.indexes}
         for name in self.variables:
-            own = {"error": {self._time}, "weights": {"weight"}}.get(name, set())
+            own = {*request.curve_dims(name)} if name in request.curves else set()
+            own |= {"weight"} if name == "weights" else set()
             for dim in ({*results[name].dims} - own) ^ per_run:
                 how = "lacks" if dim in per_run else "has gained"
                 return f"its variable {name!r} {how} the dimension {dim!r}"
@@ -81,6 +94,10 @@ class StoredRuns:
                 return f"the full precision of {name!r}"
         if not np.array_equal(np.sort(self.frame.times), request.times):
             return f"every {self._time}"
+        for name in self.frame.metrics:
+            sizes = (self._results[name].sizes.get(dim, 1) for dim in request.curve_dims(name))
+            if math.prod(sizes) != math.prod(request.curves[name]):
+                return f"all of {name!r}"
         return "every weight" if request.width not in (0, self.frame.width) else None
 
     def _masks(self) -> tuple[np.ndarray, np.ndarray]:
@@ -108,8 +125,9 @@ class StoredRuns:
 
     def _read(self, name: str, block: Mapping[str, slice], size: Sequence[int]) -> np.ndarray:
         """A variable over (places, seeds), and then over the records or the weights."""
-        values = read_block(self._results[name].variable, block, self._axes)
-        return values.reshape(*size, *[-1] * (name in ("error", "weights")))
+        values = read_block(self._results[name].variable, block, [*self._axes, self._time])
+        last = self.frame.curves.get(name, (-1,) if name == "weights" else ())
+        return values.reshape(*size, *last)
 
 
 def _is_exact(variable: xarray.DataArray, dtype: np.dtype) -> bool:

@@ -257,7 +257,9 @@ def test_how_a_learner_reads_its_values_counts(sweep, tmp_path):
 
 @pytest.mark.parametrize("content", ["foreign", "damaged", "newer"])
 def test_a_file_that_is_not_ours_is_left_alone(sweep, tmp_path, content):
-    sweep().assign_attrs(format_version=2 + (content == "newer")).to_netcdf(tmp_path / "results.nc")
+    sweep().assign_attrs(format_version=4 if content == "newer" else 2).to_netcdf(
+        tmp_path / "results.nc"
+    )
     if content == "damaged":
         (tmp_path / "results.nc").write_text("notes")
     before = contents(tmp_path)
