@@ -46,6 +46,5 @@ values = weights @ features.T / (1 - GAMMA)  # v = MΠr/(1−γ), where M = Σ w
 true_values = jnp.linalg.solve(jnp.eye(STATES) - GAMMA * chain, rewards)
 errors = jnp.sqrt(jnp.mean((values - true_values) ** 2, axis=-1)).mean(axis=-1)
 for lam, error in zip(lams, errors, strict=True):
-    print(
-        f"λ = {lam}: RMS error {error:.2f}, for values of RMS {(true_values**2).mean() ** 0.5:.2f}"
-    )
+    print(f"At λ = {lam}, the mean RMS error of {RUNS} runs is {error:.2f}")
+print(f"Predicting zero has an RMS error of {jnp.sqrt(jnp.mean(true_values**2)):.2f}")
