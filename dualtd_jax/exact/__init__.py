@@ -1,4 +1,7 @@
-"""Exact solutions and the paper's theory, with results in JAX's current precision."""
+"""Exact solutions by dynamic programming and linear algebra, and the paper's theory.
+
+Results are returned in JAX's current precision.
+"""
 
 from dualtd_jax.exact.control import (
     action_values,

@@ -1,4 +1,4 @@
-"""The steps that control's exact methods are made of, as JAX functions without checks."""
+"""Bellman backups and policy evaluation for exact control, as JAX functions without checks."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -34,7 +34,7 @@ def evaluated(problem: Problem, gamma: jax.Array, policy: jax.Array) -> jax.Arra
 def searched(
     search: Callable[..., np.ndarray], problem: Problem, marked: jax.Array, used: jax.Array
 ) -> jax.Array:
-    """The mask `search(marked, tails, heads)`, on the graph of the outcomes that are `used`."""
+    """Run a graph `search(marked, tails, heads)` on the host, along the `used` outcomes."""
 
     def run(
         marked: np.ndarray, tails: np.ndarray, heads: np.ndarray, used: np.ndarray
@@ -47,35 +47,35 @@ def searched(
 
 @jax.jit
 def backed_up(problem: Problem, gamma: jax.Array, values: jax.Array) -> jax.Array:
-    """r + γPv, (S, A), with −inf for an action that a state does not offer."""
+    """The Bellman backup r + γPv, (S, A), with −inf for unavailable actions."""
     _, _, next_state, probability, reward, terminated = problem.outcomes
-    ahead = jnp.where(terminated | (probability == 0), 0, values[next_state])
-    return _where_offered(problem, pair_sums(problem, probability * (reward + gamma * ahead)))
+    next_values = jnp.where(terminated | (probability == 0), 0, values[next_state])
+    return _where_offered(problem, pair_sums(problem, probability * (reward + gamma * next_values)))
 
 
 def pair_moves(problem: Problem) -> jax.Array:
-    """P, (S·A, S)."""
+    """The transition matrix P from state-action pairs to next states, (S·A, S)."""
     state, action, next_state, probability, *_ = problem.outcomes
     empty = jnp.zeros((problem.policy.size, problem.states))
     return empty.at[state * problem.actions + action, next_state].add(probability)
 
 
 def first_step(problem: Problem, gamma: jax.Array) -> jax.Array:
-    """(1−γ)I, except that the pair of an action which is not offered keeps all its time."""
+    """The term (1−γ)I of H, but with 1 for unavailable actions so that their rows sum to 1."""
     return jnp.diag(jnp.where(offers(problem).ravel(), 1 - gamma, 1))
 
 
 @jax.jit
 def occupancy_of(problem: Problem, gamma: jax.Array, policy: jax.Array) -> jax.Array:
-    """A policy's H."""
+    """A policy's state-action occupancy matrix H = (1−γ)(I − γPΠ)⁻¹, (S·A, S·A)."""
     chain = (pair_moves(problem)[:, :, None] * policy).reshape(policy.size, policy.size)
     return dense.solve(gamma * chain, first_step(problem, gamma))
 
 
 def read_out(problem: Problem, gamma: jax.Array, occupancy: jax.Array) -> jax.Array:
-    """q = Hr/(1−γ)."""
-    paid = jnp.matmul(occupancy, pair_rewards(problem).ravel(), precision="highest")
-    return _where_offered(problem, paid / (1 - gamma))
+    """The action values q = Hr/(1−γ), (S, A)."""
+    mean_reward = jnp.matmul(occupancy, pair_rewards(problem).ravel(), precision="highest")
+    return _where_offered(problem, mean_reward / (1 - gamma))
 
 
 def _where_offered(problem: Problem, action_values: jax.Array) -> jax.Array:

@@ -1,14 +1,15 @@
 """Exact action values, and optimal policies by policy and value iteration in both forms."""
 
 from dataclasses import replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from dualtd_jax.core import checks
 from dualtd_jax.core.hyper import check_dual_discount
+from dualtd_jax.core.types import Scalar
 from dualtd_jax.exact import backups, traps
 from dualtd_jax.exact.iteration import Solution, improve_policy, iterate_values
 from dualtd_jax.exact.precision import in_float64, rescaled
@@ -21,29 +22,30 @@ from dualtd_jax.problems.reachability import reachable
 
 
 @in_float64
-def action_values(problem: Problem, gamma: Any) -> jax.Array:
-    """The policy's q = r + γPv, (S, A), with −inf for an action that a state does not offer.
+def action_values(problem: Problem, gamma: Scalar) -> jax.Array:
+    """The target policy's action values q = r + γPv, (S, A), with −inf for unavailable actions.
 
     >>> stay_or_swap = Problem.from_arrays([np.eye(2), np.eye(2)[::-1]], rewards=[2, 0])
     >>> action_values(stay_or_swap, gamma=0.5).tolist()
     [[3.5, 2.5], [0.5, 1.5]]
     """
-    found = values(problem, gamma)
-    return backups.backed_up(problem, jnp.asarray(gamma, float), found)
+    state_values = values(problem, gamma)
+    return backups.backed_up(problem, jnp.asarray(gamma, float), state_values)
 
 
 @in_float64
-def pair_occupancy(problem: Problem, gamma: Any) -> jax.Array:
-    """H = (1−γ)(I − γPΠ)⁻¹, (S·A, S·A), for which (1−γ)q = Hr and MΠ = ΠH.
+def pair_occupancy(problem: Problem, gamma: Scalar) -> jax.Array:
+    """The state-action occupancy matrix H = (1−γ)(I − γPΠ)⁻¹, (S·A, S·A).
 
-    Row s·A + a is where discounted time is spent after taking action a in state s.
+    Row s·A + a is the discounted distribution of the pairs visited after taking action a in state
+    s. It satisfies (1−γ)q = Hr and MΠ = ΠH.
     """
     _check(problem, gamma, dual=True)
     return backups.occupancy_of(problem, jnp.asarray(gamma, float), jnp.asarray(problem.policy))
 
 
 @in_float64
-def start_value(problem: Problem, gamma: Any, policy: Any = None) -> jax.Array:
+def start_value(problem: Problem, gamma: Scalar, policy: ArrayLike | None = None) -> jax.Array:
     """A policy's expected return from the start distribution.
 
     At γ=1 it is −inf if an episode may never terminate.
@@ -60,11 +62,11 @@ def start_value(problem: Problem, gamma: Any, policy: Any = None) -> jax.Array:
 
 
 @in_float64
-def policy_iteration(problem: Problem, gamma: Any, *, dual: bool = False) -> Solution:
-    """Evaluate a policy exactly and make it greedy, from the uniform one until nothing improves.
+def policy_iteration(problem: Problem, gamma: Scalar, *, dual: bool = False) -> Solution:
+    """Find an optimal policy by policy iteration, starting from the uniform policy.
 
-    With `dual`, each evaluation solves for H, and q is Hr/(1−γ). At γ=1, the result is the best of
-    the policies that terminate, and a state from which none is sure to has the value −inf.
+    With `dual`, each evaluation solves for H, and q = Hr/(1−γ). At γ=1, the result is the best of
+    the policies that terminate, and a state from which none surely does has the value −inf.
 
     >>> import dualtd_jax as dtd
     >>> print(policy_iteration(dtd.problems.cliff_walking(), gamma=1).values[36])
@@ -77,15 +79,17 @@ def policy_iteration(problem: Problem, gamma: Any, *, dual: bool = False) -> Sol
 
 @in_float64
 def value_iteration(
-    problem: Problem, gamma: Any, *, dual: bool = False, iterations: int | None = None
+    problem: Problem, gamma: Scalar, *, dual: bool = False, iterations: int | None = None
 ) -> Solution:
-    """Repeat q ← r + γP max q from 0 or, with `dual`, H ← (1−γ)I + γPΠH from I, with Π greedy.
+    """Find an optimal policy by value iteration.
 
-    The policy takes all of a state's best actions alike. At γ=1, q starts from that of a policy
-    which terminates. Unlike `policy_iteration`, it has no reverse derivative.
+    The primal form repeats q ← r + γP max q, from q = 0. The `dual` form repeats H ← (1−γ)I + γPΠH
+    with Π greedy, from H = I. At γ=1, q starts at the values of a policy that terminates. The
+    policy returned is uniform over each state's best actions. Unlike `policy_iteration`, this has
+    no reverse-mode derivative.
 
     Args:
-      iterations: the most to make. Default: until only rounding is left.
+      iterations: the maximum number of backups. Default: until convergence to rounding error.
     """
     _check(problem, gamma, dual)
     check_optimal_discount(problem, gamma)
@@ -95,8 +99,8 @@ def value_iteration(
     return _bounded(problem, solution)
 
 
-def check_optimal_discount(problem: Problem, gamma: Any) -> None:
-    """Refuse γ=1 if every episode starts in a trap."""
+def check_optimal_discount(problem: Problem, gamma: Scalar) -> None:
+    """Raise a ValueError at γ=1 if no policy surely terminates from any start state."""
     if checks.is_traced((problem, gamma)) or np.all(np.asarray(gamma) < 1):
         return
     starts = np.flatnonzero(np.asarray(problem.initial))
@@ -118,9 +122,9 @@ def with_every_action(problem: Problem) -> Problem:
 @in_float64
 @jax.jit
 def optimum(problem: Problem, gamma: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """q*, a mask of the pairs that some policy can take, and the start's value.
+    """The reference for control: q*, the mask of reachable pairs, and the optimal start value.
 
-    The first two are flat, and q* is 0 outside the mask.
+    The first two have shape (S·A,), and q* is 0 outside the mask.
     """
     starts = problem.initial > 0
     seen = backups.searched(reachable, problem, starts, problem.outcomes.probability > 0)
@@ -133,15 +137,15 @@ def optimum(problem: Problem, gamma: jax.Array) -> tuple[jax.Array, jax.Array, j
 @in_float64
 @jax.jit
 def value_of_start(problem: Problem, gamma: jax.Array, policy: jax.Array) -> jax.Array:
-    """`start_value`, unchecked. A policy that takes an action which is not offered gives NaN."""
+    """`start_value` without checks. It is NaN if the policy takes an unavailable action."""
     if policy.ndim == 1:
         policy = jax.nn.one_hot(policy, problem.actions)
     checks.require_shape("policy", policy, problem.policy.shape, "or an action per state")
     policy = rescaled(policy, policy.sum(1, keepdims=True))
-    found = jnp.where(problem.initial > 0, backups.evaluated(problem, gamma, policy), 0)
-    found = jnp.where((gamma == 1) & jnp.isnan(found).any(), -jnp.inf, problem.initial @ found)
+    value = jnp.where(problem.initial > 0, backups.evaluated(problem, gamma, policy), 0)
+    value = jnp.where((gamma == 1) & jnp.isnan(value).any(), -jnp.inf, problem.initial @ value)
     is_policy = jnp.abs((policy * offers(problem)).sum(1) - 1) <= checks.ROW_SUM_TOLERANCE
-    return jnp.where((is_policy | problem.terminal).all(), found, jnp.nan)
+    return jnp.where((is_policy | problem.terminal).all(), value, jnp.nan)
 
 
 def _bounded(problem: Problem, solution: Solution) -> Solution:
@@ -158,7 +162,7 @@ def require_bounded(optimal_values: np.ndarray) -> None:
         )
 
 
-def _check(problem: Problem, gamma: Any, dual: bool) -> None:
+def _check(problem: Problem, gamma: Scalar, dual: bool) -> None:
     check_problem_and_gamma(problem, gamma)
     if dual:
         check_dual_discount(gamma)

@@ -11,24 +11,25 @@ from dualtd_jax.exact.linear import tilt
 
 
 @partial(jax.jit, static_argnames="refined")
-def solve(moves: jax.Array, sides: jax.Array, refined: bool = False) -> jax.Array:
-    """x for each column b of `sides`, (S, n). No state sees the b of one that it never reaches.
+def solve(matrix: jax.Array, rhs: jax.Array, refined: bool = False) -> jax.Array:
+    """Solve for x, (S, n), with each column of `rhs` as b.
 
-    A `refined` x takes a second pass for its last digits, so that a whole number comes out whole.
+    A state's x is unaffected, even through rounding, by the b of states that it never reaches.
+    `refined` adds a step of iterative refinement, so that whole numbers come out exactly.
     """
-    system, scales = jnp.eye(len(moves)) - moves, tilt(len(moves))[:, None]
+    system, scales = jnp.eye(len(matrix)) - matrix, tilt(len(matrix))[:, None]
     tilted = system * scales.T
     factors = lu_factor(lax.stop_gradient(tilted).T)
 
-    def solved(sides: jax.Array) -> jax.Array:
+    def solved(rhs: jax.Array) -> jax.Array:
         return scales * lax.custom_linear_solve(
             partial(jnp.matmul, tilted, precision="highest"),
-            sides,
-            solve=lambda _, sides: lu_solve(factors, sides, trans=1),
-            transpose_solve=lambda _, sides: lu_solve(factors, sides),
+            rhs,
+            solve=lambda _, rhs: lu_solve(factors, rhs, trans=1),
+            transpose_solve=lambda _, rhs: lu_solve(factors, rhs),
         )
 
-    x = solved(sides)
+    x = solved(rhs)
     if not refined:
         return x
-    return x + lax.stop_gradient(solved(sides - jnp.matmul(system, x, precision="highest")))
+    return x + lax.stop_gradient(solved(rhs - jnp.matmul(system, x, precision="highest")))

@@ -1,4 +1,4 @@
-"""Policy iteration and value iteration, in float64. Each state is judged on its own scale."""
+"""Policy iteration and value iteration in float64, with tolerances relative to each state."""
 
 from dataclasses import replace
 from functools import partial
@@ -22,19 +22,19 @@ from dualtd_jax.problems.reachability import reachable
 MOST_UNDISCOUNTED_ITERATIONS = 10**6
 _MOST_DOUBLINGS = 12
 _ROUNDING = np.finfo(np.float64).eps
-# How much better an action must be to replace another, as a share of its own terms.
+# How much better an action must be to replace another, relative to the size of its value.
 _LEAST_MARGIN, _USUAL_MARGIN = 32 * _ROUNDING, _ROUNDING**0.75
 
 Carry = tuple[jax.Array, ...]
 
 
 class Solution(NamedTuple):
-    """An optimal policy and its values. At γ=1, they are −inf where no policy is sure to end."""
+    """An optimal policy and its values. At γ=1, they are −inf where no policy surely terminates."""
 
     policy: jax.Array  # (S, A), for `Problem.with_policy`
     values: jax.Array  # v*, (S,)
-    action_values: jax.Array  # q*, (S, A); −inf for an action that a state does not offer
-    occupancy: jax.Array | None  # H, (S·A, S·A), in dual form
+    action_values: jax.Array  # q*, (S, A), with −inf for unavailable actions
+    occupancy: jax.Array | None  # H, (S·A, S·A), from the dual form only
     iterations: jax.Array
 
 
@@ -42,107 +42,112 @@ class Solution(NamedTuple):
 def improve_policy(
     problem: Problem, gamma: jax.Array, dual: bool = False, look_ahead: bool = False
 ) -> Solution:
-    """To `look_ahead` ever further saves most evaluations where gains spread along a chain."""
+    """Policy iteration, without argument checks.
+
+    `look_ahead` adds a doubling number of value-iteration steps before each improvement. That saves
+    most evaluations in problems where improvements spread slowly along a chain.
+    """
     fixed = lax.stop_gradient((problem, gamma))
     first, safe = _first_policy(*fixed)
-    # A trap starts without an action, as if it ended. Its actions are tried only to find out
-    # whether one can gain without end there.
+    # A trap starts with no action, as if it were terminal. Its actions are tried only to find out
+    # whether the return is unbounded there.
     allowed = safe | ~safe.any(1, keepdims=True)
 
     def improve(carry: Carry) -> Carry:
         policy, _, highest, count, _ = carry
-        found, margin = _assessed(*fixed, policy, dual)
-        now = _mean_under(policy, found)
-        # Only a clear gain changes an action: among equal ones, some may never terminate.
-        better = allowed & (found - margin > now[:, None])
-        # If no state reaches a new high, rounding is leading the policy in a circle.
-        goes_on = better.any() & (now > highest).any()
-        changed, choices = better.any(1) & goes_on, jnp.where(better, found, -jnp.inf)
-        if look_ahead:  # but not at γ=1, where it makes a loop look as good as the way out
-            far = (fixed[1] < 1) & goes_on
+        q, margin = _values_and_margins(*fixed, policy, dual)
+        current = _mean_under(policy, q)
+        # Switch only for a clear gain, since some of the tied actions may never terminate.
+        better = allowed & (q - margin > current[:, None])
+        # If no state's value reaches a new maximum, rounding is making the policy cycle.
+        improving = better.any() & (current > highest).any()
+        changed, choices = better.any(1) & improving, jnp.where(better, q, -jnp.inf)
+        if look_ahead:  # except at γ=1, where a loop would look as good as terminating
+            far = (fixed[1] < 1) & improving
             steps = far * (1 << jnp.minimum(count, _MOST_DOUBLINGS))
-            found = lax.fori_loop(0, steps, lambda _, q: backed_up(*fixed, q.max(1)), found)
-            changed, choices = changed | far, jnp.where(far, found, choices)
+            q = lax.fori_loop(0, steps, lambda _, x: backed_up(*fixed, x.max(1)), q)
+            changed, choices = changed | far, jnp.where(far, q, choices)
         greedy = jax.nn.one_hot(choices.argmax(1), problem.actions)
         policy = jnp.where(changed[:, None], greedy, policy)
-        return policy, found, jnp.fmax(highest, now), count + 1, goes_on
+        return policy, q, jnp.fmax(highest, current), count + 1, improving
 
     lowest = jnp.full(problem.states, -jnp.inf, float)
     start: Carry = first, jnp.zeros_like(first), lowest, jnp.int32(0), jnp.bool_(True)
-    policy, found, _, count, _ = lax.while_loop(lambda x: x[-1], improve, start)
-    unbounded = _leading_to(fixed[0], jnp.isnan(_mean_under(policy, found)))
+    policy, q, _, count, _ = lax.while_loop(lambda x: x[-1], improve, start)
+    unbounded = _leading_to(fixed[0], jnp.isnan(_mean_under(policy, q)))
     safe &= ~unbounded[:, None]
     taken = jnp.where(safe, policy, 0)  # an infinity or NaN would spoil the derivative
     occupancy = backups.occupancy_of(problem, gamma, taken) if dual else None
     if occupancy is None:
-        found = _with_derivative(found, problem, gamma, taken)
+        q = _with_derivative(q, problem, gamma, taken)
     else:
-        found = read_out(problem, gamma, occupancy)
-    found = _reported(problem, found, safe, unbounded)
+        q = read_out(problem, gamma, occupancy)
+    q = _with_special_values(problem, q, safe, unbounded)
     policy = jnp.where(safe.any(1, keepdims=True), policy, _uniform(offers(problem)))
-    return Solution(policy, _mean_under(policy, found), found, occupancy, count)
+    return Solution(policy, _mean_under(policy, q), q, occupancy, count)
 
 
 @partial(jax.jit, static_argnames=("dual", "most", "may_be_undiscounted"))
 def iterate_values(
     problem: Problem, gamma: jax.Array, dual: bool, most: int | None, may_be_undiscounted: bool
 ) -> Solution:
-    """Value iteration, for `most` steps or until it settles."""
+    """Value iteration without argument checks, for `most` steps or until it converges."""
     fixed, states = lax.stop_gradient((problem, gamma)), jnp.arange(problem.states)
     safe, unbounded = offers(problem), jnp.zeros(problem.states, bool)
     start = jnp.eye(problem.policy.size) if dual else jnp.zeros(problem.policy.shape)
     ways_out = jnp.zeros_like(safe)
     if may_be_undiscounted:
         first, safe = _first_policy(*fixed)
-        # From above, a loop could keep its value.
+        # Start below q*, because at γ=1 a zero-reward loop would keep a value that is too high.
         from_below = partial(_action_values, problem, gamma, first)
         start = jnp.where(safe, lax.cond(gamma == 1, from_below, lambda: start), 0)
-    if examined := may_be_undiscounted and most is None:
-        # Values alone cannot tell a slow gain from an endless one, nor a free loop from a way out.
-        def examine() -> tuple[jax.Array, jax.Array]:
+    if checked := may_be_undiscounted and most is None:
+        # Values alone cannot tell slow growth from unbounded growth, or a zero-reward loop from an
+        # action that terminates, so ask policy iteration.
+        def check() -> tuple[jax.Array, jax.Array]:
             solution = improve_policy(problem, gamma)
             return solution.action_values, solution.policy > 0
 
-        optimal, ways_out = lax.cond(gamma == 1, examine, lambda: (start, ways_out))
+        optimal, ways_out = lax.cond(gamma == 1, check, lambda: (start, ways_out))
         unbounded = jnp.isnan(optimal).any(1)
         safe &= ~unbounded[:, None]
 
     rewards = jnp.abs(pair_rewards(fixed[0]))
     negligible = NEGLIGIBLE * rewards.min(initial=1, where=rewards > 0)
-    # A value that tends to 0 never settles on its own scale. Below γ=1, `enough` ends that.
+    # A value that tends to 0 never converges in relative terms. If γ < 1, `step_limit` stops it.
     floor = jnp.where(gamma == 1, negligible, 0)
-    faded = jnp.log(negligible / rewards.max(initial=1)) / jnp.log(fixed[1])
-    enough = jnp.where(gamma < 1, problem.states + faded, MOST_UNDISCOUNTED_ITERATIONS)
+    steps_to_decay = jnp.log(negligible / rewards.max(initial=1)) / jnp.log(fixed[1])
+    step_limit = jnp.where(gamma < 1, problem.states + steps_to_decay, MOST_UNDISCOUNTED_ITERATIONS)
     if dual:
         moves, kept = backups.pair_moves(problem), backups.first_step(problem, gamma)
 
     def advance(carry: Carry) -> Carry:
         estimate, old, count, _ = carry
         if dual:
-            ahead = estimate[
+            next_rows = estimate[
                 states * problem.actions + first_greedy(jnp.where(safe, old, -jnp.inf))
             ]
-            new = kept + gamma * jnp.matmul(moves, ahead, precision="highest")
-            found = jnp.where(safe, read_out(problem, gamma, new), 0)
-            # H may still move where the rewards do not show it.
+            new = kept + gamma * jnp.matmul(moves, next_rows, precision="highest")
+            q = jnp.where(safe, read_out(problem, gamma, new), 0)
+            # H may still be changing in directions that do not affect q.
             settled = jnp.abs(new - estimate).max() <= _ROUNDING
         else:
             values = jnp.where(safe.any(1), jnp.where(safe, old, -jnp.inf).max(1), 0)
-            new = found = jnp.where(safe, backed_up(problem, gamma, values), 0)
+            new = q = jnp.where(safe, backed_up(problem, gamma, values), 0)
             settled = jnp.bool_(True)
-        moving = jnp.abs(found - old) > _ROUNDING * (jnp.abs(found) + rewards) + floor
-        return new, found, count + 1, settled & ~moving.any()
+        moving = jnp.abs(q - old) > _ROUNDING * (jnp.abs(q) + rewards) + floor
+        return new, q, count + 1, settled & ~moving.any()
 
-    found = jnp.where(safe, read_out(problem, gamma, start), 0) if dual else start
-    begun: Carry = start, found, jnp.int32(0), jnp.bool_(False)
-    estimate, found, count, settled = lax.while_loop(
-        lambda x: ~x[3] & (x[2] < (enough if most is None else most)), advance, begun
+    q = jnp.where(safe, read_out(problem, gamma, start), 0) if dual else start
+    initial: Carry = start, q, jnp.int32(0), jnp.bool_(False)
+    estimate, q, count, settled = lax.while_loop(
+        lambda x: ~x[3] & (x[2] < (step_limit if most is None else most)), advance, initial
     )
-    if examined:  # episodes may be too long for any number of steps
-        found = jnp.where(settled | (gamma < 1), found, optimal)
-    found = _reported(problem, found, safe, unbounded)
-    policy = _uniform(are_greedy(found) & offers(problem) | ways_out)
-    return Solution(policy, found.max(1), found, estimate if dual else None, count)
+    if checked:  # episodes may be too long for any number of steps
+        q = jnp.where(settled | (gamma < 1), q, optimal)
+    q = _with_special_values(problem, q, safe, unbounded)
+    policy = _uniform(are_greedy(q) & offers(problem) | ways_out)
+    return Solution(policy, q.max(1), q, estimate if dual else None, count)
 
 
 def _action_values(problem: Problem, gamma: jax.Array, policy: jax.Array) -> jax.Array:
@@ -151,10 +156,10 @@ def _action_values(problem: Problem, gamma: jax.Array, policy: jax.Array) -> jax
 
 @jax.custom_jvp
 def _with_derivative(
-    found: jax.Array, problem: Problem, gamma: jax.Array, policy: jax.Array
+    q: jax.Array, problem: Problem, gamma: jax.Array, policy: jax.Array
 ) -> jax.Array:
-    """The policy's q, which has been `found` already. Only a derivative solves for it again."""
-    return found
+    """Return the policy's known `q`, with a derivative that solves for it again."""
+    return q
 
 
 _with_derivative.defjvp(lambda given, tangents: jax.jvp(_action_values, given[1:], tangents[1:]))
@@ -171,26 +176,26 @@ def _first_policy(problem: Problem, gamma: jax.Array) -> tuple[jax.Array, jax.Ar
     return lax.cond(gamma == 1, terminating, lambda: (_uniform(offered), offered))
 
 
-def _assessed(
+def _values_and_margins(
     problem: Problem, gamma: jax.Array, policy: jax.Array, dual: bool
 ) -> tuple[jax.Array, jax.Array]:
-    """The policy's q, and for each entry, the least gain that is clearly more than rounding."""
+    """The policy's q, and for each entry the smallest gain that clearly exceeds rounding error."""
     reward = jnp.abs(problem.outcomes.reward)
     unsigned = replace(problem, policy=policy, outcomes=problem.outcomes._replace(reward=reward))
     if dual:
-        found = read_out(problem, gamma, backups.occupancy_of(problem, gamma, policy))
-        sizes = jnp.abs(_mean_under(policy, found))
+        q = read_out(problem, gamma, backups.occupancy_of(problem, gamma, policy))
+        sizes = jnp.abs(_mean_under(policy, q))
     else:
-        # At γ=1, a false gain could close a loop, so rewards that cancel in v must count too.
+        # At γ=1, a spurious gain could close a loop, so the margin counts rewards that cancel in v.
         chain = backups.under_policy(problem, gamma, policy)
-        paid = jnp.column_stack([mean_rewards(chain), (gamma == 1) * mean_rewards(unsigned)])
-        values, gross = discounted_sum(chain, gamma, paid).T
-        found = backed_up(problem, gamma, values)
+        rewards = jnp.column_stack([mean_rewards(chain), (gamma == 1) * mean_rewards(unsigned)])
+        values, gross = discounted_sum(chain, gamma, rewards).T
+        q = backed_up(problem, gamma, values)
         sizes = jnp.abs(values) + gross * (_LEAST_MARGIN / _USUAL_MARGIN)
-    # The horizon multiplies a gain that is passed over, so a long one needs a thinner margin.
+    # The horizon multiplies any gain that is ignored, so a long one needs a smaller margin.
     share = jnp.clip(1e-9 * (1 - gamma), _LEAST_MARGIN, _USUAL_MARGIN)
     share = jnp.where(gamma < 1, share, _USUAL_MARGIN)
-    return found, share * jnp.maximum(backed_up(unsigned, gamma, sizes), 0)
+    return q, share * jnp.maximum(backed_up(unsigned, gamma, sizes), 0)
 
 
 def _leading_to(problem: Problem, marked: jax.Array) -> jax.Array:
@@ -203,12 +208,12 @@ def _leading_to(problem: Problem, marked: jax.Array) -> jax.Array:
     return lax.cond(marked.any(), search, lambda: marked)
 
 
-def _reported(
+def _with_special_values(
     problem: Problem, action_values: jax.Array, safe: jax.Array, unbounded: jax.Array
 ) -> jax.Array:
-    """q, with −inf for an action that is not safe, and NaN in a state whose value is unbounded."""
-    found = jnp.where(safe, action_values, -jnp.inf)
-    return jnp.where(unbounded[:, None] & offers(problem), jnp.nan, found)
+    """Put −inf in q for unsafe actions, and NaN for states whose value is unbounded."""
+    q = jnp.where(safe, action_values, -jnp.inf)
+    return jnp.where(unbounded[:, None] & offers(problem), jnp.nan, q)
 
 
 def _uniform(chosen: jax.Array) -> jax.Array:

@@ -1,17 +1,23 @@
 """Solving x = b + γPx on the host, for a matrix P whose rows or columns sum to 1 or less.
 
-A power series solves a chain that mixes quickly, for all γ at once. What it leaves is solved one γ
-at a time with a factorisation, which is cheap for just the sparse chains that mix slowly.
+The Neumann series Σ γᵗPᵗb solves a fast-mixing chain for all γ at once. Any γ at which it fails is
+solved with an LU factorisation, which is cheap for exactly those sparse chains that mix slowly.
 """
 
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from dualtd_jax.exact.moves import Matrix
+
+if TYPE_CHECKING:
+    from scipy.sparse import sparray
+    from scipy.sparse.linalg import LinearOperator, SuperLU
+
 _EPSILON = np.finfo(np.float64).eps
-NEGLIGIBLE = 1e-40  # as a share of the smallest reward that is not 0
+NEGLIGIBLE = 1e-40  # relative to the smallest non-zero reward
 _UNDERFLOW = 1e-290
 _MOST_TERMS = 128
 _MOST_REFINEMENTS = 40  # each gains up to ten digits
@@ -19,84 +25,90 @@ _MOST_FILL = 2e8
 _QUICK_BAND, _WIDEST_BAND = 500, 5000  # a band is at most S/2, so 10,000 states always factorise
 
 
-def solve(moves: Any, gammas: np.ndarray, sides: np.ndarray) -> np.ndarray:
-    """x for each of the `sides` b, (n, S), and each γ: (n, S, gammas). NaN where none is found."""
+def solve(matrix: Matrix, gammas: np.ndarray, rhs: np.ndarray) -> np.ndarray:
+    """Solve for each row b of `rhs`, (n, S), and each γ. Returns (n, S, gammas), NaN on failure."""
     with np.errstate(all="ignore"):  # overflow and NaN fail the check on the residual
-        scale = np.maximum(np.abs(sides).max(1, keepdims=True), np.finfo(np.float64).tiny)
-        sides = sides / scale
-        x = np.stack([_series(moves, gammas, side) for side in sides])
-        solved = [_holds(moves, gammas, *pair) for pair in zip(sides, x, strict=True)]
-        settle = _solve_dense if isinstance(moves, np.ndarray) else _solve_sparse
+        scale = np.maximum(np.abs(rhs).max(1, keepdims=True), np.finfo(np.float64).tiny)
+        rhs = rhs / scale
+        x = np.stack([_series(matrix, gammas, b) for b in rhs])
+        solved = [_is_solution(matrix, gammas, *pair) for pair in zip(rhs, x, strict=True)]
+        fallback = _solve_dense if isinstance(matrix, np.ndarray) else _solve_sparse
         for i in np.flatnonzero(~np.all(solved, 0)):
-            x[..., i] = settle(moves, gammas[i], sides)
+            x[..., i] = fallback(matrix, gammas[i], rhs)
         return x * scale[..., None]
 
 
-def _series(moves: Any, gammas: np.ndarray, side: np.ndarray) -> np.ndarray:
-    """Σ γᵗPᵗb, (S, gammas). Once P only scales a term, the rest of the series is geometric."""
-    terms, gamma = [side], gammas.max()
+def _series(matrix: Matrix, gammas: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Sum Σ γᵗPᵗb, (S, gammas). Once a term is an eigenvector of P, the rest is geometric."""
+    terms, gamma = [b], gammas.max()
     for t in range(_MOST_TERMS):
-        term, following = terms[-1], moves @ terms[-1]
+        term, following = terms[-1], matrix @ terms[-1]
         top = np.abs(term).argmax()
         ratio = following[top] / term[top] if term[top] else 0
         misfit = np.abs(following - ratio * term).max()
         if misfit <= _EPSILON * (8 * abs(term[top]) + (1 - gamma * ratio) / gamma**t / 8):
             break
         terms.append(following)
-    # The ratio less 1, from all states, because a long horizon multiplies its rounding.
+    # Estimate ratio − 1 from all states, because a long horizon amplifies its rounding error.
     change = (term * (following - term)).sum() / (term**2).sum() if term[top] else -1
     weights = gammas ** np.arange(len(terms))[:, None]
     weights[-1] /= 1 - gammas - gammas * change
     return np.stack(terms).T @ weights
 
 
-def _holds(moves: Any, gammas: np.ndarray, side: np.ndarray, x: np.ndarray) -> np.ndarray:
-    residual, rounding = _residual(moves, gammas, side[:, None], x)
+def _is_solution(matrix: Matrix, gammas: np.ndarray, b: np.ndarray, x: np.ndarray) -> np.ndarray:
+    residual, rounding = _residual(matrix, gammas, b[:, None], x)
     return np.all(np.isfinite(x) & (np.abs(residual) <= rounding), 0)
 
 
-def _residual(moves: Any, gamma: Any, side: np.ndarray, x: np.ndarray) -> tuple[Any, Any]:
-    """b + γPx − x, (S, n), and how much of it rounding explains.
+def _residual(
+    matrix: Matrix, gamma: np.ndarray | float, b: np.ndarray, x: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The residual b + γPx − x, (S, n), and a bound on how much of it rounding explains.
 
-    Each state is judged by its own terms, so that large values cannot hide errors in small ones.
+    Each state has its own bound, so that large values cannot hide errors in small ones.
     """
-    terms = len(moves) ** 0.5 if isinstance(moves, np.ndarray) else np.diff(moves.indptr)[:, None]
-    size = np.abs(side) + gamma * (moves @ np.abs(x)) + np.abs(x)
-    smallest = np.abs(side).min(0, initial=1, where=side != 0)
+    terms = (
+        len(matrix) ** 0.5 if isinstance(matrix, np.ndarray) else np.diff(matrix.indptr)[:, None]
+    )
+    size = np.abs(b) + gamma * (matrix @ np.abs(x)) + np.abs(x)
+    smallest = np.abs(b).min(0, initial=1, where=b != 0)
     floor = np.maximum(NEGLIGIBLE * smallest, _UNDERFLOW)
-    return side + gamma * (moves @ x) - x, _EPSILON * (8 + terms) * size + floor
+    return b + gamma * (matrix @ x) - x, _EPSILON * (8 + terms) * size + floor
 
 
 def tilt(states: int) -> np.ndarray:
-    """Factors for the rows of (I − γP)ᵀ, with which its LU factorisation swaps none.
+    """Row scales for (I − γP)ᵀ that keep its LU factorisation from pivoting.
 
-    A swap would mix a state's equation with those of states that it never reaches, and their
-    rounding can swamp it. Each column's diagonal entry is its largest, and the factors break ties.
+    A row swap would mix a state's equation with those of states that it never reaches, whose
+    rounding errors can swamp it. Each column's largest entry is on the diagonal, and the scales
+    break ties.
     """
     return 2 ** np.linspace(0, -16, states)
 
 
-def _solve_dense(moves: np.ndarray, gamma: float, sides: np.ndarray) -> Any:
-    system, scales = np.eye(len(moves)) - gamma * moves, tilt(len(moves))
+def _solve_dense(matrix: np.ndarray, gamma: float, rhs: np.ndarray) -> np.ndarray | float:
+    system, scales = np.eye(len(matrix)) - gamma * matrix, tilt(len(matrix))
     with suppress(np.linalg.LinAlgError):
         inverse = np.linalg.inv(scales[:, None] * system.T) * scales
-        x = sides @ inverse
-        return x + (sides - x @ system.T) @ inverse
+        x = rhs @ inverse
+        return x + (rhs - x @ system.T) @ inverse
     return np.nan
 
 
-def _solve_sparse(moves: Any, gamma: float, sides: np.ndarray) -> Any:
+def _solve_sparse(matrix: "sparray", gamma: float, rhs: np.ndarray) -> np.ndarray | float:
+    """Iterative refinement by LGMRES, with each factorisation in turn as the preconditioner."""
     from scipy import sparse  # slow to import
 
-    system = sparse.eye_array(moves.shape[0], format="csr") - gamma * moves
-    for factors in _factorisations(system) if np.isfinite(sides).all() else []:
+    system = sparse.eye_array(matrix.shape[0], format="csr") - gamma * matrix
+    for factors in _factorisations(system) if np.isfinite(rhs).all() else []:
         inverse = sparse.linalg.LinearOperator(system.shape, factors.solve, dtype=float)
-        x = np.zeros_like(sides)
+        x = np.zeros_like(rhs)
         for _ in range(_MOST_REFINEMENTS):
-            residual, rounding = _residual(moves, gamma, sides.T, x.T)
+            residual, rounding = _residual(matrix, gamma, rhs.T, x.T)
             if np.all(np.abs(residual) <= rounding):
                 return x
-            # Without the noise of states that are done, so that smaller values get their turn.
+            # Drop the rounding noise of converged states, so that it does not mask smaller values.
             residual[np.abs(residual) <= rounding / 4] = 0
             x += [_correction(system, inverse, column) for column in residual.T]
             if not np.isfinite(x).all():
@@ -104,8 +116,8 @@ def _solve_sparse(moves: Any, gamma: float, sides: np.ndarray) -> Any:
     return np.nan
 
 
-def _correction(system: Any, inverse: Any, residual: np.ndarray) -> np.ndarray:
-    """What removes most of the residual, or NaN. LGMRES cannot break down, as BiCGSTAB can."""
+def _correction(system: "sparray", inverse: "LinearOperator", residual: np.ndarray) -> np.ndarray:
+    """A step that removes most of the residual, or NaN. BiCGSTAB could break down here."""
     from scipy.sparse.linalg import lgmres
 
     size = np.abs(residual).max() or 1  # the squares of a tiny residual would underflow
@@ -114,15 +126,16 @@ def _correction(system: Any, inverse: Any, residual: np.ndarray) -> np.ndarray:
     return step if helps else step * np.nan
 
 
-def _factorisations(system: Any) -> Iterator[Any]:
-    """LU factors of the system, or of a part of it, with the likeliest to be quick first."""
+def _factorisations(system: "sparray") -> Iterator["SuperLU"]:
+    """Yield LU factors of the system or of a part of it, the one likely to be fastest first."""
     from scipy import sparse
 
     links = abs(system) + abs(system.T)
     band = _band(links)
     with suppress(RuntimeError):  # singular to rounding
         if band > _QUICK_BAND:
-            # The whole may fill in. A tree of the strongest links cannot, and has any corridors.
+            # Factorising everything may cause fill-in. A spanning tree of the strongest links
+            # causes none, and includes any corridors, which are what mixes slowly.
             upper = -sparse.triu(links, 1)
             upper.coords = tuple(map(np.int32, upper.coords))  # as SciPy before 1.17.1 requires
             tree = sparse.csgraph.minimum_spanning_tree(upper)
@@ -132,8 +145,8 @@ def _factorisations(system: Any) -> Iterator[Any]:
             yield _factorise(system)
 
 
-def _band(links: Any) -> float:
-    """About how many entries a row of the factors has, at most. Hubs go last and add few."""
+def _band(links: "sparray") -> float:
+    """Estimate the entries per row of the LU factors. Hubs are eliminated last and add few."""
     from scipy.sparse.csgraph import reverse_cuthill_mckee
 
     states = links.shape[0]
@@ -143,11 +156,12 @@ def _band(links: Any) -> float:
     return np.mean(np.arange(len(order)) - links[order][:, order].astype(bool).argmax(axis=1))
 
 
-def _factorise(system: Any) -> Any:
+def _factorise(system: "sparray") -> "SuperLU":
     """LU factors, which are exact unless they would take too much memory."""
     from scipy import sparse
 
-    # Zeros that mirror the entries make SuperLU leave a hub for last, whichever way it is linked.
+    # Explicit zeros make the pattern symmetric, so that SuperLU orders a hub last whichever way its
+    # links point.
     entries = system.tocoo()
     places = np.hstack([entries.coords, entries.coords[::-1]])
     mirrored = sparse.csc_array((np.pad(entries.data, (0, entries.nnz)), places), system.shape)

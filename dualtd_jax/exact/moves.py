@@ -1,10 +1,16 @@
-"""A problem's chain as a float64 matrix on the host: a NumPy array, or a sparse one of SciPy's."""
+"""A problem's transition matrix in float64 on the host, as a NumPy or a SciPy sparse array."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
+from dualtd_jax.core.types import Array
 from dualtd_jax.problems.problem import Problem
+
+if TYPE_CHECKING:
+    from scipy.sparse import sparray
+
+Matrix: TypeAlias = "np.ndarray | sparray"
 
 _ALWAYS_DENSE = 500
 
@@ -18,29 +24,29 @@ def chances(problem: Problem, sampled: bool = False) -> np.ndarray:
     """The probability of each outcome given its state."""
     policy = problem.behavior if sampled and problem.behavior is not None else problem.policy
     state, action, _, probability, *_ = map(np.asarray, problem.outcomes)
-    chance = np.asarray(policy, np.float64).take(state * problem.actions + action) * probability
-    if probability.dtype != np.float64:  # a long horizon would multiply the rounding in the sums
-        chance /= np.bincount(state, chance)[state]
-    return chance
+    weight = np.asarray(policy, np.float64).take(state * problem.actions + action) * probability
+    if probability.dtype != np.float64:  # a long horizon would amplify the rounding in the sums
+        weight /= np.bincount(state, weight)[state]
+    return weight
 
 
-def matrix(problem: Problem, chance: np.ndarray) -> Any:
-    """The (S, S) matrix that adds up a number for each outcome, by state and next state."""
+def matrix(problem: Problem, numbers: np.ndarray) -> Any:
+    """Sum one number per outcome by state and next state, (S, S)."""
     state, _, next_state, *_ = map(np.asarray, problem.outcomes)
     shape = problem.states, problem.states
     if is_dense(problem):
-        return np.bincount(state * shape[0] + next_state, chance, shape[0] ** 2).reshape(shape)
+        return np.bincount(state * shape[0] + next_state, numbers, shape[0] ** 2).reshape(shape)
     from scipy import sparse  # slow to import
 
     starts = np.searchsorted(state, np.arange(problem.states + 1, dtype=state.dtype))
     # A copy, because SciPy sorts and merges entries in place.
-    return sparse.csr_array((chance, next_state, starts.astype(state.dtype)), shape, copy=True)
+    return sparse.csr_array((numbers, next_state, starts.astype(state.dtype)), shape, copy=True)
 
 
-def continuing(problem: Problem, stopped: Any = None, sampled: bool = False) -> Any:
-    """The chain without the steps that terminate, or that leave the states marked `stopped`."""
-    chance = chances(problem, sampled)
-    chance[np.asarray(problem.outcomes.terminated)] = 0
+def continuing(problem: Problem, stopped: Array | None = None, sampled: bool = False) -> Any:
+    """The transition matrix without terminating steps, and with zero rows for `stopped` states."""
+    weight = chances(problem, sampled)
+    weight[np.asarray(problem.outcomes.terminated)] = 0
     if stopped is not None:
-        chance[np.asarray(stopped)[np.asarray(problem.outcomes.state)]] = 0
-    return matrix(problem, chance)
+        weight[np.asarray(stopped)[np.asarray(problem.outcomes.state)]] = 0
+    return matrix(problem, weight)

@@ -1,6 +1,7 @@
-"""Computing in float64 whatever JAX's precision, and rounding only the result.
+"""Computing in float64 whatever JAX's precision is, and rounding only the result.
 
-Float32 cannot bear a long horizon, which multiplies its rounding, or nearly dependent features.
+Float32 is too coarse for long horizons, which amplify rounding errors, and for nearly collinear
+features.
 """
 
 from collections.abc import Callable
@@ -13,9 +14,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from numpy.typing import ArrayLike
 
 from dualtd_jax.core import checks
 from dualtd_jax.core.sharding import on_any_mesh
+from dualtd_jax.core.types import PyTree
 from dualtd_jax.exact.float64 import call_with_x64
 from dualtd_jax.problems.pairs import pair_sums
 from dualtd_jax.problems.problem import Problem
@@ -25,7 +28,7 @@ T = TypeVar("T")
 
 
 def in_float64(function: Callable[P, T]) -> Callable[P, T]:
-    """The function with its arguments widened to float64 and its results in JAX's precision."""
+    """Wrap a function to compute in float64, and to return results in JAX's current precision."""
 
     @wraps(function)
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
@@ -43,18 +46,18 @@ def in_float64(function: Callable[P, T]) -> Callable[P, T]:
             with jax.enable_x64(True):
                 return jax.device_get(compute())
 
-        # A new thread is outside any trace that the caller is in, so its checks can see numbers.
+        # A new thread is outside any trace of the caller's, so argument checks see concrete values.
         with ThreadPoolExecutor(1) as pool:
             return jax.tree.map(jnp.asarray, pool.submit(compute_now).result())
 
     return on_any_mesh(wrapped)
 
 
-def _is_float32(leaf: Any) -> bool:
+def _is_float32(leaf: object) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray) and leaf.dtype == np.float32
 
 
-def _widened(argument: Any) -> Any:
+def _widened(argument: PyTree) -> Any:
     if not any(map(_is_float32, jax.tree.leaves(argument))):
         return argument
     wide = jax.tree.map(lambda x: x.astype(np.float64) if _is_float32(x) else x, argument)
@@ -63,15 +66,15 @@ def _widened(argument: Any) -> Any:
     return wide
 
 
-def _narrowed(leaf: Any) -> jax.Array:
+def _narrowed(leaf: ArrayLike) -> jax.Array:
     array = jnp.asarray(leaf)
     return array.astype(array.dtype.name.replace("64", "32"))
 
 
-def rescaled(chances: jax.Array, sums: jax.Array) -> jax.Array:
-    """Probabilities with sums of 1 again. What float32 lost of those would act as a discount."""
+def rescaled(probabilities: jax.Array, sums: jax.Array) -> jax.Array:
+    """Renormalise probabilities, since a sum left below 1 by rounding would act as a discount."""
     rounded = jnp.abs(sums - 1) <= checks.ROW_SUM_TOLERANCE
-    return chances / lax.stop_gradient(jnp.where(rounded, sums, 1))
+    return probabilities / lax.stop_gradient(jnp.where(rounded, sums, 1))
 
 
 def _without_rounding(problem: Problem) -> Problem:

@@ -1,6 +1,7 @@
-"""Which actions keep an episode sure to terminate, on the host. It matters at γ=1.
+"""Finding the actions that keep termination certain, which control needs at γ=1.
 
-A trap is a state from which no policy is sure to terminate. A safe action cannot lead to one.
+A trap is a state from which no policy terminates with probability 1. An action is safe if it cannot
+lead to a trap. All of this runs on the host.
 """
 
 from dataclasses import replace
@@ -16,7 +17,7 @@ _LONG_EPISODE = 1e6
 
 
 def safe_actions(problem: Problem) -> np.ndarray:
-    """A mask, (S, A), whose rows are empty for the traps."""
+    """The mask of safe actions, (S, A). A trap's row is all False."""
     state, action, next_state, probability, *_ = problem.outcomes
     moving = (probability > 0) & (next_state != state)
     leaves = pair_sums(problem, moving) > 0
@@ -32,7 +33,8 @@ def safe_actions(problem: Problem) -> np.ndarray:
 
         links = next_state[used], (state * problem.actions + action)[used]
         entering = sparse.csr_array((used[used], links), (problem.states, safe.size))
-        # A search of the whole graph for each layer of a long slope would take quadratic time.
+        # Propagate backwards from the new traps. Searching the whole graph again for each layer of
+        # a long chain of traps would take quadratic time.
         while len(found):
             trapped[found] = True
             pairs = entering[found].indices
@@ -42,9 +44,9 @@ def safe_actions(problem: Problem) -> np.ndarray:
 
 
 def terminating_policy(problem: Problem, safe: np.ndarray) -> np.ndarray:
-    """A policy, (S, A), that takes only safe actions and is sure to terminate. Traps get zeros.
+    """A proper policy, (S, A): one that terminates with probability 1. Traps get rows of zeros.
 
-    It is uniform over them, unless its episodes would be too long to evaluate accurately.
+    It is uniform over the safe actions, unless that makes episodes too long to evaluate accurately.
     """
     uniform = safe / np.maximum(safe.sum(1, keepdims=True), 1)
     walk = replace(problem, policy=uniform, endless=~safe.any(1))
@@ -55,7 +57,7 @@ def terminating_policy(problem: Problem, safe: np.ndarray) -> np.ndarray:
 
 
 def ways_out(problem: Problem, allowed: np.ndarray) -> np.ndarray:
-    """Each state's allowed action on a short and likely path to termination, or else its first."""
+    """Each state's allowed action on a short, likely path to termination, or else its first one."""
     from scipy import sparse  # slow to import
 
     state, action, next_state, probability, *_ = problem.outcomes

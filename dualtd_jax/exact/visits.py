@@ -1,11 +1,11 @@
-"""Where an episode spends its steps, in float64 on the host."""
+"""The distribution of states within an episode, in float64 on the host."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dualtd_jax.exact import linear
-from dualtd_jax.exact.moves import chances, continuing, matrix
+from dualtd_jax.exact.moves import Matrix, chances, continuing, matrix
 from dualtd_jax.problems.problem import Problem
 from dualtd_jax.problems.reachability import reachable
 
@@ -18,7 +18,7 @@ _MOST_WORK, _MOST_WORK_TO_SETTLE = 2e11, 2e10
 
 
 class Walk(NamedTuple):
-    """The visits so far. Those of `steps` more steps, from `current` along `moves`, are to come."""
+    """A partial sum of visit counts. `steps` more steps of `moves` from `current` remain."""
 
     visits: Any
     current: Any
@@ -26,17 +26,17 @@ class Walk(NamedTuple):
     steps: int
 
     def halved(self) -> "Walk":
-        """The same sum in steps that are twice as long, for NumPy, SciPy and JAX alike."""
+        """Halve the steps left by squaring the matrix, which may be NumPy's, SciPy's or JAX's."""
         visits, current, moves, steps = self
         if steps % 2:
             visits, current = visits + current, current @ moves
         square = moves @ moves
-        square = square * (1 / square.sum(axis=1))[:, None]  # or rounding would be squared too
+        square = square * (1 / square.sum(axis=1))[:, None]  # or rounding errors would compound
         return Walk(visits, current + current @ moves, square, steps // 2)
 
 
 def shares(problem: Problem, steps: int) -> np.ndarray:
-    """Each non-terminal state's share of an episode of up to `steps` steps, or NaN if not found."""
+    """The fraction of steps in each state, in episodes of at most `steps` steps. NaN on failure."""
     live, start = ~np.asarray(problem.terminal), np.asarray(problem.initial, np.float64)
     moves = matrix(problem, chances(problem, sampled=True))
     walk = _advance(Walk(np.zeros_like(start), start, moves, steps), live, _FIRST_STEPS)
@@ -61,12 +61,12 @@ def require_settled(distribution: np.ndarray, steps: int) -> np.ndarray:
 
 
 def _advance(walk: Walk, live: np.ndarray, most: float) -> Walk:
-    """Take up to `most` steps. Once the distribution repeats, but for its mass, skip ahead."""
+    """Take up to `most` steps, and skip ahead once the distribution repeats up to a factor."""
     visits, current, moves, steps = walk
     backward, taken = moves.T, 0
     current = current * live
     while steps and taken < most:
-        # Compare with one distribution for longer and longer, so that any period is found.
+        # Compare with a fixed distribution over ever longer windows, which detects any period.
         anchor, mass, window = current, current.sum(), np.zeros_like(current)
         if mass * steps <= _UNCHANGED * visits.sum():
             return Walk(visits, current, moves, 0)
@@ -90,7 +90,7 @@ def _geometric(ratio: float, terms: int) -> float:
 
 
 def _to_termination(walk: Walk, problem: Problem) -> Walk:
-    """Finish with one linear solve, if episodes are all but sure to end in the steps left."""
+    """Finish with one linear solve, if episodes almost surely terminate within the steps left."""
     visited, (tails, heads) = np.asarray(problem.reachable), walk.moves.nonzero()
     if not reachable(np.asarray(problem.terminal), heads, tails)[visited].all():
         return walk
@@ -105,7 +105,7 @@ def _to_termination(walk: Walk, problem: Problem) -> Walk:
 
 
 def _shortened(walk: Walk) -> Walk:
-    """Square the chain while it stays sparse, and then as a dense matrix if that beats stepping."""
+    """Square the matrix while it stays sparse, and then densely if that beats stepping."""
     states = len(walk.current)
     if not isinstance(walk.moves, np.ndarray):
         walk.moves.sum_duplicates()
@@ -123,6 +123,6 @@ def _shortened(walk: Walk) -> Walk:
     return walk
 
 
-def _work(moves: Any) -> float:
-    """The cost of one step, with Python's share."""
+def _work(moves: Matrix) -> float:
+    """The cost of one step, including Python's overhead."""
     return moves.size + 3 * moves.shape[0] + 1e4
