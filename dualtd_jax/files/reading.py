@@ -1,9 +1,11 @@
-"""The bytes of a file, as text or as arrays."""
+"""Reading a file as text or as arrays."""
 
+import codecs
 import re
 import unicodedata
 import zipfile
 import zlib
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,11 +13,18 @@ import numpy as np
 
 MOST_TEXT_BYTES = 2**31
 MOST_ARRAY_BYTES = 2**34
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32-le",  # before UTF-16's mark, with which it begins
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+    codecs.BOM_UTF8: "utf-8",
+}
 
 
 class Text(NamedTuple):
     text: str
-    is_unicode: bool  # or else its encoding is only taken to be Windows-1252
+    is_unicode: bool  # if not, the encoding is unknown and was assumed to be Windows-1252
 
 
 def read_text(path: Path) -> str:
@@ -23,23 +32,35 @@ def read_text(path: Path) -> str:
 
 
 def decoded(path: Path) -> Text:
-    """Unicode with a byte-order mark, UTF-8 or Windows-1252, with one spelling of each accent."""
-    from bs4 import UnicodeDammit  # slow to import
-
+    """A file's text, with Unix line endings and with accents composed."""
     _require_size(path.stat().st_size, MOST_TEXT_BYTES)
-    content, encodings = path.read_bytes() or b"\n", ["utf-8", "windows-1252", "latin-1"]
-    found = UnicodeDammit(content, user_encodings=encodings)
-    text = found.unicode_markup or ""
+    text, is_unicode = _decode(path.read_bytes() or b"\n")
     if "\0" in text:
         raise ValueError("it has NUL characters, so it is not plain text; save it as UTF-8 text")
-    for ending in "\r\r\n", "\r\n", "\r":  # the first is Python's csv module's, on Windows
+    for ending in "\r\r\n", "\r\n", "\r":  # Python's csv module can write the first on Windows
         text = text.replace(ending, "\n")
-    text = _composed(text.replace("\ufeff", ""))  # joined files have several
-    return Text(text, str(found.original_encoding).startswith("utf"))
+    text = _composed(text.replace("\ufeff", ""))  # concatenated files have several marks
+    return Text(text, is_unicode)
+
+
+def _decode(content: bytes) -> Text:
+    """Decode as the byte-order mark says, or else as UTF-8, or else as Windows-1252.
+
+    Nothing is guessed from the content and no byte is replaced, so distinct labels stay distinct.
+    """
+    mark = next(filter(content.startswith, _BYTE_ORDER_MARKS), b"")
+    content = content.removeprefix(mark)
+    for encoding in _BYTE_ORDER_MARKS.get(mark, "utf-8"), "windows-1252":
+        with suppress(UnicodeDecodeError):
+            return Text(content.decode(encoding), encoding.startswith("utf"))
+    return Text(content.decode("latin-1"), False)  # Windows-1252 leaves five bytes undefined
 
 
 def _composed(text: str) -> str:
-    """Letters joined with their accents. NFC alone would also merge, say, two Japanese names."""
+    """Join letters with their combining accents.
+
+    Plain NFC would also replace single characters, which can merge two distinct Japanese names.
+    """
     if unicodedata.is_normalized("NFC", text):
         return text
     alone = {x: unicodedata.normalize("NFC", x) for x in set(text)}
