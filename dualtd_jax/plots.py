@@ -1,7 +1,7 @@
 """Figures from a sweep's results. Each function draws on matplotlib `Axes` and returns them.
 
-`results` is whatever `compare` takes, or what it returns. `gamma` picks one of several discounts,
-whose errors cannot be compared. A cross at the top edge stands for diverged runs.
+`results` is anything that `compare` takes or returns. If the sweep has several discounts, `gamma`
+picks one, as their errors cannot be compared. A cross at the top edge marks diverged runs.
 """
 
 from dualtd_jax.reporting.curves import differences, heat_map, learning_curves, sensitivity

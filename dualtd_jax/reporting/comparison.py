@@ -1,10 +1,10 @@
-"""Comparing learners honestly: seeds that choose a setting do not score it."""
+"""Comparing learners at their best settings, which are chosen and scored on different seeds."""
 
 from functools import cached_property
 from itertools import combinations
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Protocol, TypeAlias
 
 import numpy as np
 import pandas
@@ -17,13 +17,27 @@ from dualtd_jax.results import layout, results_file, storage
 from dualtd_jax.results.frame import CONTROL_VALUES
 from dualtd_jax.results.statistics import mean_interval
 
+Results: TypeAlias = "xarray.Dataset | Comparison | str | PathLike[str]"
 
-def compare(results: Any, metric: str | None = None) -> "Comparison":
+
+class Best(Protocol):
+    """A row of `Comparison.best` as a named tuple, which also has a field for each extra axis."""
+
+    Index: int
+    learner: str
+    gamma: float
+    lam: float
+    step_size: float
+    seeds: int
+    diverged: int
+
+
+def compare(results: Results, metric: str | None = None) -> "Comparison":
     """Each learner's best setting, and the differences between learners, at each discount.
 
     Args:
       results: a sweep's dataset or a selection from it, or its folder or file.
-      metric: a run's score: its "mean" error over time, which is the default, or its "final" one.
+      metric: how to score a run: by its "mean" error over time (the default) or its "final" error.
     """
     if isinstance(results, Comparison):
         return results if metric in (None, results.metric) else compare(results.results, metric)
@@ -47,10 +61,12 @@ def results_path(given: Path) -> Path:
 class Comparison:
     """The tables `best`, `differences` and `settings`, as pandas data frames.
 
-    The first, third, fifth… seeds choose each learner's setting, and the others score it. Where no
-    learner has a choice, all seeds score. A diverged run scores +inf, and so does its mean.
+    Each learner's setting is chosen on the first, third, fifth… seeds, and scored on the others.
+    If every learner has only one setting, it is scored on all seeds. A diverged run scores +inf,
+    and so does any mean that includes it.
 
-    The folds of a log share their data. All of them choose and score, with no interval or test.
+    The folds of a log are not independent. All of them are used both to choose and to score, and
+    they give no confidence interval or test.
     """
 
     def __init__(self, results: xarray.Dataset, metric: str) -> None:
@@ -71,16 +87,16 @@ class Comparison:
                 "pass results that were saved as floats"
             )
         results = _in_rising_order(results, ["seed", self.time])
-        if self.folds:  # older results do not mark them where `mean_interval` looks
+        if self.folds:  # older results lack the attribute that `mean_interval` reads
             results = results.assign_coords(seed=results["seed"].assign_attrs(layout.FOLDS))
         self.results = results
         scores = _scores(results["error"], self.time, metric)
         self._every_score = every = without_repeats(_on_every_axis(scores, self.axes), self.extras)
         self._diverged = every == np.inf
-        if "diverged" in results:  # the user's own error can be infinite without that
+        if "diverged" in results:  # the user's own error can be infinite without divergence
             self._diverged &= self._per_run("diverged") == 1
         self.infinite = int((every == np.inf).sum() - self._diverged.sum())
-        # A folder keeps the runs of earlier requests, and means over other seeds do not compare.
+        # Earlier sweeps may have left settings with fewer seeds, whose means are not comparable.
         seeds = every.count("seed")
         complete = seeds == seeds.max(self.axes[2:])
         self.scores, self.unfinished = every.where(complete), int((~complete & (seeds > 0)).sum())
@@ -88,7 +104,7 @@ class Comparison:
             raise ValueError("none of these runs was run; select others")
 
     def step_size_name(self, learner: str, step_size: float) -> str:
-        """NaN stands both for the default and for none, which older results do not tell apart."""
+        """A step size as text. NaN means the default or none; older results do not say which."""
         if not np.isnan(step_size):
             return f"{step_size:.3g}"
         taken = layout.defaults(self.results).get(learner)
@@ -96,8 +112,8 @@ class Comparison:
             return "not given"
         return "default" if "step_size" in taken else "none"
 
-    def gamma(self, given: Any = None) -> float:
-        """One of the discounts, which may be left out if there is only one."""
+    def gamma(self, given: float | None = None) -> float:
+        """The sweep's discount that matches `given`, which is optional if there is only one."""
         gammas = self.scores["gamma"].values
         if given is None and len(gammas) == 1:
             return float(gammas[0])
@@ -108,24 +124,31 @@ class Comparison:
             raise ValueError(f"gamma is {given}; pass one of the sweep's: {listed}")
         return float(gammas[close][0])
 
-    def best_at(self, gamma: Any = None) -> list[Any]:
+    def best_at(self, gamma: float | None = None) -> list[Best]:
         """The rows of `best` at one discount, as named tuples."""
         return list(self.best[self.best["gamma"] == self.gamma(gamma)].itertuples())
 
-    def runs(self, row: Any, variable: str = "error") -> xarray.DataArray:
+    def runs(self, row: Best, variable: str = "error") -> xarray.DataArray:
         """A variable for the runs of one row of `best`, over the seeds that score it."""
         found = self.results[variable]
         found = found.sel({axis: getattr(row, axis) for axis in self.axes if axis in found.dims})
         found = found if "seed" in found.dims else found.expand_dims("seed")
         return found.isel(seed=np.flatnonzero(~np.isnan(self._chosen[1][row.Index])))
 
-    def plane(self, row: Any) -> xarray.DataArray:
-        """The scores over λ, step size and seed that share the rest of a row of `best`."""
+    def metrics(self) -> list[str]:
+        """The scalar metrics that were recorded beside the error."""
+        names = (name for name in layout.metrics(self.results) if name in self.results)
+        return [
+            name for name in names if {*self.results[name].dims} <= {*self.results["error"].dims}
+        ]
+
+    def plane(self, row: Best) -> xarray.DataArray:
+        """The scores over λ, step size and seed, with the other settings fixed as in `row`."""
         return self.scores.sel({x: getattr(row, x) for x in ("learner", "gamma", *self.extras)})
 
     @cached_property
     def settings(self) -> pandas.DataFrame:
-        """Every setting's score over all seeds. The least of these is optimistic."""
+        """Every setting's score over all seeds. The minimum of these is biased low."""
         summary = self._summary(self._every_score, self._diverged)
         for name in self._control_values():
             summary[name] = self._per_run(name).mean("seed")
@@ -134,7 +157,10 @@ class Comparison:
 
     @cached_property
     def best(self) -> pandas.DataFrame:
-        """`diverged` counts the scoring seeds, and `grid_diverged` all of the learner's runs."""
+        """Each learner's best setting at each discount.
+
+        `diverged` counts among the scoring seeds, and `grid_diverged` among all the learner's runs.
+        """
         table, *runs = self._chosen
         on_seeds = (xarray.DataArray(x, dims=("row", "seed")) for x in runs)
         summary = self._summary(*on_seeds).to_dataframe()
@@ -147,10 +173,10 @@ class Comparison:
     def differences(self) -> pandas.DataFrame:
         """First minus second, seed by seed, for each pair of best settings at one discount.
 
-        `p` is from a paired t-test or, where a run diverged, a sign test. `adjusted_p` holds the
+        `p` is from a paired t-test or, where a run diverged, a sign test. `adjusted_p` controls the
         false discovery rate over the whole table by Benjamini and Yekutieli's method, which allows
-        for the pairs' sharing runs. `better` names the winner where that is below 0.05, unless it
-        diverged more often or its lead is within rounding. Folds have no test and no winner.
+        for pairs that share runs. `better` names the winner if `adjusted_p` is below 0.05, unless
+        that learner diverged more often or leads only by rounding. Folds have no test or winner.
         """
         best, scores, diverged = self._chosen
         groups = best.groupby("gamma", sort=False).indices.values()
@@ -175,7 +201,7 @@ class Comparison:
 
     def _per_run(self, name: str) -> xarray.DataArray:
         found = self.results[name].compute()
-        found = found.max(self.time) if self.time in found.dims else found  # as `where` leaves it
+        found = found.max(self.time) if self.time in found.dims else found  # `where` broadcasts
         return _on_every_axis(found, self.axes)
 
     def _summary(self, scores: xarray.DataArray, diverged: xarray.DataArray) -> xarray.Dataset:

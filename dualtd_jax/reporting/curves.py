@@ -1,4 +1,4 @@
-"""Figures of errors: over time, over the grid, and between learners."""
+"""Learning curves, and figures of scores over the grid and between learners."""
 
 from functools import partial
 from typing import Any
@@ -11,61 +11,75 @@ from matplotlib.colors import ListedColormap, LogNorm, Normalize
 from matplotlib.ticker import MaxNLocator
 
 from dualtd_jax.core import checks
-from dualtd_jax.reporting.comparison import Comparison, compare
-from dualtd_jax.reporting.style import axes_or_new, line_style, plain_log_ticks
+from dualtd_jax.reporting.comparison import Best, Comparison, Results, compare
+from dualtd_jax.reporting.style import LineStyle, axes_or_new, line_style, plain_log_ticks
 from dualtd_jax.reporting.text import TITLE_WIDTH, for_matplotlib, symbol
+from dualtd_jax.results.frame import EPISODE_METRICS
 from dualtd_jax.results.statistics import mean_interval
 
 _MOST_POINTS = 1000
+_MOST_WINDOWS = 50
 _MOST_LINES = 8
 _MOST_TICKS = 7
 _MOST_NUMBERED_CELLS = 200
 _STEP_SIZES = {"default": "default step size", "none": "no step size"}
-_WORST_SHOWN = 2  # times the untrained error; runs on their way to diverging would flatten the rest
+_AXIS_NAMES = {"episode_return": "Episode return", "episode_length": "Episode length"}
+# Axes stop at this multiple of the initial error, or nearly diverged runs would flatten the rest.
+_WORST_SHOWN = 2
 
 
 def learning_curves(
-    results: Any, ax: Axes | None = None, *, gamma: Any = None, metric: str | None = None
+    results: Results,
+    ax: Axes | None = None,
+    *,
+    gamma: float | None = None,
+    metric: str | None = None,
+    variable: str = "error",
 ) -> Axes:
-    """Each learner's best setting, on the seeds that score it, with 95% intervals of the mean.
+    """The mean curve of each learner's best setting over its scoring seeds, with 95% intervals.
 
-    Once a run has diverged there is no mean, and a thin line goes on with the median.
+    Once a run has diverged there is no mean, and a thin line continues with the median.
     The folds of a log get no intervals.
+
+    Args:
+      variable: "error", "episode_return", "episode_length", or the name of a scalar metric. The
+        best setting is always the one with the least error. Each run's returns and lengths are
+        averaged within at most 50 windows of time.
     """
     comparison, ax, shown = compare(results, metric), axes_or_new(ax), []
+    _require_curve(comparison, variable)
     for row in comparison.best_at(gamma):
-        runs, style = comparison.runs(row), _style_of(comparison, row.learner)
-        runs = runs if comparison.time in runs.dims else runs.expand_dims(comparison.time)
-        points = np.linspace(0, runs.sizes[comparison.time] - 1, _MOST_POINTS).astype(int)
-        runs = runs.isel({comparison.time: np.unique(points)}).compute().transpose("seed", ...)
-        label = _setting(comparison, row) + f" ({row.diverged} of {row.seeds} diverged)" * (
-            row.diverged > 0
-        )
-        times, lost = runs[comparison.time].values, np.isinf(runs.values)
-        marker = "o" if len(times) == 1 else ""
-        shown.append(_band(ax, times, runs, label, style, marker))
-        if lost.any():
-            median = np.median(runs.values, 0)
-            shown.append(np.where(lost.any(0) & np.isfinite(median), median, np.nan))
+        runs, style = _curves_of(comparison, row, variable), _style_of(comparison, row.learner)
+        times, infinite = runs[comparison.time].values, np.isinf(runs.values)
+        # A diverged run has the worst error, but it has no rank on another metric.
+        ranked = np.ma.masked_array(runs, np.isnan(runs.values) | infinite & (variable != "error"))
+        median = np.ma.median(ranked, 0).filled(np.nan)
+        label = _setting(comparison, row)
+        label += f" ({row.diverged} of {row.seeds} diverged)" * (row.diverged > 0)
+        if unrecorded := int(runs.isnull().all(comparison.time).sum()):
+            label += f" ({unrecorded} of {row.seeds} have no record)"
+        shown.append(_band(ax, times, runs, label, style, "o" if len(times) == 1 else ""))
+        if infinite.any():
+            shown.append(np.where(infinite.any(0) & np.isfinite(median), median, np.nan))
             ax.plot(times, shown[-1], color=style["color"], lw=0.5)
-            _mark_top(ax, times[lost.argmax(1)[lost.any(1)]], "x", style)
-    ax.set(xlabel=comparison.time.title(), ylabel=_error_name(comparison))
+            _mark_top(ax, times[infinite.argmax(1)[infinite.any(1)]], "x", style)
+    ax.set(xlabel=comparison.time.title(), ylabel=_axis_name(comparison, variable))
     ax.margins(x=0.01)
     ax.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True))
-    return _finish(ax, np.concatenate(shown), np.inf)
+    return _set_scale_and_legend(ax, np.concatenate(shown), np.inf)
 
 
 def sensitivity(
-    results: Any,
+    results: Results,
     ax: Axes | None = None,
     *,
-    gamma: Any = None,
+    gamma: float | None = None,
     learner: str | None = None,
     metric: str | None = None,
 ) -> Axes:
     """The score against the step size, over all seeds, with 95% intervals.
 
-    There is a line for each learner at its best λ or, for one `learner`, up to eight of its λ.
+    Each learner has a line at its best λ. Given one `learner`, up to eight of its λ have a line.
     A triangle at the top edge is a score beyond the axis.
     """
     comparison, ax, shown = compare(results, metric), axes_or_new(ax), []
@@ -81,13 +95,16 @@ def sensitivity(
         lines = [(best, lam, line_style(number)) for number, lam in enumerate(lams)]
     for row, lam, style in lines:
         runs = comparison.plane(row).sel(lam=lam).dropna("step_size", how="all").sortby("step_size")
-        lost, sizes = (runs == np.inf).sum("seed").values, runs["step_size"].values
+        infinite, sizes = (runs == np.inf).sum("seed").values, runs["step_size"].values
         label = (
             f"λ = {lam:.3g}"
             if learner
             else f"{row.learner}, λ = {lam:.3g}{_extras(comparison, row)}"
         )
-        label += f" ({lost.sum()} of {int(runs.count())} {_lost(comparison)})" * bool(lost.any())
+        label += (
+            f" ({infinite.sum()} of {int(runs.count())} {_word_for_infinite(comparison)})"
+            * bool(infinite.any())
+        )
         if np.isnan(sizes[-1]):
             level = float(runs[-1].mean())
             size = comparison.step_size_name(row.learner, np.nan)
@@ -97,7 +114,7 @@ def sensitivity(
         if (given := ~np.isnan(sizes)).any():
             marker = "o" if given.sum() <= 30 else ""
             shown.append(_band(ax, sizes[given], runs[given], label, style, marker))
-            _mark_top(ax, sizes[given & (lost > 0)], "x", style)
+            _mark_top(ax, sizes[given & (infinite > 0)], "x", style)
             _mark_top(ax, sizes[given][shown[-1] > worst], "^", style)
     sizes = scores["step_size"].dropna("step_size").values
     if (
@@ -112,18 +129,18 @@ def sensitivity(
     ax.set(xlabel="Step size α", ylabel=_score_name(comparison))
     if learner is not None:
         ax.set_title(for_matplotlib(learner + _extras(comparison, best), TITLE_WIDTH))
-    return _finish(ax, np.concatenate(shown), worst)
+    return _set_scale_and_legend(ax, np.concatenate(shown), worst)
 
 
 def heat_map(
-    results: Any,
+    results: Results,
     ax: Axes | None = None,
     *,
-    gamma: Any = None,
+    gamma: float | None = None,
     learner: str | None = None,
     metric: str | None = None,
 ) -> Axes:
-    """One learner's score over λ and the step size, on a scale of colours that all learners share.
+    """One learner's score over λ and the step size, on a colour scale that all learners share.
 
     A grey cell has diverged runs, and shows how many. A star marks the chosen setting.
     """
@@ -131,7 +148,7 @@ def heat_map(
     names = [row.learner for row in comparison.best_at(gamma)]
     learner = names[0] if learner is None and len(names) == 1 else learner
     grid = _grid_of(comparison, row := _best_of(comparison, learner, gamma))
-    means, lost = grid.mean("seed").values, (grid == np.inf).sum("seed").values
+    means, infinite = grid.mean("seed").values, (grid == np.inf).sum("seed").values
     every = comparison.scores.sel(gamma=comparison.gamma(gamma)).mean("seed").values
     low, high = _span(every, _worst_shown(comparison, gamma))
 
@@ -143,10 +160,10 @@ def heat_map(
     bar.set_label(_score_name(comparison))
     if low > 0:
         plain_log_ticks(bar.ax.yaxis, low, high)
-    if lost.any():
-        ax.imshow(np.ma.masked_equal(lost, 0), ListedColormap(["0.8"]), **cells)
-    for y, x in np.argwhere(lost) if lost.size <= _MOST_NUMBERED_CELLS else ():
-        ax.text(x, y, lost[y, x], ha="center", va="center", size="x-small")
+    if infinite.any():
+        ax.imshow(np.ma.masked_equal(infinite, 0), ListedColormap(["0.8"]), **cells)
+    for y, x in np.argwhere(infinite) if infinite.size <= _MOST_NUMBERED_CELLS else ():
+        ax.text(x, y, infinite[y, x], ha="center", va="center", size="x-small")
     spot = (grid.indexes[axis].get_loc(getattr(row, axis)) for axis in ("step_size", "lam"))
     ax.plot(*spot, "*", mfc="none" if row.diverged else "white", mec="black", ms=11, zorder=2)
 
@@ -159,15 +176,21 @@ def heat_map(
     for label in ax.get_xticklabels():
         label.set(rotation=45, ha="right", rotation_mode="anchor")
     title = for_matplotlib(row.learner + _extras(comparison, row), TITLE_WIDTH)
-    title += f"\n(grey: {lost.sum():,} runs {_lost(comparison)})" * bool(lost.any())
+    title += f"\n(grey: {infinite.sum():,} runs {_word_for_infinite(comparison)})" * bool(
+        infinite.any()
+    )
     ax.set(xlabel="Step size α", ylabel="λ", title=title)
     return ax
 
 
 def differences(
-    results: Any, ax: Axes | None = None, *, gamma: Any = None, metric: str | None = None
+    results: Results,
+    ax: Axes | None = None,
+    *,
+    gamma: float | None = None,
+    metric: str | None = None,
 ) -> Axes:
-    """Each pair's mean difference with its 95% interval. A filled dot survives the correction."""
+    """Each pair's mean difference with its 95% interval. A filled dot is significant."""
     comparison, ax = compare(results, metric), axes_or_new(ax)
     table = comparison.differences
     rows = list(table[table["gamma"] == comparison.gamma(gamma)].itertuples())
@@ -187,48 +210,79 @@ def differences(
     return ax
 
 
-def _best_of(comparison: Comparison, learner: Any, gamma: Any) -> Any:
+def _require_curve(comparison: Comparison, variable: str) -> None:
+    results = comparison.results
+    checks.require_known("variable", [variable], list(map(str, results.data_vars)))
+    for dim in {*results[variable].dims} ^ {*results["error"].dims}:
+        if dim in results[variable].dims:
+            raise ValueError(
+                f"{variable!r} is a vector; pass one entry, such as results.isel({dim}=0)"
+            )
+        raise ValueError(f"{variable!r} does not vary with {dim!r}; pass a recorded metric's name")
+
+
+def _curves_of(comparison: Comparison, row: Best, variable: str) -> xarray.DataArray:
+    """A variable over the scoring seeds and evenly spaced records, +inf after divergence."""
+    runs, time = comparison.runs(row, variable), comparison.time
+    runs = runs if time in runs.dims else runs.expand_dims(time)
+    points = np.linspace(0, runs.sizes[time] - 1, _MOST_POINTS).astype(int)
+    runs = runs.isel({time: np.unique(points)}).compute().transpose("seed", ...)
+    if variable != "error":
+        diverged = _curves_of(comparison, row, "error") == np.inf
+        if "diverged" in comparison.results:
+            diverged &= comparison.runs(row, "diverged") == 1
+        runs = runs.where(~diverged, np.inf)
+    if variable in EPISODE_METRICS:  # single episodes are too noisy to show a trend
+        windows = runs.coarsen({time: -(-runs.sizes[time] // _MOST_WINDOWS)}, boundary="pad")
+        runs = windows.mean()  # type: ignore[attr-defined]
+    return runs
+
+
+def _best_of(comparison: Comparison, learner: str | None, gamma: float | None) -> Best:
     rows = {row.learner: row for row in comparison.best_at(gamma)}
     checks.require_known("learner", [learner], rows)
-    return rows[learner]
+    return rows[str(learner)]
 
 
-def _grid_of(comparison: Comparison, row: Any) -> xarray.DataArray:
+def _grid_of(comparison: Comparison, row: Best) -> xarray.DataArray:
     """The learner's scores over its own λ and step sizes, in rising order."""
     grid = comparison.plane(row)
     return grid.dropna("lam", how="all").dropna("step_size", how="all").sortby(["lam", "step_size"])
 
 
-def _style_of(comparison: Comparison, learner: str) -> dict[str, Any]:
+def _style_of(comparison: Comparison, learner: str) -> LineStyle:
     return line_style(comparison.scores.indexes["learner"].get_loc(learner))
 
 
-def _setting(comparison: Comparison, row: Any) -> str:
+def _setting(comparison: Comparison, row: Best) -> str:
     size = "" if np.isnan(row.step_size) else f", α = {row.step_size:.3g}"
     return f"{row.learner}, λ = {row.lam:.3g}{size}{_extras(comparison, row)}"
 
 
-def _extras(comparison: Comparison, row: Any) -> str:
+def _extras(comparison: Comparison, row: Best) -> str:
     given = {name: getattr(row, name) for name in comparison.extras}
     return "".join(f", {symbol(name)} = {x:.3g}" for name, x in given.items() if not np.isnan(x))
 
 
-def _lost(comparison: Comparison) -> str:
+def _word_for_infinite(comparison: Comparison) -> str:
     """What to call the runs that score +inf."""
     return "infinite" if comparison.infinite else "diverged"
 
 
-def _error_name(comparison: Comparison) -> str:
-    return for_matplotlib(comparison.results.attrs.get("error_name", "RMS error"))
+def _axis_name(comparison: Comparison, variable: str = "error") -> str:
+    names = _AXIS_NAMES | {"error": comparison.results.attrs.get("error_name", "RMS error")}
+    return for_matplotlib(names.get(variable, variable))
 
 
 def _score_name(comparison: Comparison) -> str:
     when = "mean over {}s" if comparison.metric == "mean" else "last {}"
-    return f"{_error_name(comparison)}, {when.format(comparison.time)}"
+    return f"{_axis_name(comparison)}, {when.format(comparison.time)}"
 
 
-def _band(ax: Axes, x: Any, runs: xarray.DataArray, label: str, style: Any, marker: str) -> Any:
-    """Draw the mean over seeds and its interval, as far as no run has diverged."""
+def _band(
+    ax: Axes, x: np.ndarray, runs: xarray.DataArray, label: str, style: LineStyle, marker: str
+) -> np.ndarray:
+    """Draw the mean over seeds and its interval where they are finite, and return the mean."""
     summary = mean_interval(runs)
     mean, low, high = (summary[name].where(np.isfinite).values for name in ("mean", "low", "high"))
     ax.plot(x, mean, label=for_matplotlib(label), marker=marker, ms=3, lw=1.3, **style)
@@ -240,8 +294,8 @@ def _band(ax: Axes, x: Any, runs: xarray.DataArray, label: str, style: Any, mark
     return mean
 
 
-def _mark_top(ax: Axes, x: np.ndarray, marker: str, style: Any) -> None:
-    """Marks hang from the top edge, each line's below those of the lines before it."""
+def _mark_top(ax: Axes, x: np.ndarray, marker: str, style: LineStyle) -> None:
+    """Draw markers at the top edge, in a row below those of the earlier lines."""
     if len(x):
         taken = sum(marks.get_gid() == "top" for marks in ax.collections)
         edge: Any = {"transform": ax.get_xaxis_transform(), "clip_on": False, "gid": "top"}
@@ -249,8 +303,8 @@ def _mark_top(ax: Axes, x: np.ndarray, marker: str, style: Any) -> None:
         ax.scatter(x, heights, 20, style["color"], marker=marker, zorder=3, **edge)
 
 
-def _worst_shown(comparison: Comparison, gamma: Any) -> float:
-    """Where axes and colours stop. Every learner's least score is within them."""
+def _worst_shown(comparison: Comparison, gamma: float | None) -> float:
+    """The upper limit of axes and colours, which leaves every learner's least score visible."""
     gamma = comparison.gamma(gamma)
     untrained: Any = comparison.results.get("initial_error", xarray.DataArray(np.inf))
     untrained = float(
@@ -268,10 +322,14 @@ def _span(values: np.ndarray, worst: float) -> tuple[float, float]:
     return low, high if high > low else low + (abs(low) or 1) / 100
 
 
-def _finish(ax: Axes, shown: np.ndarray, worst: float) -> Axes:
+def _set_scale_and_legend(ax: Axes, shown: np.ndarray, worst: float) -> Axes:
     low, high = _span(shown, worst)
     if 0 < 10 * low < high:
         ax.set(yscale="log", ylim=(low / 1.3, high * 1.3))
+        plain_log_ticks(ax.yaxis, low, high)
+    elif low < 10 * high < 0:  # such as returns, when each step has a cost
+        ax.set_yscale("symlog", linthresh=-high / 2)
+        ax.set_ylim(low * 1.3, high / 1.3)
         plain_log_ticks(ax.yaxis, low, high)
     elif (shown[np.isfinite(shown)] > high).any():
         ax.set_ylim(low - (high - low) / 10, high)

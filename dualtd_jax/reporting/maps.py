@@ -1,4 +1,4 @@
-"""Figures of a number for each state: on the problem's map if it has one, or else in a row."""
+"""Figures of a number for each state: as a map if the states have positions, or else as a line."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.colors import Normalize, PowerNorm
+from numpy.typing import ArrayLike
 
 from dualtd_jax.core import checks
 from dualtd_jax.core.hyper import check_dual_discount, check_unit_interval
@@ -17,7 +18,7 @@ from dualtd_jax.reporting.text import TITLE_WIDTH, for_matplotlib
 _MOST_NAMED_STATES = 25
 
 
-def values(problem: Problem, values: Any, ax: Axes | None = None, **style: Any) -> Axes:
+def values(problem: Problem, values: ArrayLike, ax: Axes | None = None, **style: object) -> Axes:
     """A value for each state, exact or learned. States that sampling cannot reach are left out.
 
     Args:
@@ -29,12 +30,12 @@ def values(problem: Problem, values: Any, ax: Axes | None = None, **style: Any) 
 
 def occupancy(
     problem: Problem,
-    state: Any,
+    state: int | str,
     ax: Axes | None = None,
     *,
-    gamma: Any = None,
-    learned: Any = None,
-    **style: Any,
+    gamma: float | None = None,
+    learned: ArrayLike | None = None,
+    **style: object,
 ) -> Axes:
     """One state's row of M: the exact one at `gamma`, or that of a `learned` matrix.
 
@@ -53,8 +54,8 @@ def occupancy(
         row = occupancy_row(problem, checks.finite_number("gamma", gamma), state)
     else:
         checks.require_shape("learned", learned, (problem.states,) * 2, "a dual table's weights")
-        row = np.asarray(learned[state])
-    if problem.positions is not None:  # a row's own state would outshine the rest
+        row = np.asarray(learned)[state]
+    if problem.positions is not None:  # on a linear scale, only the row's own state would show
         style = {"norm": PowerNorm(0.5, 0), "cmap": "magma_r"} | style
     ax = _draw(problem, row, ax, "Share of discounted time", style)
     if problem.positions is not None:
@@ -75,14 +76,16 @@ def occupancy_row(problem: Problem, gamma: float, state: int) -> np.ndarray:
     return np.where(problem.terminal, start[0] + gamma * arrivals, (1 - gamma) * visits)
 
 
-def _per_state(name: str, problem: Problem, numbers: Any) -> np.ndarray:
+def _per_state(name: str, problem: Problem, numbers: ArrayLike) -> np.ndarray:
     require_problem(problem)
     numbers = checks.real_array(name, numbers)
     checks.require_shape(name, numbers, (problem.states,), "a number per state")
     return numbers
 
 
-def _draw(problem: Problem, numbers: np.ndarray, ax: Axes | None, name: str, style: Any) -> Axes:
+def _draw(
+    problem: Problem, numbers: np.ndarray, ax: Axes | None, name: str, style: dict[str, Any]
+) -> Axes:
     ax, labels = axes_or_new(ax), problem.state_labels
     numbers = numbers[: len(labels)]
     if (positions := problem.positions) is not None:
@@ -90,9 +93,8 @@ def _draw(problem: Problem, numbers: np.ndarray, ax: Axes | None, name: str, sty
         cells[tuple(positions.T)] = numbers
         colors = colormaps.get_cmap(style.get("cmap", "viridis")).with_extremes(bad="0.85")
         norm = None if {"vmin", "vmax"} & style.keys() else Normalize()
-        image = ax.imshow(
-            cells, **{"norm": norm, "interpolation": "nearest"} | style | {"cmap": colors}
-        )
+        style = {"norm": norm, "interpolation": "nearest", **style, "cmap": colors}
+        image = ax.imshow(cells, **style)
         low, high = image.get_clim()
         beyond = ["neither", "min", "max", "both"][
             (numbers < low).any() + 2 * (numbers > high).any()

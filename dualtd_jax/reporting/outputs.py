@@ -13,9 +13,9 @@ _ENTRY = re.compile(r"([0-9a-f]{64})  ([^/\\\n]+)\n")
 
 
 class Outputs:
-    """A file is ours if the `record`, which is in the format of `sha256sum`, has its checksum.
+    """A command's files are those whose checksums are in `record`, a `sha256sum` file.
 
-    Until there is a record, `unrecorded` names the files that are known to be ours in another way.
+    If there is no record yet, `unrecorded()` names the files that an older version wrote.
     """
 
     def __init__(self, record: Path, unrecorded: Callable[[], Iterable[str]] = list) -> None:
@@ -35,7 +35,7 @@ class Outputs:
         new = {name: hashlib.sha256(content).hexdigest() for name, content in contents.items()}
         names = {*old, *new, self._record.name}
         storage.remove_drafts(self._folder, "|".join(map(re.escape, names)))
-        # Wherever this is interrupted, each file is then either the old one or the new one.
+        # Record both checksums first, as an interruption may leave either version of a file.
         self._save_record([*old.items(), *new.items()])
         for name, content in contents.items():
             storage.write(self._folder / name, content)

@@ -39,7 +39,10 @@ pre { overflow-x: auto; background: #f4f4f4; padding: 1em }
 
 
 class Page:
-    """All text is escaped here. Names of files are never the user's. Only `finish` writes."""
+    """Collects an HTML page and its files, and writes them all in `finish`.
+
+    It escapes all text. File names are not escaped, so they must never come from the user.
+    """
 
     def __init__(
         self, path: Path, files: Iterable[str], data_of: Mapping[str, list[str]] | None = None
@@ -54,14 +57,14 @@ class Page:
         self._outputs.require_free([path.name, *files])
 
     def data(self, name: str, content: bytes) -> None:
-        """A netCDF file, which later pages do not remove."""
+        """Add a netCDF file, which later reports do not remove."""
         self._files[f"{name}.nc"] = content
 
     def add(self, tag: str, content: str) -> None:
         self._parts.append(f"<{tag}>{escape(content)}</{tag}>")
 
     def figure(self, name: str, figure: "Figure", caption: str, quickly: bool = False) -> None:
-        """As PDF and PNG or, `quickly`, only as a PNG at the figure's own resolution."""
+        """Add a figure as PDF and PNG or, `quickly`, only as a PNG at its own resolution."""
         formats: dict[str, Any] = {"png": {}}
         if not quickly:
             formats = {"pdf": {"metadata": {"CreationDate": None}}, "png": {"dpi": 200}}
@@ -84,7 +87,7 @@ class Page:
         shown: pandas.DataFrame | None = None,
         notes: Sequence[str] = (),
     ) -> None:
-        """`data` in full as CSV, and `shown`, which is text, as LaTeX and on the page."""
+        """Add `data` as CSV, and its formatted version `shown` as LaTeX and on the page."""
         exact = data.astype(object).where(data.notna(), "")
         self._text(f"{name}.csv", text.as_csv(list(data), exact.to_numpy().tolist()))
         if shown is not None:
@@ -98,7 +101,7 @@ class Page:
         self._parts.append(f"<p>{escape(' '.join(notes))} {links}</p>")
 
     def finish(self) -> Path:
-        """Write the page and its files, and remove those that only the page before it had."""
+        """Write the page and its files, and remove the earlier report's other files."""
         self._parts.append(f"<p>Checksums of these files: {_links(self._path.stem, 'sha256')}</p>")
         self._text(self._path.name, "\n".join([*self._parts, "</html>\n"]))
         self._outputs.write(self._files, keep=(".nc",))
@@ -109,7 +112,7 @@ class Page:
 
 
 def _untouched_files(page: Path, data_of: Mapping[str, list[str]]) -> list[str]:
-    """The files of a page that has no checksums, as far as their times show them to be unedited.
+    """The files of an older report with no checksums, if their times show them to be unedited.
 
     They were written in the order of their links, after their data and just before the page.
     """
@@ -120,9 +123,9 @@ def _untouched_files(page: Path, data_of: Mapping[str, list[str]]) -> list[str]:
     paths = map(page.with_name, [*(x for name in linked for x in data_of.get(name, ())), *linked])
     times = {path.name: path.stat().st_mtime for path in paths if is_plain_file(path)}
     times = {name: time for name, time in times.items() if time <= finished}
-    in_order = [*times.values()] == sorted(times.values())  # which copies seldom are
+    in_order = [*times.values()] == sorted(times.values())  # a copied folder seldom keeps it
     just_before = bool(times) and finished - max(times.values()) < _MOST_SECONDS_TO_FINISH
-    # Putting the page in its place was a change to the folder, and editing it there was not.
+    # Writing the page changed the folder's modification time, and editing it in place does not.
     unedited = just_before and finished <= page.parent.stat().st_mtime
     return [*times, *[page.name] * unedited] if in_order else []
 

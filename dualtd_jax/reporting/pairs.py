@@ -10,7 +10,8 @@ from scipy import stats
 from dualtd_jax.results.statistics import mean_interval
 
 LEVEL = 0.05
-# Two forms of one algorithm differ by rounding, which leans the same way on every seed.
+# Relative rounding error, by bytes per number. Two forms of one algorithm can differ by this much
+# in the same direction on every seed, which a t-test would call significant.
 _ROUNDING = {2: 1e-2, 4: 1e-4, 8: 1e-10}
 
 
@@ -24,8 +25,8 @@ def paired_tests(
     """
     paired = ~np.isnan(scores).any(0)
     first, second = np.where(paired, scores, np.nan)[..., paired.any(0)]
-    seeds, lost = paired.sum(1), [np.isinf(x).sum(1) for x in (first, second)]
-    infinite = lost[0] + lost[1] > 0
+    seeds, infinite_runs = paired.sum(1), [np.isinf(x).sum(1) for x in (first, second)]
+    infinite = infinite_runs[0] + infinite_runs[1] > 0
     with warnings.catch_warnings(action="ignore"):  # of inf − inf, and of equal differences
         interval = mean_interval(xarray.DataArray(first - second, dims=("pair", "seed")))
         mean, size = np.nanmean(first, 1) - np.nanmean(second, 1), np.nanmean(np.abs(first), 1)
@@ -39,7 +40,7 @@ def paired_tests(
     adjusted[tested] = stats.false_discovery_control(p[tested], method="by")
 
     winner = np.where(infinite, losses > wins, mean > 0).astype(int)
-    steadier = np.choose(winner, lost) <= np.choose(1 - winner, lost)
+    steadier = np.choose(winner, infinite_runs) <= np.choose(1 - winner, infinite_runs)
     clear = np.where(infinite, steadier, np.abs(mean) > _ROUNDING[dtype.itemsize] * size)
     columns = {
         "difference": mean,

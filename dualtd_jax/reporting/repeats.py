@@ -1,7 +1,7 @@
 """Finding a setting that results hold twice: at NaN on an extra axis, and at its default.
 
-Older folders can, and so can datasets that were joined. Neither need say what the default is, but
-a run depends only on its setting and its seed, so the same scores show the same setting.
+This happens in older folders and in datasets that the user has joined, which may not record the
+default. A run depends only on its setting and its seed, so equal scores reveal equal settings.
 """
 
 from collections.abc import Sequence
@@ -30,10 +30,10 @@ def without_repeats(scores: xarray.DataArray, extras: Sequence[str]) -> xarray.D
     return scores.copy(data=table.reshape(scores.shape))
 
 
-def _blank_repeats(vague: np.ndarray, exact: np.ndarray) -> None:
-    """If the two agree wherever both ran, blank each row whose seeds the other has too."""
-    shared = ~np.isnan(vague) & ~np.isnan(exact)
-    same = np.allclose(vague[shared], exact[shared], _ROUNDING, atol=0)
-    if same and np.isfinite(vague[shared]).any():
-        for one, other in (vague, exact), (exact, vague):
+def _blank_repeats(at_nan: np.ndarray, at_number: np.ndarray) -> None:
+    """If the two agree wherever both ran, set to NaN each row whose seeds the other also has."""
+    shared = ~np.isnan(at_nan) & ~np.isnan(at_number)
+    same = np.allclose(at_nan[shared], at_number[shared], _ROUNDING, atol=0)
+    if same and np.isfinite(at_nan[shared]).any():
+        for one, other in (at_nan, at_number), (at_number, at_nan):
             one[(np.isnan(one) | ~np.isnan(other)).all(1)] = np.nan

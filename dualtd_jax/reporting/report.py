@@ -1,7 +1,7 @@
 """A whole report from a sweep's results."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from itertools import product
 from os import PathLike
@@ -10,6 +10,7 @@ from typing import Any
 
 import matplotlib
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from dualtd_jax.core import checks
@@ -17,11 +18,12 @@ from dualtd_jax.exact import sums
 from dualtd_jax.exact.control import policy_iteration, with_every_action
 from dualtd_jax.problems.problem import Problem, require_problem
 from dualtd_jax.reporting import curves, maps, replay, tables
-from dualtd_jax.reporting.comparison import Comparison, compare, results_path
+from dualtd_jax.reporting.comparison import Comparison, Results, compare, results_path
 from dualtd_jax.reporting.page import Page
 from dualtd_jax.reporting.style import line_style
 from dualtd_jax.reporting.text import TITLE_WIDTH, for_matplotlib
 from dualtd_jax.results import layout, storage, stored_problem
+from dualtd_jax.results.frame import EPISODE_METRICS
 from dualtd_jax.results.share import PROVENANCE
 from dualtd_jax.sweeps import identity
 from dualtd_jax.sweeps.sweep import Simulations
@@ -29,6 +31,8 @@ from dualtd_jax.sweeps.sweep import Simulations
 MOST_DISCOUNTS_DRAWN = 4
 _FIGURES = (
     "curves",
+    "episodes",
+    "metrics",
     "sensitivity",
     "heat-maps",
     "lambda-curves",
@@ -47,25 +51,25 @@ _STYLE: Any = {
 
 
 def report(
-    results: Any,
+    results: Results,
     out: str | PathLike[str] | None = None,
     *,
     metric: str | None = None,
-    gamma: Any = None,
+    gamma: float | Sequence[float] | None = None,
     problem: Problem | None = None,
     say: Callable[[str], None] = lambda _: None,
 ) -> Path:
     """Write figures as PDF and PNG, tables as CSV and LaTeX, and a page. Returns the page's path.
 
-    It replaces an earlier report's files, but none that you made or have edited.
+    It replaces an earlier report's files, but never a file that you made or edited.
 
     Args:
       results: a sweep's folder, file or dataset.
       out: the folder to write to. Default: `report`, beside `results.nc`.
       metric: as in `compare`.
       gamma: the discounts to draw. Default: up to four, evenly picked. Tables have them all.
-      problem: for its values and rows of M. Default: the one that `results.nc` holds.
-      say: is given the table of best settings, as text.
+      problem: the problem whose values and rows of M to draw. Default: the stored one.
+      say: a function that is called with the table of best settings, as text.
     """
     path = results_path(Path(results)) if isinstance(results, str | PathLike) else None
     if out is None and path is None:
@@ -93,7 +97,7 @@ def report(
             page.add(
                 "p", f"{len(drawn)} of {len(gammas)} discounts are drawn; choose with --gamma."
             )
-        _record(page, comparison.results.attrs)
+        _provenance(page, comparison.results.attrs)
     return page.finish()
 
 
@@ -156,7 +160,7 @@ def _error_figures(page: Page, comparison: Comparison, gamma: float) -> None:
     settings = comparison.settings[comparison.settings["gamma"] == gamma]
     sizes = settings.groupby("learner", sort=False)[["lam", "step_size"]].nunique()
 
-    def single(name: str, draw: Callable[..., Any], height: float, caption: str) -> None:
+    def single(name: str, draw: Callable[..., Axes], height: float, caption: str) -> None:
         figure = Figure((4.6, height), layout="constrained")
         ax = draw(comparison, figure.subplots(), gamma=gamma)
         boxes = [label.get_window_extent() for label in ax.get_yticklabels()]
@@ -164,7 +168,7 @@ def _error_figures(page: Page, comparison: Comparison, gamma: float) -> None:
         figure.set_size_inches(max(4.6, width + 3), max(height, 0.8 + len(boxes) * (line + 0.1)))
         page.figure(f"{name}-{suffix}", _with_legend_below(figure), caption)
 
-    lost = " Crosses at the top mark diverged runs" + " and other infinite errors" * bool(
+    crosses = " Crosses at the top mark diverged runs" + " and other infinite errors" * bool(
         comparison.infinite
     )
     spread = "folds, which give no intervals" if comparison.folds else "seeds, with 95% intervals"
@@ -174,15 +178,16 @@ def _error_figures(page: Page, comparison: Comparison, gamma: float) -> None:
         "curves",
         curves.learning_curves,
         3.2,
-        f"{caption}{lost}, and a thin line is the median from there on.",
+        f"{caption}{crosses}, and a thin line is the median from there on.",
     )
+    _metric_figures(page, comparison, gamma)
     if (sizes["step_size"] > 1).any():
         caption = f"Each learner at its best λ, over all {spread}."
         single(
             "sensitivity",
             curves.sensitivity,
             3.2,
-            f"{caption}{lost}, and triangles scores beyond the axis.",
+            f"{caption}{crosses}, and triangles scores beyond the axis.",
         )
     if names := list(sizes.index[sizes["lam"] > 1]):
         figure, panels = _panels(len(names), 3.3, 2.8)
@@ -203,6 +208,29 @@ def _error_figures(page: Page, comparison: Comparison, gamma: float) -> None:
         single("differences", curves.differences, 1, caption)
 
 
+def _metric_figures(page: Page, comparison: Comparison, gamma: float) -> None:
+    rows = comparison.best_at(gamma)
+    recorded = [
+        name
+        for name in comparison.metrics()
+        if any(comparison.runs(row, name).notnull().any() for row in rows)
+    ]
+    episodes = [name for name in EPISODE_METRICS if name in recorded]
+    for kind, names, what in [
+        ("episodes", episodes, "Undiscounted returns and lengths of episodes, in up to 50 windows"),
+        ("metrics", [name for name in recorded if name not in episodes], "The other metrics"),
+    ]:
+        if names:
+            figure, panels = _panels(len(names), 4.6 if len(names) == 1 else 3.6, 3)
+            for name, ax in zip(names, panels, strict=True):
+                curves.learning_curves(comparison, ax, gamma=gamma, variable=name)
+            caption = (
+                f"{what}, for the same settings and seeds as the error's curves. After a cross, "
+                "which marks a diverged run, a thin line is the median of the runs that remain."
+            )
+            page.figure(f"{kind}-{_suffix(gamma)}", _with_legend_below(figure), caption)
+
+
 def _state_figures(
     page: Page, comparison: Comparison, gamma: float, problem: Problem, work: Simulations | None
 ) -> None:
@@ -214,11 +242,11 @@ def _state_figures(
             page.add("p", f"The values of {row.learner} are not drawn: {error}.")
     if acts := layout.is_control(comparison.results):
         exact = np.asarray(policy_iteration(problem, gamma).values)
-        exact = np.where(np.isneginf(exact), np.nan, exact)  # a trap is left blank
+        exact = np.where(np.isneginf(exact), np.nan, exact)  # leave states that cannot end blank
         problem = with_every_action(problem)
     else:
-        paid = (problem.expected_reward * ~problem.terminal)[None]
-        exact = sums.discounted_sums(problem, np.array([gamma]), paid)[0, :, 0]
+        rewards = (problem.expected_reward * ~problem.terminal)[None]
+        exact = sums.discounted_sums(problem, np.array([gamma]), rewards)[0, :, 0]
     of_runs = ", and what each best setting learned on the first seed" * bool(learned)
 
     if problem.positions is None:
@@ -252,7 +280,7 @@ def _state_figures(
         ]
         for ((name, source), state), ax in zip(product(sources, states), panels, strict=True):
             maps.occupancy(problem, state, ax, **source)
-            if ax.images:  # a learned row takes the exact one's colours
+            if ax.images:  # a learned row uses the exact row's colour scale
                 ax.images[0].set_clim(scales.setdefault(state, ax.images[0].get_clim()))
             ax.set_title(f"{ax.get_title()}\n{for_matplotlib(name, TITLE_WIDTH)}")
         of_runs = ", exact and as learned on the first seed" * bool(matrices)
@@ -266,7 +294,7 @@ def _map_height(problem: Problem) -> float:
     return float(np.clip(0.4 + 2.3 * rows / columns, 1.9, 4))
 
 
-def _panels(count: int, width: float, height: float, columns: int = 3) -> tuple[Figure, list[Any]]:
+def _panels(count: int, width: float, height: float, columns: int = 3) -> tuple[Figure, list[Axes]]:
     columns = min(count, 2 if count == 4 and columns == 3 else columns)
     rows = math.ceil(count / columns)
     figure = Figure((width * columns, height * rows), layout="constrained")
@@ -274,10 +302,9 @@ def _panels(count: int, width: float, height: float, columns: int = 3) -> tuple[
 
 
 def _with_legend_below(figure: Figure) -> Figure:
-    """The figure, grown to hold its legend where that covers no curve."""
-    (ax,) = figure.axes
-    handles, labels = ax.get_legend_handles_labels()
-    if inside := ax.get_legend():
+    """Move the legend below the panels, which share it, and enlarge the figure to make room."""
+    handles, labels = figure.axes[0].get_legend_handles_labels()
+    for inside in filter(None, (ax.get_legend() for ax in figure.axes)):
         inside.remove()
     if labels:
         columns = 2 if max(map(len, labels)) <= 30 else 1
@@ -296,7 +323,7 @@ def _with_legend_below(figure: Figure) -> Figure:
     return figure
 
 
-def _record(page: Page, attrs: dict[str, Any]) -> None:
+def _provenance(page: Page, attrs: Mapping[str, str]) -> None:
     page.add("h2", "How these results were made")
     known = [key for key in (*PROVENANCE, "precision", "problem_hash") if key in attrs]
     page.add("pre", "\n".join(f"{key}: {attrs[key]}" for key in known))

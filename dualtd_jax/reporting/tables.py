@@ -39,20 +39,20 @@ def _extra(setting: float) -> str:
 def best_notes(comparison: Comparison) -> list[str]:
     table = comparison.best
     notes = [_NO_INTERVALS if comparison.folds else "± is half of the 95% interval."]
-    notes.append("Diverged counts the runs of the whole grid, and brackets those that score.")
+    notes.append("Diverged counts runs of the whole grid; brackets count the scoring runs.")
     if comparison.infinite:
         notes.append(f"{comparison.infinite:,} more runs score ∞, though they did not diverge.")
     if "greedy_value" in table:
         notes.append("Greedy value is the last greedy policy's exact return from the start.")
     if (table["held_out"] & (table["grid_settings"] > 1)).any():
-        notes.append("Every other seed chose each learner's setting, and the rest score it.")
+        notes.append("Each setting was chosen on half of the seeds and scored on the other half.")
     why = (
         "As the same folds choose and score"
         if comparison.folds
         else "With too few seeds to hold some out"
     )
     for flags, note in [
-        (~table["held_out"], f"{why}, the score flatters"),
+        (~table["held_out"], f"{why}, the score is optimistic for"),
         (table["at_edge"], "The best step size is at an end of the grid for"),
     ]:
         if flags.any():

@@ -1,4 +1,4 @@
-"""Tables in each format, in which users' labels stay text."""
+"""Tables as CSV, LaTeX and HTML, with users' labels escaped for each format."""
 
 import csv
 import html
@@ -8,7 +8,6 @@ import re
 import textwrap
 import unicodedata
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 TITLE_WIDTH = 32  # in characters, above one panel of several
 _NUMBER = re.compile(r"[+-]?(?:inf|[0-9.]+(?:e[+-]?[0-9]+)?)")
@@ -45,15 +44,16 @@ _LATEX = {
     },
 }
 
-Rows = Iterable[Sequence[Any]]
+Rows = Iterable[Sequence[str]]
 
 
-def as_csv(header: Sequence[str], rows: Rows) -> str:
+def as_csv(header: Sequence[str], rows: Iterable[Iterable[object]]) -> str:
     """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
 
-    def guarded(cell: Any) -> Any:
-        risky = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
-        return f"'{cell}" if risky and len(cell) > 1 and not _NUMBER.fullmatch(cell) else cell
+    def guarded(cell: object) -> object:
+        if not isinstance(cell, str) or len(cell) < 2 or _NUMBER.fullmatch(cell):
+            return cell
+        return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
 
     buffer = io.StringIO()
     csv.writer(buffer, lineterminator="\n").writerows([header, *(map(guarded, x) for x in rows)])
@@ -61,7 +61,7 @@ def as_csv(header: Sequence[str], rows: Rows) -> str:
 
 
 def as_latex(header: Sequence[str], rows: Rows, alignment: str, notes: Sequence[str]) -> str:
-    """A `tabular` that needs no package, below comments for its caption."""
+    """A `tabular` that needs no package. The notes come first, as comments for its caption."""
 
     def line(cells: Sequence[str]) -> str:
         escaped = (" ".join(cell.split()).translate(str.maketrans(_LATEX)) for cell in cells)
@@ -80,8 +80,8 @@ def as_html(header: Sequence[str], rows: Rows, alignment: str) -> str:
     return "\n".join(["<table>", line("th", header), *(line("td", x) for x in rows), "</table>"])
 
 
-def for_matplotlib(label: Any, width: int = 60) -> str:
-    """Dollar signs would start mathematics, and a leading underscore hides a legend's entry."""
+def for_matplotlib(label: object, width: int = 60) -> str:
+    """Wrap and escape a label, as `$` starts mathematics and a leading `_` hides a legend entry."""
     text = textwrap.fill(str(label), width, max_lines=5, placeholder="…").replace("$", r"\$")
     return f" {text}" if text.startswith("_") else text
 
@@ -91,7 +91,7 @@ def symbol(setting: str) -> str:
 
 
 def estimate(mean: float, high: float) -> str:
-    """With the digits that its interval supports."""
+    """The text "mean ± half-width", rounded to two digits of the half-width."""
     if not math.isfinite(high) or not high > mean:
         return number(mean, ".4g")
     decimals = 1 - math.floor(math.log10(high - mean))

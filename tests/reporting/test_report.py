@@ -1,6 +1,7 @@
 """Comparisons beside SciPy's own tests, and what the figures and the files show."""
 
 import csv
+import json
 import re
 import shutil
 from html.parser import HTMLParser
@@ -199,6 +200,50 @@ def test_figures_draw_the_numbers_on_the_axes_that_they_are_given():
     cells = dtd.plots.heat_map(results.sel(learner="a", gamma=0.9), axes())
     np.testing.assert_allclose(cells.images[0].get_array(), scores[0].mean(2))
     assert cells.lines[0].get_xydata().tolist() == [[0, 1]]
+
+
+def with_metrics(results, **metrics):
+    shapes = {name: x.shape[results["error"].ndim :] for name, x in metrics.items()}
+    results["learner"].attrs["metrics"] = json.dumps(shapes)
+    return results.assign(metrics)
+
+
+def test_metrics_are_drawn_at_the_setting_with_the_least_error(tmp_path):
+    rng = np.random.default_rng(0)
+    results = made_up(rng.uniform(1, 2, (1, 1, 2, 8)) * [[3], [1]])
+    returns = results["error"].copy(data=rng.normal(-50, 5, results["error"].shape))
+    returns[..., 1, 0] = np.nan  # no episode has ended yet
+    probes = returns * xarray.DataArray([1, 2], dims="probes_index")
+    results = with_metrics(
+        results, episode_return=returns, episode_length=returns * np.nan, probes=probes
+    )
+    ax = dtd.plots.learning_curves(results, axes(), variable="episode_return")
+    scoring = returns.values[0, 0, 0, 1, 1::2]
+    np.testing.assert_allclose(ax.lines[0].get_ydata(), np.nanmean(scoring, 0))
+    x, y = ax.collections[0].get_paths()[0].vertices.T
+    for episode, runs in (1, scoring[1:, 0]), (2, scoring[:, 1]):
+        ends = y[x == episode].min(), y[x == episode].max()
+        np.testing.assert_allclose(ends, stats.ttest_1samp(runs, 0).confidence_interval())
+    with pytest.raises(ValueError, match=r"results.isel\(probes_index=0\)"):
+        dtd.plots.learning_curves(results, axes(), variable="probes")
+
+    assert dtd.compare(results).metrics() == ["episode_return", "episode_length"]
+    files = Parsed(dtd.report(results, tmp_path)).files
+    assert "episodes-gamma-0.9.png" in files
+    assert "metrics-gamma-0.9.png" not in files
+    files = Parsed(dtd.report(results.isel(probes_index=1), tmp_path)).files
+    assert "metrics-gamma-0.9.png" in files
+
+
+def test_a_diverged_run_does_not_vanish_from_a_metrics_mean():
+    results = made_up(np.ones((1, 1, 1, 3)))
+    results["error"][..., 0, 1] = np.inf
+    returns = results["error"].copy(data=[[[[[[1, np.nan], [2, 4], [3, 8]]]]]])
+    results = with_metrics(results, episode_return=returns)
+    mean, median = dtd.plots.learning_curves(results, axes(), variable="episode_return").lines
+    np.testing.assert_array_equal(
+        [mean.get_ydata(), median.get_ydata()], [[2, np.nan], [np.nan, 6]]
+    )
 
 
 @pytest.mark.parametrize("large", [False, True])
