@@ -234,7 +234,7 @@ def _curves_of(comparison: Comparison, row: Best, variable: str) -> xarray.DataA
         runs = runs.where(~diverged, np.inf)
     if variable in EPISODE_METRICS:  # single episodes are too noisy to show a trend
         windows = runs.coarsen({time: -(-runs.sizes[time] // _MOST_WINDOWS)}, boundary="pad")
-        runs = windows.mean()  # type: ignore[attr-defined]
+        runs = windows.mean()
     return runs
 
 

@@ -1,22 +1,23 @@
-"""What the best settings learned. Results hold only errors, so one run of each is made again."""
+"""Repeating one run of each best setting to draw what it learned, as results hold no weights."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from dualtd_jax.core.hyper import Hyper
 from dualtd_jax.experiments import Experiment
-from dualtd_jax.learners.tables import OccupancyTable
-from dualtd_jax.reporting.comparison import Comparison
+from dualtd_jax.reporting.comparison import Best, Comparison
 from dualtd_jax.results import layout
 from dualtd_jax.run.acting import Actor
 from dualtd_jax.run.simulate import simulate
+from dualtd_jax.sweeps import identity
 from dualtd_jax.sweeps.sweep import Simulations
 
-MOST_WORK = 2e9  # updates × weights that each one changes
+MOST_WORK = 2e9  # updates × the number of weights that each update changes
 
 
 class Learned(NamedTuple):
@@ -24,20 +25,24 @@ class Learned(NamedTuple):
     occupancy: np.ndarray | None
 
 
-def recorded_work(attrs: Any, folder: Path) -> Simulations:
+def recorded_work(attrs: Mapping[str, str], folder: Path) -> Simulations:
     """The experiment that made a folder's results. Raises ValueError if it cannot be rebuilt."""
     if not {"experiment_toml", "experiment_path", "hashes"} <= attrs.keys():
         raise ValueError("the sweep was not run from an experiment file")
     work, stored = Experiment.recorded(attrs, folder).work(), json.loads(attrs["hashes"])
     assert isinstance(work, Simulations)
-    for key, found in work.hashes([int(work.seeds[0])]).items():
+    hashes = work.hashes([int(work.seeds[0])])
+    for keys in map(identity.keys_of, work.grid.entries):
+        if keys.kind in hashes:  # a built-in learner's hash is the same in every revision
+            del hashes[keys.code]
+    for key, found in hashes.items():
         if stored.get(key) != found:
             raise ValueError(f"{key} has changed since the sweep")
     return work
 
 
-def replay(work: Simulations, comparison: Comparison, row: Any) -> Learned:
-    """The end of the first seed's run at one row of `comparison.best`, or ValueError."""
+def replay(work: Simulations, comparison: Comparison, row: Best) -> Learned:
+    """What the first seed's run learned at a best setting. Raises ValueError if it cannot run."""
     (problem, grid), budget = work.drawn(seed := int(work.seeds[0])), work.budget
     if row.learner not in grid.entries:
         raise ValueError("it is no longer in the experiment")
@@ -62,5 +67,6 @@ def replay(work: Simulations, comparison: Comparison, row: Any) -> Learned:
         )
         if run.diverged:
             raise ValueError(f"it diverged on seed {seed}")
-        occupancy = np.asarray(run.state.weights) if type(learner) is OccupancyTable else None
+        is_m = not layout.is_control(results) and learner.is_dual and learner.learns_matrix
+        occupancy = np.asarray(run.state.weights) if is_m else None
         return Learned(np.asarray(learner.values(run.state, hyper)), occupancy)

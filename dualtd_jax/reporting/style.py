@@ -33,7 +33,7 @@ def line_style(number: int) -> LineStyle:
 def plain_log_ticks(axis: Axis, low: float, high: float) -> None:
     """Label a logarithmic axis with ordinary numbers, even where it spans under a decade."""
     decades = abs(np.log10(high / low))
-    subs = (1, 2, 5) if decades < 2.5 else (1,)
+    subs = (1, 2, 3, 5) if decades < 1.5 else (1, 2, 5) if decades < 2.5 else (1,)
     if decades < 0.8:
         axis.set_major_locator(ticker.MaxNLocator(5))
     elif high < 0:

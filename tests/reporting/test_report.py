@@ -204,8 +204,9 @@ def test_figures_draw_the_numbers_on_the_axes_that_they_are_given():
 
 def with_metrics(results, **metrics):
     shapes = {name: x.shape[results["error"].ndim :] for name, x in metrics.items()}
+    results = results.assign(metrics)
     results["learner"].attrs["metrics"] = json.dumps(shapes)
-    return results.assign(metrics)
+    return results
 
 
 def test_metrics_are_drawn_at_the_setting_with_the_least_error(tmp_path):
@@ -241,9 +242,16 @@ def test_a_diverged_run_does_not_vanish_from_a_metrics_mean():
     returns = results["error"].copy(data=[[[[[[1, np.nan], [2, 4], [3, 8]]]]]])
     results = with_metrics(results, episode_return=returns)
     mean, median = dtd.plots.learning_curves(results, axes(), variable="episode_return").lines
-    np.testing.assert_array_equal(
-        [mean.get_ydata(), median.get_ydata()], [[2, np.nan], [np.nan, 6]]
-    )
+    np.testing.assert_array_equal(mean.get_ydata(), [2, np.nan])
+    np.testing.assert_array_equal(median.get_ydata(), [np.nan, 6])
+
+
+def test_many_episodes_are_averaged_in_windows():
+    results = made_up(np.ones((1, 1, 1, 2))).reindex(episode=np.arange(1, 102), fill_value=1)
+    results = with_metrics(results, episode_length=results["error"] * 0 + results["episode"] ** 2)
+    (line,) = dtd.plots.learning_curves(results, axes(), variable="episode_length").lines
+    windows = np.split(np.arange(1, 102), range(3, 101, 3))
+    np.testing.assert_allclose(line.get_xydata(), [(x.mean(), (x**2).mean()) for x in windows])
 
 
 @pytest.mark.parametrize("large", [False, True])
@@ -315,3 +323,9 @@ def test_the_command_from_an_example_and_then_from_its_results_alone(tmp_path, c
         "Learned values are not drawn: learner 'linear' has changed since the sweep." in page.texts
     )
     assert "values-gamma-1.png" in page.files
+
+
+def test_a_released_folder_still_has_its_learned_values_drawn(tmp_path):
+    folder = shutil.copytree(Path(__file__).parents[1] / "stored" / "format_2", tmp_path / "old")
+    texts = Parsed(dtd.report(folder)).texts
+    assert any("what each best setting learned" in text for text in texts)
