@@ -1,6 +1,7 @@
-"""Bases that know the chain. Each takes a problem, or a log, whose own transitions then serve."""
+"""Bases built from the Markov chain of a problem, or from the chain estimated from a log."""
 
 from abc import abstractmethod
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -8,10 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from numpy.typing import ArrayLike
 
 from dualtd_jax.bases.contract import Bases
 from dualtd_jax.core import checks, pytrees
 from dualtd_jax.core.hyper import check_dual_discount, check_unit_interval
+from dualtd_jax.core.types import Array, Scalar
 from dualtd_jax.exact.solutions import discounted_sum, outcome_chances, state_distribution
 from dualtd_jax.features import group_numbers
 from dualtd_jax.problems.problem import Problem
@@ -22,54 +25,53 @@ MOST_POWER = 10**6
 MOST_GROUPS = 10_000
 
 
-def discounts(source: Problem | Log, gammas: Any) -> Bases:
-    """The policy's M at each of these discounts.
+def discounts(source: Problem | Log, gammas: ArrayLike) -> Bases:
+    """A basis for each of `gammas`: the target policy's occupancy matrix M at that discount.
 
     >>> loop = Problem.from_arrays([[[0, 1]], [[1, 0]]], rewards=[3, 0])
     >>> discounts(loop, [0, 0.5]).apply([3, 0]).tolist()
     [[3.0, 2.0], [0.0, 1.0]]
     """
-    return _Occupancies(
-        *model_of(source), checked_discounts("gammas", listed("gammas", gammas)), None
-    )
+    model, states = model_of(source)
+    return _Occupancies(model, states, checked_discounts("gammas", listed("gammas", gammas)), None)
 
 
-def policies(source: Problem | Log, policies: Any, gamma: Any) -> Bases:
-    """The M of each of some other policies, (k, S, A).
+def policies(source: Problem | Log, policies: Iterable[ArrayLike], gamma: Scalar) -> Bases:
+    """A basis for each of `policies`, (k, S, A): its occupancy matrix M at the discount `gamma`.
 
-    From a log, which needs its actions, a policy keeps to those that were seen in each state.
+    A log must have its actions. Each policy is then restricted to the actions seen in each state.
     """
     model, states = model_of(source)
     if isinstance(source, Log):
         if source.steps.action is None:
             raise ValueError("the log has no actions, so it says nothing of other policies")
         policies = [_among_seen(model, states, policy) for policy in policies]
-    # Each is its own behaviour, as nothing here is sampled.
+    # Each policy is also passed as the behaviour policy, since nothing here is sampled.
     checked = [model.with_policy(policy, policy).policy for policy in policies]
     if not checked:
         raise ValueError("policies is empty; pass at least one")
     checks.require_shape("gamma", gamma, (), "one number")
-    gammas = (
-        jnp.full(len(checked), gamma) if checks.is_traced(gamma) else np.full(len(checked), gamma)
-    )
+    gammas = (jnp if checks.is_traced(gamma) else np).full(len(checked), gamma)
     return _Occupancies(model, states, checked_discounts("gamma", gammas), np.stack(checked))
 
 
-def powers(source: Problem | Log, exponents: Any = (0, 2, 5, 12, 30)) -> Bases:
-    """(ΠP)ⁿ for each n: where the chain is after n steps."""
+def powers(source: Problem | Log, exponents: ArrayLike = (0, 2, 5, 12, 30)) -> Bases:
+    """A basis for each n in `exponents`: the n-step transition matrix (ΠP)ⁿ."""
     numbers = listed("exponents", exponents)
     steps = tuple(checks.whole_number("exponents", n, 0, MOST_POWER) for n in numbers)
     return _Powers(*model_of(source), steps)
 
 
-def aggregation(source: Problem | Log, partitions: Any, gamma: Any = 0.0) -> Bases:
-    """For each partition of the states, the M of the chain between its groups.
+def aggregation(
+    source: Problem | Log, partitions: Sequence[ArrayLike] | np.ndarray, gamma: Scalar = 0.0
+) -> Bases:
+    """A basis for each partition of the states: the occupancy matrix M of the aggregated chain.
 
-    A group's share goes to its states by how often they are visited. With `gamma` 0, a state's row
-    is just that distribution over its own group. Each terminal state is a group by itself.
+    A group's occupancy is divided among its states in proportion to their visits. With `gamma` 0, a
+    state's row is just that distribution over its own group. Each terminal state is its own group.
 
     Args:
-      partitions: a list, each of whose entries is as in `features.aggregation`.
+      partitions: a list of partitions, each given like `groups` in `features.aggregation`.
     """
     model, states = model_of(source)
     if not isinstance(partitions, list | tuple | np.ndarray) or not len(partitions):
@@ -84,27 +86,30 @@ def aggregation(source: Problem | Log, partitions: Any, gamma: Any = 0.0) -> Bas
     if (count := int(groups.max()) + 1) > MOST_GROUPS:
         raise ValueError(f"a partition has {count:,} groups; use at most {MOST_GROUPS:,}")
     checks.require_shape("gamma", gamma, (), "one number")
-    # An estimated model starts where its log has been. Unvisited states share out what is left.
+    # An estimated model's start distribution is the log's visits. The 1e-20 makes a group that was
+    # never visited uniform.
     visits = model.initial if isinstance(source, Log) else state_distribution(model)
     return _Aggregated(
         model, states, groups, visits + 1e-20, checked_discounts("gamma", gamma), count
     )
 
 
-def listed(name: str, values: Any) -> Any:
+def listed(name: str, values: ArrayLike) -> Any:
+    """Check for a non-empty list of finite numbers, one per basis."""
     values = checks.finite_array(name, values)
     if values.ndim != 1 or not values.size:
         raise ValueError(f"{name} has shape {values.shape}; pass a list with an entry per basis")
     return values
 
 
-def checked_discounts(name: str, gammas: Any) -> Any:
+def checked_discounts(name: str, gammas: ArrayLike) -> Any:
     check_unit_interval(name, gammas)
     check_dual_discount(gammas)
     return checks.finite_array(name, gammas)
 
 
-def _among_seen(model: Problem, states: int, policy: Any) -> np.ndarray:
+def _among_seen(model: Problem, states: int, policy: ArrayLike) -> np.ndarray:
+    """Restrict a policy to the actions seen in each state, or make it uniform over them."""
     policy = checks.real_array("policies", policy)
     if policy.ndim != 2 or len(policy) != states or policy.shape[1] < model.actions:
         checks.require_shape("a policy", policy, (states, model.actions), "a row per state")
@@ -116,15 +121,15 @@ def _among_seen(model: Problem, states: int, policy: Any) -> np.ndarray:
 
 
 def _one_step(problem: Problem, reward: jax.Array) -> jax.Array:
-    """ΠP·reward, where terminal states absorb."""
+    """The expected reward of the next state, ΠP·reward, with terminal states absorbing."""
     state, _, next_state, *_ = problem.outcomes
     return jax.ops.segment_sum(outcome_chances(problem) * reward[next_state], state, problem.states)
 
 
 @dataclass(frozen=True, eq=False)
-class _OfAChain(Bases):
+class _ChainBases(Bases):
     problem: Problem
-    size: int = field(metadata=pytrees.STATIC)  # without a hidden state that only the model has
+    size: int = field(metadata=pytrees.STATIC)  # the number of states, without a hidden one
 
     @property
     def states(self) -> int:
@@ -134,11 +139,11 @@ class _OfAChain(Bases):
     def state_labels(self) -> np.ndarray | None:
         return self.problem.labels.states
 
-    def _checked(self, reward: Any) -> Any:
+    def _checked(self, reward: ArrayLike) -> Array:
         whole = self.size == self.problem.states
         return super()._checked(self.problem.padded(reward) if whole else reward)
 
-    def _paid(self, reward: Any) -> Any:
+    def _without_terminal(self, reward: Array) -> Array:
         return jnp.where(self.problem.terminal[: self.size], 0, reward)
 
     def _apply(self, reward: jax.Array) -> jax.Array:
@@ -148,17 +153,17 @@ class _OfAChain(Bases):
 
     @abstractmethod
     def _products(self, reward: jax.Array) -> jax.Array:
-        """(k, S), over the model's states."""
+        """Each basis times `reward`, (k, S), over all of the model's states."""
 
 
 @pytrees.register
 @dataclass(frozen=True, eq=False)
-class _Occupancies(_OfAChain):
-    gammas: Any
-    policies: Any  # or None for the problem's own
+class _Occupancies(_ChainBases):
+    gammas: Array  # (k,)
+    policies: Array | None  # (k, S, A), or None for the problem's own
 
     def _products(self, reward: jax.Array) -> jax.Array:
-        def product(basis: Any) -> jax.Array:
+        def product(basis: tuple[jax.Array, jax.Array | None]) -> jax.Array:
             gamma, policy = basis
             problem = self.problem if policy is None else replace(self.problem, policy=policy)
             ending = _one_step(problem, jnp.where(problem.terminal, reward, 0))
@@ -170,23 +175,23 @@ class _Occupancies(_OfAChain):
 
 @pytrees.register
 @dataclass(frozen=True, eq=False)
-class _Powers(_OfAChain):
+class _Powers(_ChainBases):
     exponents: tuple[int, ...] = field(metadata=pytrees.STATIC)
 
     def _products(self, reward: jax.Array) -> jax.Array:
-        found, taken = {}, 0
+        products, taken = {}, 0
         for exponent in sorted(self.exponents):
             reward = lax.fori_loop(taken, exponent, lambda _, x: _one_step(self.problem, x), reward)
-            found[exponent], taken = reward, exponent
-        return jnp.stack([found[exponent] for exponent in self.exponents])
+            products[exponent], taken = reward, exponent
+        return jnp.stack([products[exponent] for exponent in self.exponents])
 
 
 @pytrees.register
 @dataclass(frozen=True, eq=False)
-class _Aggregated(_OfAChain):
-    groups: Any
-    visits: Any
-    gamma: Any
+class _Aggregated(_ChainBases):
+    groups: Array  # (k, S)
+    visits: Array  # (S,)
+    gamma: Scalar
     count: int = field(metadata=pytrees.STATIC)
 
     def _products(self, reward: jax.Array) -> jax.Array:
@@ -194,9 +199,11 @@ class _Aggregated(_OfAChain):
 
         def product(group: jax.Array) -> jax.Array:
             share = self.visits / jax.ops.segment_sum(self.visits, group, self.count)[group]
-            chance = share[state] * outcome_chances(self.problem)
-            moves = jnp.zeros((self.count,) * 2).at[group[state], group[next_state]].add(chance)
-            paid = (1 - self.gamma) * jax.ops.segment_sum(share * reward, group, self.count)
-            return jnp.linalg.solve(jnp.eye(self.count) - self.gamma * moves, paid)[group]
+            probability = share[state] * outcome_chances(self.problem)
+            matrix = (
+                jnp.zeros((self.count,) * 2).at[group[state], group[next_state]].add(probability)
+            )
+            rewards = (1 - self.gamma) * jax.ops.segment_sum(share * reward, group, self.count)
+            return jnp.linalg.solve(jnp.eye(self.count) - self.gamma * matrix, rewards)[group]
 
         return lax.map(product, self.groups)

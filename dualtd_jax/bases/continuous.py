@@ -1,18 +1,19 @@
-"""Bases for continuous observations: each row is a distribution over some recorded steps."""
+"""Bases for continuous observations, whose rows are distributions over recorded transitions."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.tree_util import Partial
+from numpy.typing import ArrayLike
 
 from dualtd_jax.bases.chains import checked_discounts, listed
 from dualtd_jax.core import checks, pytrees
 from dualtd_jax.core.hyper import check_positive
 from dualtd_jax.core.transition import Transition
+from dualtd_jax.core.types import Array, PyTree
 from dualtd_jax.core.vectors import safe_root
 from dualtd_jax.features import flat_observation
 from dualtd_jax.sources.log import Log
@@ -22,18 +23,19 @@ MOST_ANCHORS = 10_000
 
 
 def kernel(
-    steps: Transition | Log, gammas: Any, widths: Any = (0.1, 0.3), anchors: int = 512
+    steps: Transition | Log, gammas: ArrayLike, widths: ArrayLike = (0.1, 0.3), anchors: int = 512
 ) -> "KernelBases":
-    """The M of a chain between recorded steps, at each of `widths` and then each of `gammas`.
+    """Kernel-based bases: the occupancy matrix M of a Markov chain on recorded transitions.
 
-    An observation is spread over the steps that start near it, with Gaussian weights, as in
-    Ormoneit and Sen (2002). Each step leads to its next observation, which is spread again.
+    As in Ormoneit and Sen (2002), a Gaussian kernel spreads an observation over the transitions
+    that start near it, the anchors. Each anchor leads to its next observation, which is spread in
+    turn. There is a basis for each of `widths` and, within that, each of `gammas`.
 
     Args:
-      steps: of the policy to evaluate, or with their `ratio`. They need not follow each other.
+      steps: transitions of the target policy, or with their `ratio`. They need not be consecutive.
       gammas: discounts below 1. Give some on either side of the one to be learned.
-      widths: of the Gaussian, in standard deviations of each coordinate.
-      anchors: how many of the valid steps to use, spread over them all.
+      widths: the kernel's bandwidths, in standard deviations of each coordinate.
+      anchors: how many of the valid transitions to use. They are taken from all over `steps`.
 
     >>> steps = Transition(state=[0.0, 1.0], reward=[3, 0], next_state=[1.0, 0.0])
     >>> print(kernel(steps, gammas=[0, 0.5], widths=[0.1]).apply()(0.1).round(4))
@@ -42,9 +44,8 @@ def kernel(
     steps, count = checked_log(steps.steps if isinstance(steps, Log) else steps, None)
     gammas, widths = checked_discounts("gammas", listed("gammas", gammas)), listed("widths", widths)
     check_positive("widths", widths)
-    if not count or not (
-        checks.is_traced((steps.valid, steps.ratio)) or np.any(steps.valid * steps.ratio)
-    ):
+    is_traced = checks.is_traced((steps.valid, steps.ratio))
+    if not count or not (is_traced or np.any(steps.valid * steps.ratio)):
         raise ValueError("steps has none that is valid and has a ratio above 0; pass some")
     anchors = min(checks.whole_number("anchors", anchors, most=MOST_ANCHORS), count)
     return _built(steps.broadcast(), gammas, widths, jnp.arange(anchors))
@@ -53,48 +54,46 @@ def kernel(
 @pytrees.register
 @dataclass(frozen=True, eq=False)
 class KernelBases:
-    """What `kernel` returns. `steps` are its anchors; an episode that terminates pays no more."""
+    """The bases that `kernel` returns. There are no more rewards after an episode terminates."""
 
-    steps: Transition  # with flat observations
-    scale: Any  # of each coordinate
-    gammas: Any
-    widths: Any
+    steps: Transition  # the anchors, with flattened observations
+    scale: jax.Array  # each coordinate's standard deviation
+    gammas: Array
+    widths: Array
 
-    def apply(self, reward: Any = None) -> Partial:
-        """Γ as a function of one observation, for a reward per anchor. Default: their own."""
+    def apply(self, reward: ArrayLike | None = None) -> Partial:
+        """The features Γ as a function of an observation. `reward` defaults to the anchors' own."""
         reward = self.steps.reward if reward is None else checks.finite_array("reward", reward)
         checks.require_shape("reward", reward, self.steps.reward.shape, "one for each anchor")
-        return Partial(
-            _smoothed, self, _products(self, jnp.asarray(reward, float)[:, None])[..., 0]
-        )
+        products = _products(self, jnp.asarray(reward, float)[:, None])
+        return Partial(_smoothed, self, products[..., 0])
 
-    def rows(self, observation: Any) -> jax.Array:
-        """One observation's row of each basis, (k, anchors). The rest of 1 has terminated."""
+    def rows(self, observation: PyTree) -> jax.Array:
+        """Each basis's row for an observation, (k, anchors). The missing mass has terminated."""
         products = _products(self, jnp.eye(len(self.steps.reward)))
         return jax.vmap(_smoothed, (None, -1, None), -1)(self, products, observation)
 
     def spread(self, point: jax.Array) -> jax.Array:
-        """The point's distribution over the anchors, at each width."""
+        """The point's distribution over the anchors at each width, (widths, anchors)."""
         squares = jnp.square((self.steps.state - point) / self.scale).sum(1)
-        # Measured from the nearest anchor, so that some weight is left far from all of them.
-        near = jnp.exp(
-            (lax.stop_gradient(squares.min()) - squares) / (2 * self.widths[:, None] ** 2)
-        )
+        # Measure from the nearest anchor, so that the weights never all underflow.
+        closeness = lax.stop_gradient(squares.min()) - squares
+        near = jnp.exp(closeness / (2 * self.widths[:, None] ** 2))
         weights = near * self.steps.ratio
         return weights / weights.sum(1, keepdims=True)
 
 
 @jax.jit
-def _built(steps: Transition, gammas: Any, widths: Any, numbers: jax.Array) -> KernelBases:
+def _built(steps: Transition, gammas: Array, widths: Array, numbers: jax.Array) -> KernelBases:
     usable = jnp.cumsum(steps.valid & (steps.ratio > 0))
-    # One from each stretch, at random: even steps could all fall on one phase of an episode.
+    # Stratified sampling, since evenly spaced anchors could all fall on one phase of an episode.
     places = numbers + jax.random.uniform(jax.random.key(0), numbers.shape, jnp.float32)
     spaced = (places * (usable[-1] / len(numbers))).astype(usable.dtype)
     spaced = jnp.minimum(jnp.where(usable[-1] > len(numbers), spaced, numbers), usable[-1] - 1)
     steps = jax.tree.map(lambda x: x[jnp.searchsorted(usable, spaced + 1)], steps)
     distinct = numbers < usable[-1]  # any further anchors repeat the last, and get no weight
     points, following = (jax.vmap(flat_observation)(x) for x in (steps.state, steps.next_state))
-    following = jnp.where(steps.terminated[:, None], points, following)  # which may be NaN
+    following = jnp.where(steps.terminated[:, None], points, following)  # it may be NaN there
     scale = safe_root(points.var(0, where=distinct[:, None]))
     varies = scale > 10 * jnp.finfo(scale.dtype).eps * jnp.abs(points).max(0)
     steps = Transition(
@@ -104,17 +103,21 @@ def _built(steps: Transition, gammas: Any, widths: Any, numbers: jax.Array) -> K
 
 
 @jax.jit
-def _products(bases: KernelBases, paid: jax.Array) -> jax.Array:
-    """Each anchor's row of M times each column of `paid`, (widths, gammas, anchors, columns)."""
-    moves = jax.vmap(bases.spread, out_axes=1)(bases.steps.next_state)
+def _products(bases: KernelBases, rewards: jax.Array) -> jax.Array:
+    """Each anchor's row of M times each column of `rewards`, (widths, gammas, anchors, columns)."""
+    matrix = jax.vmap(bases.spread, out_axes=1)(bases.steps.next_state)
 
-    def solved(moves: jax.Array, gamma: jax.Array) -> jax.Array:
-        system = jnp.eye(len(moves)) - gamma * jnp.where(bases.steps.terminated[:, None], 0, moves)
-        return jnp.linalg.solve(system, (1 - gamma) * paid)
+    def solved(matrix: jax.Array, gamma: jax.Array) -> jax.Array:
+        system = jnp.eye(len(matrix)) - gamma * jnp.where(
+            bases.steps.terminated[:, None], 0, matrix
+        )
+        return jnp.linalg.solve(system, (1 - gamma) * rewards)
 
-    return lax.map(lambda moves: lax.map(lambda gamma: solved(moves, gamma), bases.gammas), moves)
+    return lax.map(
+        lambda matrix: lax.map(lambda gamma: solved(matrix, gamma), bases.gammas), matrix
+    )
 
 
-def _smoothed(bases: KernelBases, products: jax.Array, observation: Any) -> jax.Array:
+def _smoothed(bases: KernelBases, products: jax.Array, observation: PyTree) -> jax.Array:
     point = flat_observation(observation, len(bases.scale))
     return (bases.spread(point)[:, None] * products).sum(-1).ravel()

@@ -1,7 +1,7 @@
-"""The paper's Γ: exact, or estimated by sampling as the end of its section 3 proposes."""
+"""The dual features Γ, computed exactly or by sampling as the paper's section 3 proposes."""
 
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -11,28 +11,33 @@ from dualtd_jax.bases.contract import Bases
 from dualtd_jax.core import checks
 from dualtd_jax.core.labelled import labelled, labels_of, require_same_order
 from dualtd_jax.problems.problem import Problem
+from dualtd_jax.sources.log import Log
 from dualtd_jax.sources.model import model_of
 
 MOST_SAMPLES = 10**7
 
 
 def dual_features(
-    bases: Bases | KernelBases, problem: Any = None, *, samples: int | None = None, key: Any = None
+    bases: Bases | KernelBases,
+    problem: Problem | Log | None = None,
+    *,
+    samples: int | None = None,
+    key: jax.Array | None = None,
 ) -> Any:
-    """The paper's Γ, (S, k), whose column i is Υ⁽ⁱ⁾Πr: what `dual_td` learns with.
+    """The features Γ that `dual_td` learns with, (S, k), whose column i is Υ⁽ⁱ⁾Πr.
 
-    For `bases.kernel`, it is a function of one observation, and takes no other argument.
+    For `bases.kernel`, the result is a function of one observation, and no other argument is taken.
 
     Args:
-      problem: gives the rewards. A log gives the means of those that it has seen, and 0 elsewhere.
-      samples, key: to estimate each entry from this many draws of a state from its row of Υ⁽ⁱ⁾
-        and of an action from the policy.
+      problem: supplies the rewards. A log supplies its mean rewards, and 0 in unvisited states.
+      samples, key: if given, each entry is a Monte Carlo estimate from this many draws of a state
+        from its row of Υ⁽ⁱ⁾ and of an action from the policy.
     """
     if isinstance(bases, KernelBases):
         if any(x is not None for x in (problem, samples, key)):
             raise ValueError("kernel bases have their steps' rewards; pass only the bases")
         return bases.apply()
-    model, states = model_of(problem)
+    model, states = model_of(cast(Problem | Log, problem))  # which rejects None
     if not isinstance(bases, Bases):
         raise ValueError(
             f"bases is a {type(bases).__name__}; pass dtd.bases.random(problem), "
@@ -62,10 +67,10 @@ def _sampled(matrices: jax.Array, problem: Problem, key: jax.Array, samples: int
 
     def estimate(row_and_key: tuple[jax.Array, jax.Array]) -> jax.Array:
         row, key = row_and_key
-        chances = jnp.maximum(row, 0)[:, None] * problem.policy[:states]
-        # What a row lacks has gone to a hidden terminal state, which pays nothing.
-        chances = jnp.append(chances, jnp.maximum(1 - chances.sum(), 0))
-        return jax.random.choice(key, jnp.append(rewards, 0), (samples,), p=chances).mean()
+        probabilities = jnp.maximum(row, 0)[:, None] * problem.policy[:states]
+        # A row's missing mass belongs to a hidden terminal state, whose reward is 0.
+        probabilities = jnp.append(probabilities, jnp.maximum(1 - probabilities.sum(), 0))
+        return jax.random.choice(key, jnp.append(rewards, 0), (samples,), p=probabilities).mean()
 
     rows = matrices.reshape(-1, states)
     batch = max(2**20 // max(samples, rewards.size), 1)

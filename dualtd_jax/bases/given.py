@@ -1,16 +1,17 @@
-"""Bases that know nothing of the chain: the paper's random ones, and the user's own."""
+"""Bases that do not depend on the dynamics: the paper's random ones, and the user's own."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from dualtd_jax.bases.contract import Bases
 from dualtd_jax.core import checks, pytrees
 from dualtd_jax.core.bits import threefry
 from dualtd_jax.core.labelled import labels_of
+from dualtd_jax.core.types import Array, Index
 from dualtd_jax.problems.problem import Problem, require_problem
 
 MOST_DRAWS = 10**11
@@ -18,8 +19,8 @@ MOST_ROWS = 2**31 - 1
 _ENTRIES_AT_ONCE = 2**20
 
 
-def random(problem: Problem, k: int = 5, seed: Any = 0, support: int | None = None) -> Bases:
-    """The paper's bases: U(0, 1) entries, normalised by row. Terminal states absorb.
+def random(problem: Problem, k: int = 5, seed: Index = 0, support: int | None = None) -> Bases:
+    """The paper's k random bases: U(0, 1) entries, normalised by row. Terminal states absorb.
 
     Rows are drawn when they are used, so memory grows with S and not with S². Time grows with
     k·S², or with k·S·`support` if each row covers only that many states, drawn with replacement.
@@ -38,25 +39,23 @@ def random(problem: Problem, k: int = 5, seed: Any = 0, support: int | None = No
     return _Random(jnp.uint32(seed), problem.terminal, k, support, labels_of(problem))
 
 
-def from_matrices(matrices: Any) -> Bases:
+def from_matrices(matrices: ArrayLike) -> Bases:
     """Bases from an array of shape (k, S, S) whose rows are distributions.
 
     >>> from_matrices([[[1, 0], [0.5, 0.5]]]).apply([2, 4]).tolist()
     [[2.0], [3.0]]
     """
-    matrices = checks.finite_array("matrices", matrices)
-    shape = matrices.shape
+    array = checks.finite_array("matrices", matrices)
+    shape = array.shape
     if len(shape) != 3 or shape[1] != shape[2] or 0 in shape:
         raise ValueError(f"matrices has shape {shape}; pass (k, S, S), a square matrix per basis")
-    if not checks.is_traced(matrices):
-        matrices = checks.distributions("matrices", matrices)
-    return _Matrices(matrices)
+    return _Matrices(array if checks.is_traced(array) else checks.distributions("matrices", array))
 
 
 @pytrees.register
 @dataclass(frozen=True, eq=False)
 class _Matrices(Bases):
-    given: Any
+    given: Array
 
     @property
     def states(self) -> int:
@@ -70,7 +69,7 @@ class _Matrices(Bases):
 @dataclass(frozen=True, eq=False)
 class _Random(Bases):
     seed: jax.Array
-    terminal: Any
+    terminal: Array
     k: int = field(metadata=pytrees.STATIC)
     support: int | None = field(metadata=pytrees.STATIC)
     state_labels: np.ndarray | None = field(default=None, metadata=pytrees.UNSEEN)
@@ -79,7 +78,7 @@ class _Random(Bases):
     def states(self) -> int:
         return self.terminal.shape[-1]
 
-    def _paid(self, reward: Any) -> Any:
+    def _without_terminal(self, reward: Array) -> Array:
         return jnp.where(self.terminal, 0, reward)
 
     def _apply(self, reward: jax.Array) -> jax.Array:
@@ -89,8 +88,8 @@ class _Random(Bases):
             basis, state = jnp.divmod(index, np.uint32(self.states))
             bits, place = threefry((self.seed, basis), (state, columns))
             entries = ((bits >> 8) + 1).astype(reward.dtype) / 2**24  # exact in both precisions
-            paid = reward[place % np.uint32(self.states)] if self.support else reward
-            return (entries * paid).sum() / entries.sum()
+            rewards = reward[place % np.uint32(self.states)] if self.support else reward
+            return (entries * rewards).sum() / entries.sum()
 
         rows = jnp.arange(self.k * self.states, dtype=jnp.uint32)
         batch = min(max(_ENTRIES_AT_ONCE // len(columns), 1), len(rows))
