@@ -1,6 +1,7 @@
-"""From a JAX function to the source of a loop's body, for the CPU (LLVM) or a GPU (CUDA C).
+"""A small compiler from JAX functions to kernels, for the CPU (LLVM) or a GPU (CUDA C).
 
-It knows nothing of learning. `program.py` traces a function, `primitives.py` and `arithmetic.py`
-restate each operation on the lazy arrays of `arrays.py`, and their elements are written to a
-`code.Code`, whose two languages are `llvm.py` and `cuda.py`.
+It knows nothing of reinforcement learning. `program.py` traces a function to a jaxpr.
+`primitives.py` and `arithmetic.py` implement each JAX primitive on the lazy arrays of `arrays.py`.
+Asking for an array's element emits instructions to a `code.Code`, whose two back ends are `llvm.py`
+and `cuda.py`.
 """

@@ -2,11 +2,10 @@
 
 from collections.abc import Callable
 from functools import partial, reduce
-from typing import Any
 
 import numpy as np
 
-from dualtd_jax.translator.code import COMPARISONS, UntranslatableError, Value
+from dualtd_jax.translator.code import COMPARISONS, Number, UntranslatableError, Value
 
 LIBRARY = frozenset(
     "acos asin atan atan2 cbrt cos cosh erf exp exp2 expm1 log log1p sin sinh tan tanh".split()  # noqa: SIM905
@@ -22,7 +21,7 @@ def smaller(first: Value, second: Value) -> Value:
 
 
 def _extreme(first_wins: Value, first: Value, second: Value) -> Value:
-    """C's `fmax` would drop a NaN, and hide that a run has diverged."""
+    """A maximum or minimum that keeps NaN. C's `fmax` would drop it, and so hide divergence."""
     code = first.code
     winner = code.select(first_wins, first, second)
     if first.dtype.kind != "f":
@@ -30,11 +29,11 @@ def _extreme(first_wins: Value, first: Value, second: Value) -> Value:
     return code.select(code.apply("ne", first, first), first, winner)
 
 
-def _plain(name: str, *operands: Value, **_: Any) -> Value:
+def _plain(name: str, *operands: Value, **_: object) -> Value:
     return operands[0].code.apply(name, *operands)
 
 
-def _like(value: Value, number: Any) -> Value:
+def _like(value: Value, number: Number) -> Value:
     return value.code.constant(number, value.dtype)
 
 
@@ -56,7 +55,7 @@ def _divide(name: str, x: Value, y: Value) -> Value:
         return _plain("div" if name == "div" else "fmod", x, y)
     if (y.number or 0) > 0:
         return _plain(name, x, y)
-    # Dividing by 0, or the least integer by −1, would stop the process.
+    # Dividing by 0, or the most negative integer by −1, would crash the process.
     zero, flips = code.apply("eq", y, 0), code.apply("eq", y, -1 if x.dtype.kind == "i" else 1)
     result = _plain(name, x, code.select(zero | flips, _like(y, 1), y))
     if name == "rem":
@@ -90,7 +89,7 @@ def _select(which: Value, *cases: Value) -> Value:
     )
 
 
-def _convert(x: Value, new_dtype: np.dtype, **_: Any) -> Value:
+def _convert(x: Value, new_dtype: np.dtype, **_: object) -> Value:
     return x.code.convert(x, new_dtype)
 
 

@@ -1,8 +1,8 @@
-"""Lazy arrays: an element's code is written when it is asked for, so operations fuse into loops."""
+"""Lazy arrays. An element's code is emitted on demand, which fuses operations into one loop."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -13,12 +13,15 @@ Position = tuple[Index, ...]
 Combine = Callable[[Value, Value], Value]
 
 _UNROLLED_STRIPS = 8
-_RUNNING_TOTALS = 4  # with fewer, each addition would wait for the last
+_RUNNING_TOTALS = 4  # independent accumulators, so that additions need not wait for each other
 
 
 class Array:
-    """`depth` counts the operations since memory. `home` is memory that it equals, but for
-    `patches`, each a start and an array."""
+    """An array that is given by a function which emits the code for any one of its elements.
+
+    `depth` counts the operations since the last load from memory. If there is a `home`, the array
+    equals that buffer except for `patches`, each of which is a start position and an array.
+    """
 
     def __init__(
         self,
@@ -41,7 +44,7 @@ class Array:
         return math.prod(self.shape) <= self.code.unrolled
 
     def computed(self) -> "Array":
-        """The array as it is now, in registers if it is short and else in memory of its own."""
+        """Evaluate the array now, into registers if it is short and otherwise into memory."""
         if self.short:
             for index in np.ndindex(self.shape):
                 self[index]
@@ -58,8 +61,8 @@ class Array:
         return self.computed() if self.depth else self
 
 
-def read(code: Code, buffer: Buffer, dtype: Any = None) -> Array:
-    """What a buffer holds. The array, and all that follows from it, is void once that changes."""
+def read(code: Code, buffer: Buffer, dtype: np.dtype | None = None) -> Array:
+    """A lazy view of a buffer. It and arrays derived from it go stale if the buffer changes."""
     dtype = dtype or buffer.dtype
 
     def element(index: Position) -> Value:
@@ -67,7 +70,7 @@ def read(code: Code, buffer: Buffer, dtype: Any = None) -> Array:
             row = code.remember(
                 (element, index[:-1]), lambda: rows.columns(code, buffer, index[:-1])
             )
-            return code.convert(row[index[-1]], dtype)
+            return code.convert(row[cast(int, index[-1])], dtype)
         return code.convert(code.load(buffer, index), dtype)
 
     return Array(code, buffer.shape, dtype, element, home=buffer)
@@ -78,7 +81,7 @@ def filled(value: Value, shape: Sequence[int] = ()) -> Array:
 
 
 def positions(array: Array, by_strips: bool = True) -> Iterator[Position]:
-    """Write loops over an array, and yield each index that their bodies must handle."""
+    """Emit loops over an array, and yield each index for which the caller must emit a body."""
     if array.short:
         yield from np.ndindex(array.shape)
         return
@@ -96,7 +99,8 @@ def positions(array: Array, by_strips: bool = True) -> Iterator[Position]:
     yield from along(())
 
 
-def reduced(array: Array, axes: Sequence[int], combine: Combine, identity: Any) -> Array:
+def reduced(array: Array, axes: Sequence[int], combine: Combine, identity: float) -> Array:
+    """Reduce an array along `axes` with `combine`, whose neutral element is `identity`."""
     code, last = array.code, _last_long_axis(array.shape)
     kept = [axis for axis in range(len(array.shape)) if axis not in axes]
     neutral = code.constant(identity, array.dtype)
@@ -145,7 +149,7 @@ class _Write(NamedTuple):
         return tuple(start + at for start, at in zip(self.start, index, strict=True))
 
     def own(self, long: Position) -> Position:
-        """The index that has these entries on the axes longer than 1."""
+        """The array's index that has the entries `long` on its axes longer than 1."""
         entries = iter(long)
         return tuple(next(entries) if size > 1 else 0 for size in self.array.shape)
 
@@ -155,7 +159,7 @@ class _Write(NamedTuple):
 
 
 def assign(buffers: Sequence[Buffer], arrays: Sequence[Array]) -> None:
-    """Store arrays that may depend on what the buffers hold now, as if all at once."""
+    """Store arrays in buffers as one simultaneous assignment, as they may read those buffers."""
     writes = []
     for buffer, array in zip(buffers, arrays, strict=True):
         whole = (((0,) * len(buffer.shape), array),)
@@ -177,7 +181,7 @@ def assign(buffers: Sequence[Buffer], arrays: Sequence[Array]) -> None:
 
 
 def _can_overwrite(writes: list[_Write], others: list[_Write]) -> bool:
-    """Whether one loop can make these writes with no turn reading what another has written."""
+    """Whether one loop can write in place, with no iteration reading another one's result."""
     if not writes or {w.buffer for w in writes} & {w.buffer for w in others}:
         return False
     code = writes[0].array.code
@@ -199,7 +203,7 @@ def _can_overwrite(writes: list[_Write], others: list[_Write]) -> bool:
 
 
 def _steps(code: Code, length: int, strip: int, unroll: bool, ways: int = 1) -> Iterator[Index]:
-    """Indices that cover an axis in strips: a loop of `ways` strips a turn, and then the rest."""
+    """Indices that cover an axis: a loop of `ways` strips per iteration, then the remainder."""
 
     def at(start: int | Value, width: int) -> Index:
         return Ramp(start, width) if width > 1 else start
@@ -222,7 +226,7 @@ def _last_long_axis(shape: tuple[int, ...]) -> int:
 
 
 def _padded(entry: Value, count: int, strip: int, neutral: Value) -> Value:
-    """A strip of `count` entries, filled up to the full width."""
+    """Pad a strip of `count` entries to the full width with the neutral element."""
     if strip == 1:
         return entry
     code = entry.code
@@ -232,6 +236,6 @@ def _padded(entry: Value, count: int, strip: int, neutral: Value) -> Value:
 
 
 def _in_pairs(combine: Combine, parts: list[Value]) -> Value:
-    while len(parts) > 1:  # not in a chain, where each result would wait for the last
+    while len(parts) > 1:  # a tree, since in a chain each result would wait for the last
         parts = [*parts[2:], combine(*parts[:2])]
     return parts[0]

@@ -1,45 +1,53 @@
-"""A function being written: values, memory, loops and branches, in no particular language."""
+"""A code builder that is independent of the back end: values, memory, loops and branches."""
 
 import itertools
 import math
 from abc import ABC, abstractmethod
 from collections import ChainMap
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
+from numpy.typing import DTypeLike
+
+from dualtd_jax.core.types import PyTree
 
 BOOL, INT32, INT64 = np.dtype(bool), np.dtype(np.int32), np.dtype(np.int64)
 COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
 
 
 class UntranslatableError(Exception):
-    """The function does something that the translator cannot write."""
+    """The function uses something that the translator does not support."""
 
 
-def require_plain(dtype: Any) -> None:
+def require_plain(dtype: object) -> None:
+    """Reject dtypes other than booleans, integers, float32 and float64."""
     if getattr(dtype, "kind", "") not in tuple("biuf") or dtype == np.float16:
         raise UntranslatableError(f"it uses the type {dtype}")
 
 
-def _operator(name: str) -> Callable[["Value", Any], "Value"]:
+Number = np.ndarray | np.generic | float  # a constant that is known while the code is generated
+T = TypeVar("T")
+
+
+def _operator(name: str) -> Callable[["Value", "Value | Number"], "Value"]:
     return lambda self, other: self.code.apply(name, self, other)
 
 
 @dataclass(frozen=True, eq=False)
 class Value:
-    """One number, or a vector of `width` of them."""
+    """A scalar in the generated code, or a SIMD vector of `width` scalars."""
 
     code: "Code"
     name: str
     dtype: np.dtype
     width: int = 1
-    number: Any = None  # of a constant
+    number: Any = None  # the value if it is a constant, and otherwise None
 
-    def __add__(self, other: Any) -> Any:
+    def __add__(self, other: "Value | Ramp | Number") -> Any:
         if isinstance(other, Ramp):
             return other + self
         return self if type(other) is int and not other else self.code.apply("add", self, other)
@@ -56,7 +64,7 @@ class Value:
 
 @dataclass(frozen=True)
 class Ramp:
-    """The indices start, start + 1, …, which name a vector that lies together in memory."""
+    """The indices start, start + 1, …, which address a vector that is contiguous in memory."""
 
     start: "int | Value"
     width: int
@@ -78,17 +86,19 @@ def width_of(*indices: Index) -> int:
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """An array in memory, or the part of one that `chosen` indices leave."""
+    """An array in memory, or the view of one that is left by fixing the `chosen` indices."""
 
     name: str
     dtype: np.dtype
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    span: int  # of the whole array
-    chosen: tuple[tuple[Index, int], ...] = ()  # with their strides
+    span: int  # the number of entries in the whole array, with padding
+    chosen: tuple[tuple[Index, int], ...] = ()  # pairs of an index and its stride
 
     @classmethod
-    def of(cls, name: str, dtype: Any, shape: Sequence[int], row_multiple: int = 1) -> "Buffer":
+    def of(
+        cls, name: str, dtype: np.dtype, shape: Sequence[int], row_multiple: int = 1
+    ) -> "Buffer":
         require_plain(dtype)
         padded = [*shape[:-1], *(size + -size % row_multiple for size in shape[-1:])]
         strides = tuple(math.prod(padded[axis + 1 :]) for axis in range(len(shape)))
@@ -106,7 +116,11 @@ class Buffer:
 
 
 class Code(ABC):
-    """Vectors hold either `lanes` runs side by side, or with one lane, a strip of an array."""
+    """A function under construction. A subclass emits the instructions of one language.
+
+    A SIMD vector holds one number from each of `lanes` runs. With a single lane, it instead holds a
+    strip of consecutive entries of an array.
+    """
 
     lanes = 1
     unrolled: int  # arrays up to this size are kept in registers
@@ -115,22 +129,22 @@ class Code(ABC):
         self.lines: list[str] = []
         self.arguments: list[Buffer] = []
         self.constants: dict[str, np.ndarray] = {}  # the arguments that a function closed over
-        self.slotted: list[Buffer] = []  # the arguments that `lasting` made, one slot of each
+        self.slotted: list[Buffer] = []  # the arguments made by `lasting`, each sized for one slot
         self._known: ChainMap[Hashable, Any] = ChainMap()
         self._numbers = itertools.count()
         self._loads: list[tuple[Buffer, tuple[Index, ...]]] = []
 
-    def remember(self, key: Hashable, make: Callable[[], Any]) -> Any:
-        """What was made for this key in this block or one around it, or else `make()`."""
+    def remember(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Memoise `make()` by key in this block and those inside it, to reuse subexpressions."""
         if (known := self._known.get(key)) is None:
             known = self._known[key] = make()
         return known
 
-    def constant(self, number: Any, dtype: Any = INT32) -> Value:
-        number = np.asarray(number).astype(dtype)
+    def constant(self, number: Number, dtype: DTypeLike = INT32) -> Value:
+        array = np.asarray(number).astype(dtype)
         return self.remember(
-            (number.dtype, number.tobytes()),
-            lambda: Value(self, self._literal(number), number.dtype, number=number.item()),
+            (array.dtype, array.tobytes()),
+            lambda: Value(self, self._literal(array), array.dtype, number=array.item()),
         )
 
     def value(self, index: Index) -> Value:
@@ -138,46 +152,48 @@ class Code(ABC):
             return self._count(index.width) + index.start
         return index if isinstance(index, Value) else self.constant(index)
 
-    def apply(self, name: str, *operands: Any, dtype: Any = None) -> Value:
-        """An operation, lane by lane. A Python number takes the type of the last `Value`."""
+    def apply(self, name: str, *operands: Value | Number, dtype: np.dtype | None = None) -> Value:
+        """Emit an elementwise operation. A Python number takes the dtype of the last `Value`."""
         last = [operand for operand in operands if isinstance(operand, Value)][-1]
         values = [x if isinstance(x, Value) else self.constant(x, last.dtype) for x in operands]
-        dtype = np.dtype(dtype or (BOOL if name in COMPARISONS else last.dtype))
+        kind = np.dtype(dtype or (BOOL if name in COMPARISONS else last.dtype))
 
         def make() -> Value:
-            result = Value(self, self._name(), dtype, width_of(*values))
+            result = Value(self, self._name(), kind, width_of(*values))
             self._operation(name, result, [self.spread(x, result.width) for x in values])
             return result
 
-        return self.remember((name, dtype, *values), make)
+        return self.remember((name, kind, *values), make)
 
     def select(self, condition: Value, yes: Value, no: Value) -> Value:
         if condition.number is not None or yes is no:
             return yes if condition.number else no
         return self.apply("select", condition, yes, no)
 
-    def convert(self, value: Value, dtype: Any) -> Value:
+    def convert(self, value: Value, dtype: DTypeLike) -> Value:
         if value.dtype == dtype:
             return value
         if value.number is not None and value.dtype.kind != "f":
             return self.constant(np.array(value.number, value.dtype), dtype)
         if dtype == BOOL:
             return self.apply("ne", value, 0)
-        return self.apply("convert", value, dtype=dtype)
+        return self.apply("convert", value, dtype=np.dtype(dtype))
 
-    def argument(self, dtype: Any, shape: Sequence[int], row_multiple: int = 1) -> Buffer:
+    def argument(self, dtype: np.dtype, shape: Sequence[int], row_multiple: int = 1) -> Buffer:
         self.arguments.append(Buffer.of(self._name(), dtype, shape, row_multiple))
         return self.arguments[-1]
 
-    def parameters(self, arrays: Any) -> Any:
-        """An argument for each array of a pytree."""
+    def parameters(self, arrays: PyTree) -> Any:
+        """Declare an argument for each array of a pytree."""
         return jax.tree.map(lambda array: self.argument(array.dtype, array.shape), arrays)
 
-    def in_order(self, parameters: Any, arrays: Any, others: dict[str, Any]) -> tuple[Any, ...]:
-        """An array for each argument: `arrays` for the `parameters`, and `others` by name."""
+    def in_order(
+        self, parameters: PyTree, arrays: PyTree, others: Mapping[str, object]
+    ) -> tuple[Any, ...]:
+        """List the arrays to pass: `arrays` for the `parameters`, and `others` by name."""
         given = dict(others)
         for buffer, array in zip(*map(jax.tree.leaves, (parameters, arrays)), strict=True):
-            # Native code would not notice. The first axis may have any length.
+            # Native code would not notice a mismatch. The first axis may have any length.
             if array.dtype != buffer.dtype or array.shape[1:] != buffer.shape[1:]:
                 raise TypeError(f"{buffer} cannot be a {array.dtype} array of shape {array.shape}")
             given[buffer.name] = array
@@ -188,7 +204,7 @@ class Code(ABC):
         return sum(buffer.span * buffer.dtype.itemsize for buffer in self.slotted)
 
     def embedded(self, array: np.ndarray) -> Buffer:
-        """An argument that always has this content."""
+        """Declare an argument that always holds this constant array."""
         buffer = self.argument(array.dtype, array.shape)
         self.constants[buffer.name] = array.copy(order="C")
         return buffer
@@ -214,7 +230,7 @@ class Code(ABC):
 
     @contextmanager
     def rehearsal(self) -> Iterator[list[tuple[Buffer, tuple[Index, ...]]]]:
-        """A block that is thrown away. It yields the loads that it would make."""
+        """A dry run: a block whose code is discarded. It yields the list of loads that it makes."""
         lines, loads = self.lines, self._loads
         self.lines, self._loads = [], []
         with self._scope():
@@ -229,7 +245,7 @@ class Code(ABC):
 
     @contextmanager
     def forever(self) -> Iterator[Callable[[Value], None]]:
-        """A loop. It yields a function that leaves it if a condition holds in any lane."""
+        """An endless loop. It yields a function that breaks if a condition holds in any lane."""
         with self._loop() as leave_if, self._scope():
             yield lambda condition: leave_if(self.any(condition))
 
@@ -243,11 +259,11 @@ class Code(ABC):
             self.store(counter, (), index + step)
 
     def strip(self, dtype: np.dtype) -> int:
-        """How many neighbours in an array to take at once."""
+        """How many consecutive entries of an array to process in one vector."""
         return 1
 
     def spread(self, value: Value, width: int) -> Value:
-        """The value at another width: its lanes repeated, or cut short where they only repeat."""
+        """Change a value's width, by repeating its lanes or by dropping repeated ones."""
         if value.width == width:
             return value
         return self.shuffle(value, value, tuple(lane % value.width for lane in range(width)))
@@ -256,14 +272,17 @@ class Code(ABC):
         return condition
 
     def shuffle(self, first: Value, second: Value, picks: tuple[int, ...]) -> Value:
-        """The picked lanes of two vectors laid end to end."""
+        """Pick lanes from the concatenation of two vectors."""
         raise UntranslatableError("this language has no vectors")
 
     def _count(self, width: int) -> Value:
         raise UntranslatableError("this language has no vectors")
 
     def _locate(self, buffer: Buffer, index: tuple[Index, ...]) -> tuple[Value, Value | None, int]:
-        """A common offset, each lane's further one unless they lie in a row, and the width."""
+        """The address of an entry: a shared offset, per-lane offsets, and the vector's width.
+
+        The per-lane offsets are None if the lanes are contiguous in memory.
+        """
         terms = (*buffer.chosen, *zip(index, buffer.strides, strict=True))
         vectors = [(at, stride) for at, stride in terms if width_of(at) > 1]
         terms = tuple((at, stride) for at, stride in terms if width_of(at) == 1)
@@ -295,12 +314,12 @@ class Code(ABC):
         return f"v{next(self._numbers)}"
 
     @abstractmethod
-    def temporary(self, dtype: Any, shape: Sequence[int], width: int | None = None) -> Buffer:
-        """Memory for an array whose entries have this width. Default: one for each lane."""
+    def temporary(self, dtype: np.dtype, shape: Sequence[int], width: int | None = None) -> Buffer:
+        """Allocate an array whose entries are vectors of this width. Default: `lanes`."""
 
     @abstractmethod
-    def lasting(self, slot: Value, dtype: Any, shape: Sequence[int], width: int) -> Buffer:
-        """Like `temporary`, but one of many slots, which keep their content between calls."""
+    def lasting(self, slot: Value, dtype: np.dtype, shape: Sequence[int], width: int) -> Buffer:
+        """Like `temporary`, but in one of many slots that keep their contents between calls."""
 
     @abstractmethod
     def _literal(self, number: np.ndarray) -> str: ...

@@ -1,9 +1,8 @@
-"""Code for an NVIDIA GPU, as CUDA C that needs no header. Each thread runs the whole of it."""
+"""The GPU back end, which emits CUDA C that needs no headers. Each thread runs all of it."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 
@@ -35,7 +34,7 @@ class Source(Code):
         self._written: set[str] = set()
 
     def source(self) -> str:
-        # What is only read may be cached close to the thread.
+        # Marking read-only arguments const lets the GPU use its read-only cache.
         signature = ",\n".join(
             f"{'const ' * (x.name not in self._written)}{_type(x.dtype)}* __restrict__ {x.name}"
             for x in self.arguments
@@ -43,15 +42,15 @@ class Source(Code):
         head = f'extern "C" __global__ void entry(\n{signature}) {{'
         return "\n".join([_BITCAST, head, *self._locals, *self.lines, "}\n"])
 
-    def temporary(self, dtype: Any, shape: Sequence[int], width: int | None = None) -> Buffer:
+    def temporary(self, dtype: np.dtype, shape: Sequence[int], width: int | None = None) -> Buffer:
         if math.prod(shape) > _MOST_LOCAL_ENTRIES:
             return self.lasting(self.thread, dtype, shape, 1)
         buffer = Buffer.of(self._name(), dtype, shape)
         self._locals.append(f"{_type(dtype)} {buffer.name}[{max(buffer.span, 1)}];")
         return buffer
 
-    def lasting(self, slot: Value, dtype: Any, shape: Sequence[int], width: int) -> Buffer:
-        """A warp's slots lie side by side, so its threads read an entry in one transaction."""
+    def lasting(self, slot: Value, dtype: np.dtype, shape: Sequence[int], width: int) -> Buffer:
+        """Interleave the slots of a warp, so that its threads' reads coalesce."""
         self.slotted.append(self.argument(dtype, (1, *shape, WARP)))
         return self.slotted[-1].at(slot // WARP).at(slot % WARP, -1)
 

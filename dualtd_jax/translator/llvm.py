@@ -1,10 +1,9 @@
-"""Code for this computer's processor, as LLVM's assembly language."""
+"""The CPU back end, which emits LLVM IR with explicit SIMD vectors."""
 
 import math
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 
@@ -18,7 +17,7 @@ _RARELY = '!prof !{!"branch_weights", i32 1, i32 100}'
 
 
 class Assembly(Code):
-    """A function of one pointer, which leads to a pointer for each of its `arguments`."""
+    """An LLVM function, whose one parameter points to a table of pointers to its `arguments`."""
 
     def __init__(self, vector_bytes: int, lanes: int = 1) -> None:
         super().__init__()
@@ -50,7 +49,7 @@ class Assembly(Code):
     def strip(self, dtype: np.dtype) -> int:
         return 1 if self.lanes > 1 else self.vector_bytes // max(dtype.itemsize, 4)
 
-    def temporary(self, dtype: Any, shape: Sequence[int], width: int | None = None) -> Buffer:
+    def temporary(self, dtype: np.dtype, shape: Sequence[int], width: int | None = None) -> Buffer:
         width = width or self.lanes
         if math.prod(shape) * width * dtype.itemsize > _MOST_STACK_BYTES:
             self.scratch.append(self._vectors(dtype, shape, width))
@@ -60,22 +59,21 @@ class Assembly(Code):
         self._stack.append(f"%{buffer.name} = alloca {size}, align {ALIGNMENT}")
         return buffer.at(Ramp(0, width) if width > 1 else 0, -1)
 
-    def lasting(self, slot: Value, dtype: Any, shape: Sequence[int], width: int) -> Buffer:
+    def lasting(self, slot: Value, dtype: np.dtype, shape: Sequence[int], width: int) -> Buffer:
         self.slotted.append(self._vectors(dtype, (1, *shape), width))
         return self.slotted[-1].at(slot)
 
-    def _vectors(self, dtype: Any, shape: Sequence[int], width: int) -> Buffer:
+    def _vectors(self, dtype: np.dtype, shape: Sequence[int], width: int) -> Buffer:
         if width > 1:
             return self.argument(dtype, (*shape, width)).at(Ramp(0, width), -1)
-        # A vector that straddles two cache lines costs as much as two.
+        # Pad long rows, since a vector that straddles two cache lines costs two loads.
         return self.argument(dtype, shape, self.strip(dtype) if shape[-1] > self.unrolled else 1)
 
     def prefetch(self, buffer: Buffer, index: Value) -> None:
         """Start bringing an entry into the cache. The index may be out of range."""
         pointer = self._pointer(buffer, *self._locate(buffer, (index,))[:2])
-        self.lines.append(
-            self._call("llvm.prefetch.p0", "void", pointer, "i32 0", "i32 3", "i32 1")
-        )
+        options = "i32 0", "i32 3", "i32 1"  # for reading, into every cache level, as data
+        self.lines.append(self._call("llvm.prefetch.p0", "void", pointer, *options))
 
     def any(self, condition: Value) -> Value:
         if condition.width == 1:

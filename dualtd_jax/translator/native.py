@@ -1,4 +1,4 @@
-"""Compiling `Assembly` for this processor, and running its functions without Python's lock."""
+"""Compiling `Assembly` for this processor with llvmlite, and calling it without the GIL."""
 
 import ctypes
 import platform
@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from llvmlite import binding
 
+from dualtd_jax.core.types import PyTree
 from dualtd_jax.translator.llvm import ALIGNMENT, Assembly
 
 _compiling = threading.RLock()
@@ -39,7 +40,7 @@ last:
   ret void
 }}
 """
-# Decaying traces pass through subnormal numbers, which x86 handles slowly. XLA zeroes them too.
+# Decaying traces become subnormal, which is slow on x86, so we flush them to zero as XLA does.
 _WITHOUT_SUBNORMALS = {
     "declarations": """declare void @llvm.x86.sse.stmxcsr(ptr)
         declare void @llvm.x86.sse.ldmxcsr(ptr)""",
@@ -60,9 +61,9 @@ def vector_bytes() -> int:
 
 
 class Function:
-    """An `Assembly`, compiled while Python goes on. Callers give arrays for its `parameters`."""
+    """An `Assembly` that compiles in the background. Callers give arrays for its `parameters`."""
 
-    def __init__(self, code: Assembly, parameters: Any) -> None:
+    def __init__(self, code: Assembly, parameters: PyTree) -> None:
         self.code, self._parameters = code, parameters
         compiler = ThreadPoolExecutor(1)
         self._compiled = compiler.submit(_compile, code.source())
@@ -72,44 +73,41 @@ class Function:
         """Wait for the compiler, and return its error if it had one."""
         return self._compiled.exception()
 
-    def bound_to(self, arrays: Any, slots: int) -> "Call":
-        """A call with memory of its own to work in. Arrays that it writes must be C-ordered."""
+    def bound_to(self, arrays: PyTree, slots: int) -> "Call":
+        """Bind arrays and new scratch memory to a call. Arrays it writes must be C-ordered."""
         code, (engine, address) = self.code, self._compiled.result()
         lasting = {x.name: _aligned(x.span * slots, x.dtype) for x in code.slotted}
         memory = {x.name: _aligned(x.span, x.dtype) for x in code.scratch} | lasting
         arrays = code.in_order(self._parameters, arrays, code.constants | memory)
         arrays = [np.asarray(array, order="C") for array in arrays]
         pointers = np.array([array.ctypes.data for array in arrays], np.uintp)
-        return Call(
-            (address, pointers.ctypes.data),
-            (engine, arrays, pointers),
-            [*lasting.values()],
-        )
+        owners = engine, arrays, pointers
+        return Call((address, pointers.ctypes.data), owners, [*lasting.values()])
 
 
 class Call(NamedTuple):
     addresses: tuple[int, int]  # of the function and its argument
-    owners: Any  # keep them valid
-    lasting: list[np.ndarray]  # what the function remembers from one call to the next
+    owners: object  # references that keep the addresses valid
+    lasting: list[np.ndarray]  # memory that persists from one call to the next
 
 
 def run(calls: Sequence[Call], rounds: int = 1) -> None:
     """Make each call in turn, `rounds` times over."""
     table = np.array([call.addresses for call in calls], np.uintp)
-    with _compiling:  # or two threads would compile it, and one's code be freed while it runs
+    with _compiling:  # or two threads could compile it, and one's code be freed as it runs
         _, repeat = _rounds()
     repeat(table.ctypes.data, len(calls), rounds)
 
 
 def aligned_copy(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """A vector that straddles two cache lines costs as much as two."""
+    """A copy that starts on a cache line, since a vector that straddles two costs two loads."""
     copy = _aligned(array.size, dtype).reshape(array.shape)
     copy[...] = array
     return copy
 
 
 def _aligned(size: int, dtype: np.dtype) -> np.ndarray:
-    """Flat memory that starts a cache line and shares none with another thread's."""
+    """Flat memory that starts on a cache line, and shares no line with another thread's."""
     raw = np.zeros(size * dtype.itemsize + 2 * ALIGNMENT, np.uint8)
     return raw[-raw.ctypes.data % ALIGNMENT :][: size * dtype.itemsize].view(dtype)
 
@@ -136,7 +134,7 @@ def _processor() -> tuple[Any, str, str, Any]:
 
 
 def _compile(source: str) -> tuple[Any, int]:
-    """The owner of the machine code, and the address of its `entry`."""
+    """Compile LLVM IR. Returns the engine that owns the code, and the address of `entry`."""
     with _compiling:
         target, name, features, tuning = _processor()
         machine = target.create_target_machine(name, features, jit=True)

@@ -1,16 +1,21 @@
-"""JAX's operations on whole arrays. Each takes the shape and type of its result first."""
+"""JAX's array primitives. Each function takes its result's shape and dtype first, as `out`."""
+
+from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from jax import lax
 
 from dualtd_jax.translator.arithmetic import ELEMENTWISE, larger, smaller
-from dualtd_jax.translator.arrays import Array, Position, positions, read, reduced
+from dualtd_jax.translator.arrays import Array, Combine, Position, positions, read, reduced
 from dualtd_jax.translator.code import INT32, Code, Index, UntranslatableError, Value
+
+if TYPE_CHECKING:
+    from jax.core import ShapedArray
 
 _MOST_SCATTERED = 32
 # The options that the functions below honour, or that cannot change a result.
@@ -22,7 +27,9 @@ OPTIONS = frozenset(
 )
 
 
-def elementwise(function: Callable[..., Value], out: Any, *operands: Array, **params: Any) -> Array:
+def elementwise(
+    function: Callable[..., Value], out: ShapedArray | Array, *operands: Array, **params: object
+) -> Array:
     operands = tuple(x if x.shape == out.shape else x.for_reuse() for x in operands)
 
     def element(index: Position) -> Value:
@@ -33,7 +40,7 @@ def elementwise(function: Callable[..., Value], out: Any, *operands: Array, **pa
     return Array(operands[0].code, out.shape, out.dtype, element, depth)
 
 
-def _view(out: Any, x: Array, source: Callable[[Position], Sequence[Index]]) -> Array:
+def _view(out: ShapedArray, x: Array, source: Callable[[Position], Sequence[Index]]) -> Array:
     return Array(x.code, out.shape, x.dtype, lambda index: x[tuple(source(index))], x.depth)
 
 
@@ -45,12 +52,14 @@ def _number(code: Code, index: Index) -> int | Value:
     return index if isinstance(index, int) else code.value(index)
 
 
-def _broadcast(out: Any, x: Array, broadcast_dimensions: Sequence[int], **_: Any) -> Array:
+def _broadcast(
+    out: ShapedArray, x: Array, broadcast_dimensions: Sequence[int], **_: object
+) -> Array:
     x = x.for_reuse() if math.prod(x.shape) < out.size else x
     return _view(out, x, lambda at: _unbroadcast([at[a] for a in broadcast_dimensions], x.shape))
 
 
-def _reshape(out: Any, x: Array, **params: Any) -> Array:
+def _reshape(out: ShapedArray, x: Array, **params: object) -> Array:
     def source(index: Position) -> list[Index]:
         long = [(at, size) for at, size in zip(index, out.shape, strict=True) if size != 1]
         if [size for _, size in long] == [size for size in x.shape if size != 1]:
@@ -65,31 +74,38 @@ def _reshape(out: Any, x: Array, **params: Any) -> Array:
     return _view(out, x, source)
 
 
-def _transpose(out: Any, x: Array, permutation: Sequence[int]) -> Array:
+def _transpose(out: ShapedArray, x: Array, permutation: Sequence[int]) -> Array:
     return _view(out, x, lambda index: [index[axis] for axis in np.argsort(permutation)])
 
 
-def _reverse(out: Any, x: Array, dimensions: Sequence[int]) -> Array:
+def _reverse(out: ShapedArray, x: Array, dimensions: Sequence[int]) -> Array:
     starts = [size - 1 if axis in dimensions else 0 for axis, size in enumerate(x.shape)]
     return _slice(out, x, starts, [-1 if start else 1 for start in starts])
 
 
 def _slice(
-    out: Any, x: Array, start_indices: Sequence[Any], strides: Any = None, **_: Any
+    out: ShapedArray,
+    x: Array,
+    start_indices: Sequence[int | Value],
+    strides: Sequence[int] | None = None,
+    **_: object,
 ) -> Array:
     steps = strides or [1] * len(x.shape)
-    return _view(
-        out,
-        x,
-        lambda index: [
+    axes = list(zip(start_indices, steps, strict=True))
+
+    def source(index: Position) -> list[Index]:
+        return [
             start + (at if step == 1 else _number(x.code, at) * step)
-            for start, at, step in zip(start_indices, index, steps, strict=True)
-        ],
-    )
+            for at, (start, step) in zip(index, axes, strict=True)
+        ]
+
+    return _view(out, x, source)
 
 
-def _split(outs: list[Any], x: Array, axis: int, sizes: Any = None) -> list[Array]:
-    def part(out: Any, first: int, size: int) -> Array:
+def _split(
+    outs: list[ShapedArray], x: Array, axis: int, sizes: Sequence[int] | None = None
+) -> list[Array]:
+    def part(out: ShapedArray, first: int, size: int) -> Array:
         window = out.update(shape=(*x.shape[:axis], size, *x.shape[axis + 1 :]))
         return _reshape(out, _slice(window, x, [first * (a == axis) for a in range(window.ndim)]))
 
@@ -97,7 +113,7 @@ def _split(outs: list[Any], x: Array, axis: int, sizes: Any = None) -> list[Arra
     return [part(out, sum(sizes[:i]), sizes[i]) for i, out in enumerate(outs)]
 
 
-def _concatenate(out: Any, *parts: Array, dimension: int) -> Array:
+def _concatenate(out: ShapedArray, *parts: Array, dimension: int) -> Array:
     code, first = parts[0].code, 0
     whole = code.temporary(out.dtype, out.shape)
     for part in parts:
@@ -108,13 +124,13 @@ def _concatenate(out: Any, *parts: Array, dimension: int) -> Array:
     return read(code, whole)
 
 
-def _stack(out: Any, *parts: Array, axis: int) -> Array:
+def _stack(out: ShapedArray, *parts: Array, axis: int) -> Array:
     layer = out.update(shape=(*out.shape[:axis], 1, *out.shape[axis + 1 :]))
     return _concatenate(out, *(_reshape(layer, part) for part in parts), dimension=axis)
 
 
 def _clamped(index: int | Value, most: int) -> int | Value:
-    """As XLA does it. Native code would otherwise read and write outside the array."""
+    """Clamp an index to [0, most] as XLA does, so that native code stays within the array."""
     if not isinstance(index, Value):
         return min(max(index, 0), most)
     if index.number is not None or not most:
@@ -126,12 +142,16 @@ def _clamped(index: int | Value, most: int) -> int | Value:
     return code.convert(index, INT32)
 
 
-def _window(x: Array, starts: Sequence[Any], sizes: Sequence[int]) -> Position:
+def _window(
+    x: Array, starts: Sequence[int | Value], sizes: Sequence[int]
+) -> tuple[int | Value, ...]:
+    """The starts of a window of `x`, clamped so that the window lies inside the array."""
     rooms = (whole - size for whole, size in zip(x.shape, sizes, strict=True))
     return tuple(_clamped(start, room) for start, room in zip(starts, rooms, strict=True))
 
 
-def _fits(x: Array, starts: Sequence[Any], sizes: Sequence[int]) -> Value:
+def _fits(x: Array, starts: Sequence[int | Value], sizes: Sequence[int]) -> Value:
+    """Whether the window lies inside `x` without clamping."""
     code, fits = x.code, x.code.constant(True, bool)
     for start, inside in zip(starts, _window(x, starts, sizes), strict=True):
         if isinstance(start, Value):
@@ -139,15 +159,16 @@ def _fits(x: Array, starts: Sequence[Any], sizes: Sequence[int]) -> Value:
     return fits
 
 
-def _dynamic_slice(out: Any, x: Array, *starts: Array, slice_sizes: Sequence[int]) -> Array:
+def _dynamic_slice(out: ShapedArray, x: Array, *starts: Array, slice_sizes: Sequence[int]) -> Array:
     return _slice(out, x, _window(x, [start[()] for start in starts], slice_sizes))
 
 
-def _dynamic_update_slice(out: Any, x: Array, part: Array, *starts: Array) -> Array:
+def _dynamic_update_slice(out: ShapedArray, x: Array, part: Array, *starts: Array) -> Array:
     return _patched(x, part, _window(x, [start[()] for start in starts], part.shape))
 
 
 def _patched(x: Array, part: Array, starts: Position) -> Array:
+    """`x` with `part` written at `starts`. The patch is recorded, so it can be stored in place."""
     code = x.code
 
     def element(index: Position) -> Value:
@@ -168,7 +189,7 @@ def _patched(x: Array, part: Array, starts: Position) -> Array:
     return Array(code, x.shape, x.dtype, element, depth, x.home, (*x.patches, (starts, part)))
 
 
-def _gather(out: Any, x: Array, indices: Array, **params: Any) -> Array:
+def _gather(out: ShapedArray, x: Array, indices: Array, **params: Any) -> Array:
     numbers, sizes = params["dimension_numbers"], params["slice_sizes"]
     dropped = numbers.collapsed_slice_dims + numbers.operand_batching_dims
     windowed = [axis for axis in range(len(x.shape)) if axis not in dropped]
@@ -192,7 +213,9 @@ def _gather(out: Any, x: Array, indices: Array, **params: Any) -> Array:
     return Array(x.code, out.shape, x.dtype, element, max(x.depth, indices.depth))
 
 
-def _scatter(combine: Any, out: Any, x: Array, indices: Array, new: Array, **params: Any) -> Array:
+def _scatter(
+    combine: Combine, out: ShapedArray, x: Array, indices: Array, new: Array, **params: Any
+) -> Array:
     numbers, code = params["dimension_numbers"], x.code
     if numbers.operand_batching_dims or math.prod(indices.shape[:-1]) > _MOST_SCATTERED:
         raise UntranslatableError("it scatters to many places")
@@ -225,14 +248,20 @@ def _scatter(combine: Any, out: Any, x: Array, indices: Array, new: Array, **par
     return x
 
 
-def _scatter_set(out: Any, *operands: Array, update_jaxpr: Any, **params: Any) -> Array:
+def _scatter_set(out: ShapedArray, *operands: Array, update_jaxpr: object, **params: Any) -> Array:
     if update_jaxpr is not None:
         raise UntranslatableError("it uses .at[].apply")
     return _scatter(lambda old, new: new, out, *operands, **params)
 
 
-def _dot(out: Any, left: Array, right: Array, dimension_numbers: Any, **_: Any) -> Array:
-    """Products and sums in full precision, where a GPU's own might round to TF32."""
+def _dot(
+    out: ShapedArray,
+    left: Array,
+    right: Array,
+    dimension_numbers: lax.DotDimensionNumbers,
+    **_: object,
+) -> Array:
+    """`dot_general` as full-precision products and sums, which a GPU never rounds to TF32."""
     code, (summed, batched) = left.code, dimension_numbers
     shape = (*out.shape, *(left.shape[axis] for axis in summed[0]))
     factors, first_free = [], len(batched[0])
@@ -252,7 +281,7 @@ def _dot(out: Any, left: Array, right: Array, dimension_numbers: Any, **_: Any) 
     return reduced(products, range(out.ndim, len(shape)), add, 0)
 
 
-def _reduce(name: str, out: Any, x: Array, axes: Sequence[int], **_: Any) -> Array:
+def _reduce(name: str, out: ShapedArray, x: Array, axes: Sequence[int], **_: object) -> Array:
     if x.dtype.kind in "iu":
         lowest, highest = np.iinfo(x.dtype).min, np.iinfo(x.dtype).max
     else:
@@ -261,7 +290,7 @@ def _reduce(name: str, out: Any, x: Array, axes: Sequence[int], **_: Any) -> Arr
     return reduced(x, axes, ELEMENTWISE[name], identity) if axes else x
 
 
-def iota(code: Code, out: Any, dimension: int, **_: Any) -> Array:
+def iota(code: Code, out: ShapedArray, dimension: int, **_: object) -> Array:
     def element(index: Position) -> Value:
         return code.convert(code.value(index[dimension]), out.dtype)
 

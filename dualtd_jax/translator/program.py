@@ -1,6 +1,6 @@
-"""A JAX function, traced once and then written into a `Code` wherever it is called."""
+"""A JAX function that is traced once, and then emitted into a `Code` wherever it is called."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from dualtd_jax.core.types import PyTree
 from dualtd_jax.core.xla import translating
 from dualtd_jax.translator import arrays
 from dualtd_jax.translator.arithmetic import LIBRARY
@@ -26,7 +27,7 @@ _CALLS = {
 }
 _IDENTITIES = {"copy", "device_put", "optimization_barrier", "stop_gradient"}
 _FROM_LIBRARY = LIBRARY | {"logistic", "pow"}
-_DEEPEST = 64  # asking for an element recurses through its operations
+_DEEPEST = 64  # limits recursion, since computing an element recurses through its operations
 
 
 @dataclass(eq=False)
@@ -43,7 +44,7 @@ class _Node:
 class Program:
     """A jaxpr with its calls inlined and its repeated equations merged."""
 
-    def __init__(self, closed: Any, results: Any = None) -> None:
+    def __init__(self, closed: core.ClosedJaxpr, results: PyTree = None) -> None:
         """`results` is the pytree of the results' shapes. Without it, they are a list."""
         self.results = list(closed.out_avals) if results is None else results
         self._nodes: dict[Any, list[_Node]] = {}
@@ -51,10 +52,10 @@ class Program:
         self._outputs = self._inline(closed, self._inputs)
 
     @classmethod
-    def trace(cls, function: Callable[..., Any], *args: Any) -> "Program":
-        """`function` for arguments like these, in JAX's current precision."""
+    def trace(cls, function: Callable[..., object], *args: PyTree) -> "Program":
+        """Trace `function` on arguments of these shapes and dtypes, in JAX's current precision."""
 
-        def example(leaf: Any) -> jax.ShapeDtypeStruct:
+        def example(leaf: Array | Buffer | Value | jax.Array) -> jax.ShapeDtypeStruct:
             dtype = jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True)
             return jax.ShapeDtypeStruct(getattr(leaf, "shape", ()), dtype)
 
@@ -62,20 +63,21 @@ class Program:
             return cls(*jax.make_jaxpr(function, return_shape=True)(*jax.tree.map(example, args)))
 
     def sources(self, outputs: Iterable[int]) -> set[int]:
-        """The inputs that some outputs depend on, all by their places among the leaves."""
+        """The indices of the inputs that these outputs depend on, among the pytrees' leaves."""
         needed = self._needed([self._outputs[place] for place in outputs])
         return {place for place, node in enumerate(self._inputs) if node in needed}
 
     def library_calls(self) -> int:
-        """How many numbers it takes `exp` or the like of, which a CPU kernel does one by one."""
+        """The number of scalar calls to `exp` and the like, which the CPU cannot vectorise."""
         firsts = (nodes[0] for nodes in self._nodes.values() if nodes[0].equation)
         return sum(x.aval.size for x in firsts if x.equation.primitive.name in _FROM_LIBRARY)
 
     def passes_on(self, source: int, output: int) -> bool:
+        """Whether an output is just the input `source`, unchanged."""
         return self._inputs[source] is self._outputs[output]
 
-    def __call__(self, code: Code, *args: Any, only: Iterable[int] | None = None) -> Any:
-        """Write the code for pytrees of arrays, buffers and values. Unwanted outputs are None."""
+    def __call__(self, code: Code, *args: PyTree, only: Iterable[int] | None = None) -> Any:
+        """Emit the code for pytrees of arrays, buffers or values. Unwanted outputs are None."""
         places = range(len(self._outputs)) if only is None else set(only)
         needed = self._needed([self._outputs[place] for place in places])
         known = {
@@ -98,13 +100,13 @@ class Program:
                 needed.update(nodes[0].operands)
         return needed
 
-    def _inline(self, closed: Any, inputs: Sequence[_Node]) -> list[_Node]:
+    def _inline(self, closed: core.ClosedJaxpr, inputs: Sequence[_Node]) -> list[_Node]:
         jaxpr = getattr(closed, "jaxpr", closed)
         known = dict(zip(jaxpr.invars, inputs, strict=True))
         for var, constant in zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True):
             known[var] = self._constant(var.aval, constant, id(constant))
 
-        def node(atom: Any) -> _Node:
+        def node(atom: core.Var | core.Literal) -> _Node:
             if isinstance(atom, core.Var):
                 return known[atom]
             return self._constant(atom.aval, atom.val, np.asarray(atom.val).tobytes())
@@ -114,7 +116,7 @@ class Program:
             known.update(zip(equation.outvars, results, strict=True))
         return list(map(node, jaxpr.outvars))
 
-    def _results(self, equation: Any, operands: tuple[_Node, ...]) -> Sequence[_Node]:
+    def _results(self, equation: core.JaxprEqn, operands: tuple[_Node, ...]) -> Sequence[_Node]:
         name, params = equation.primitive.name, equation.params
         if name in _CALLS:
             return self._inline(params[_CALLS[name]], operands)
@@ -130,18 +132,18 @@ class Program:
         nodes[0].siblings = nodes
         return self._nodes.setdefault((name, operands, *params.values()), nodes)
 
-    def _constant(self, aval: Any, constant: Any, identity: Any) -> _Node:
+    def _constant(self, aval: Any, constant: object, identity: Hashable) -> _Node:
         key = (aval.shape, aval.dtype, identity)
         return self._nodes.setdefault(key, [_Node(aval, constant=constant)])[0]
 
 
-def call(code: Code, function: Callable[..., Any], *args: Any) -> Any:
-    """Write `function(*args)`."""
+def call(code: Code, function: Callable[..., object], *args: PyTree) -> Any:
+    """Trace `function(*args)` and emit its code."""
     return Program.trace(function, *args)(code, *args)
 
 
-def assign(code: Code, buffers: Any, results: Any) -> None:
-    """Store a pytree of results in a pytree of buffers, as if all at once."""
+def assign(code: Code, buffers: PyTree, results: PyTree) -> None:
+    """Store a pytree of results in a pytree of buffers, as one simultaneous assignment."""
     buffers = jax.tree.leaves(buffers)
     pairs = zip(buffers, jax.tree.leaves(results), strict=True)
     arrays.assign(buffers, [_as_array(code, leaf, buffer.dtype) for buffer, leaf in pairs])
@@ -155,7 +157,7 @@ def _as_array(code: Code, leaf: Array | Buffer | Value | int, dtype: np.dtype) -
 
 @contextmanager
 def _naming(node: _Node) -> Iterator[None]:
-    """Note in any error which operation was being written."""
+    """Add a note to any error, naming the primitive that was being translated."""
     try:
         yield
     except Exception as error:
@@ -164,6 +166,7 @@ def _naming(node: _Node) -> Iterator[None]:
 
 
 def _settled(array: Array) -> Array:
+    """Evaluate a lazy array now if it fits in registers or its expression is too deep."""
     short = array.short and not (array.home and array.patches)
     return array.computed() if short or array.depth > _DEEPEST else array
 
@@ -199,7 +202,13 @@ def _write(code: Code, node: _Node, operands: list[Array]) -> list[Array]:
     return [PRIMITIVES[primitive.name](*outs, *operands, **params)]
 
 
-def _branch(code: Code, outs: list[Any], which: Array, *operands: Array, branches: Any) -> Any:
+def _branch(
+    code: Code,
+    outs: list["jax.core.ShapedArray"],
+    which: Array,
+    *operands: Array,
+    branches: Sequence[core.ClosedJaxpr],
+) -> list[Array]:
     choice = which[()]
     if choice.number is not None:
         return Program(branches[choice.number])(code, operands)
@@ -210,16 +219,24 @@ def _branch(code: Code, outs: list[Any], which: Array, *operands: Array, branche
     return [read(code, result) for result in results]
 
 
-def _repeat(code: Code, operands: list[Array], **params: Any) -> list[Array]:
-    split = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-    fixed, first = [x.for_reuse() for x in operands[: split[1]]], operands[split[1] :]
+def _repeat(
+    code: Code,
+    operands: list[Array],
+    cond_jaxpr: core.ClosedJaxpr,
+    body_jaxpr: core.ClosedJaxpr,
+    cond_nconsts: int,
+    body_nconsts: int,
+    **_: object,
+) -> list[Array]:
+    """Emit a while loop, which runs until its condition is false in every lane."""
+    split = cond_nconsts + body_nconsts
+    fixed, first = [x.for_reuse() for x in operands[:split]], operands[split:]
     carry = [code.temporary(x.dtype, x.shape) for x in first]
     arrays.assign(carry, first)
     with code.forever() as leave_if:
-        (going,) = Program(params["cond_jaxpr"])(code, fixed[: split[0]], carry)
+        (going,) = Program(cond_jaxpr)(code, fixed[:cond_nconsts], carry)
         leave_if(~code.any(going[()]))
-        moved = Program(params["body_jaxpr"])(code, fixed[split[0] :], carry)
-        _assign_where(going[()], carry, moved)
+        _assign_where(going[()], carry, Program(body_jaxpr)(code, fixed[cond_nconsts:], carry))
     return [read(code, buffer) for buffer in carry]
 
 

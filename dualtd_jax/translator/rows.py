@@ -1,4 +1,4 @@
-"""Reading a short row for each lane. Turning the rows over is faster than a gather per column."""
+"""Loading a different short row in each SIMD lane. A transpose beats a gather per column."""
 
 from dataclasses import replace
 
@@ -6,7 +6,7 @@ from dualtd_jax.translator.code import Buffer, Code, Index, Ramp, Value, width_o
 
 
 def differ_by_lane(code: Code, buffer: Buffer, index: tuple[Index, ...]) -> bool:
-    """Whether `index` names a fixed column, in a short row that is another for each lane."""
+    """Whether `index` selects a fixed column of a short row that differs from lane to lane."""
     if not (index and isinstance(index[-1], int) and 1 < buffer.shape[-1] <= code.unrolled):
         return False
     vectors = [at for at in (*(at for at, _ in buffer.chosen), *index) if width_of(at) > 1]
@@ -15,7 +15,7 @@ def differ_by_lane(code: Code, buffer: Buffer, index: tuple[Index, ...]) -> bool
 
 
 def columns(code: Code, buffer: Buffer, row: tuple[Index, ...]) -> list[Value]:
-    """The entries of those rows, as a vector for each column."""
+    """Load each lane's row, and return one vector per column."""
 
     def of_lane(at: Index, lane: int) -> Index:
         return at if width_of(at) == 1 else code.shuffle(code.value(at), code.value(at), (lane,))
@@ -33,7 +33,7 @@ def columns(code: Code, buffer: Buffer, row: tuple[Index, ...]) -> list[Value]:
 
 
 def _interleaved(code: Code, rows: list[Value]) -> list[Value]:
-    """The rows' entries column by column, cut into vectors. Their number is a power of two."""
+    """Transpose a power-of-two number of rows, into vectors that list them column by column."""
     half = len(rows) // 2
     if not half:
         return rows
