@@ -1,4 +1,4 @@
-"""Matching a TOML table with the arguments of a function."""
+"""Checking a TOML table's keys against the parameters of a function."""
 
 import inspect
 from collections.abc import Callable, Collection, Mapping
@@ -8,7 +8,7 @@ from typing import Any
 from dualtd_jax.core import checks
 
 
-def table(given: Any, known: Collection[str] | None = None) -> dict[str, Any]:
+def table(given: object, known: Collection[str] | None = None) -> dict[str, Any]:
     if not isinstance(given, dict):
         raise ValueError(f"it is {given!r}; write a table of keys and values")
     if known is not None:
@@ -17,12 +17,16 @@ def table(given: Any, known: Collection[str] | None = None) -> dict[str, Any]:
 
 
 def arguments(
-    function: Callable[..., Any],
-    given: Mapping[str, Any],
+    function: Callable[..., object],
+    given: Mapping[str, object],
     supplied: Collection[str] = (),
     also: Collection[str] = (),
 ) -> dict[str, Any]:
-    """The keys that are the function's. The caller has `supplied` some, and `also` reads others."""
+    """The entries of `given` that are parameters of `function`, after checking every key.
+
+    `supplied` are parameters that the caller passes itself, and `also` are other keys that it
+    reads.
+    """
     parameters = inspect.signature(function).parameters
     own = [name for name in parameters if name not in supplied]
     checks.require_known("key", given, [*own, *also])
@@ -36,28 +40,28 @@ def arguments(
     return {name: given[name] for name in own if name in given}
 
 
-def choice(what: str, name: Any, options: Mapping[str, Any]) -> Any:
+def choice(what: str, name: object, options: Mapping[str, object]) -> Any:
     if name is None:
         raise ValueError(f"the {what} is missing; choose from {', '.join(options)}")
     checks.require_known(what, [name], options)
-    return options[name]
+    return options[str(name)]
 
 
-def path(name: str, given: Any, folder: Path) -> Path:
+def path(name: str, given: object, folder: Path) -> Path:
     if not isinstance(given, str):
         raise ValueError(f"{name} is {given!r}; write a file's name in quotes")
     return folder / given
 
 
-def file(name: str, given: Any, folder: Path) -> dict[str, Any]:
-    """A file and its `columns`, from its name or from a table with those two keys."""
+def file(name: str, given: object, folder: Path) -> dict[str, Any]:
+    """Read a file's name, or a table with the keys `file` and `columns`, as such a table."""
     with checks.naming(name):
         given = table(given, ["file", "columns"]) if isinstance(given, dict) else {"file": given}
         return given | {"file": path("file", given.get("file"), folder)}
 
 
-def is_fresh(given: Mapping[str, Any], function: Callable[..., Any]) -> bool:
-    """Whether the table asks for a new draw for each seed."""
+def is_fresh(given: Mapping[str, object], function: Callable[..., object]) -> bool:
+    """Whether the table has `fresh = true`, which asks for a new random draw for each seed."""
     if not isinstance(fresh := given.get("fresh", False), bool):
         raise ValueError(f"fresh is {fresh!r}; write true or false")
     if fresh and "seed" not in inspect.signature(function).parameters:

@@ -1,10 +1,9 @@
-"""The table `[problem]`."""
+"""Reading the `[problem]` table of an experiment file."""
 
 import difflib
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from dualtd_jax import problems
 from dualtd_jax.core import checks
@@ -17,8 +16,8 @@ _SOURCES = "name", "file", "gymnasium"
 _POLICIES = "policy", "behavior", "initial"
 
 
-def read(given: Any, folder: Path) -> tuple[Callable[[int], Problem], bool]:
-    """A function of the seed that builds the problem, and whether the seed matters."""
+def read(given: object, folder: Path) -> tuple[Callable[[int], Problem], bool]:
+    """Return a function from a seed to the problem, and whether the problem depends on the seed."""
     given = keys.table(given)
     if sum(source in given for source in _SOURCES) != 1:
         checks.require_known("key", [key for key in given if _is_like_a_source(key)], _SOURCES)
@@ -51,12 +50,12 @@ def _is_like_a_source(key: str) -> bool:
     return bool(difflib.get_close_matches(key.lower(), _SOURCES))
 
 
-def _environment(given: dict[str, Any]) -> Callable[[], Any]:
+def _environment(given: dict[str, object]) -> Callable[[], object]:
     try:
         import gymnasium  # optional, and slow to import
     except ImportError:
         raise ValueError("Gymnasium is not installed; install the extra `gymnasium`") from None
-    # Only these ids: `gymnasium.make` would import any module that an id names.
+    # Allow only these ids, since `gymnasium.make` would import any module that an id names.
     specs = {id: x for id, x in gymnasium.registry.items() if ".toy_text." in str(x.entry_point)}
     spec = keys.choice("toy-text environment", given["gymnasium"], specs)
     kind = gymnasium.envs.registration.load_env_creator(spec.entry_point)
@@ -64,7 +63,7 @@ def _environment(given: dict[str, Any]) -> Callable[[], Any]:
     return partial(_made, kind, spec.id, spec.kwargs | arguments)
 
 
-def _made(kind: Callable[..., Any], name: str, arguments: dict[str, Any]) -> Any:
+def _made(kind: Callable[..., object], name: str, arguments: dict[str, object]) -> object:
     try:
         return kind(**arguments)
     except (AssertionError, LookupError, TypeError, ValueError) as error:

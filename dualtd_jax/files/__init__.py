@@ -1,1 +1,1 @@
-"""Users' files. Nothing in them is ever unpickled or evaluated."""
+"""Reading users' files. Nothing in them is ever unpickled or evaluated."""

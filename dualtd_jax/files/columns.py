@@ -1,4 +1,4 @@
-"""Which of a file's columns is which: by its own name, a usual other one, or the user's word."""
+"""Matching a file's columns to roles: by name, by a common alias, or by the user's mapping."""
 
 import difflib
 import itertools
@@ -14,7 +14,7 @@ Columns = Mapping[str, str | None]
 _STATES = "s", "state", "obs", "observation"
 _NEXT = "next{} next{}s {}next new{} {}' {}prime {}t+1 {}tp1 to{} {}to"
 _DONE = "done dones isdone islast"
-# Each as `key` spells it. A problem has no time limit, so only a log has the role `done`.
+# Each role's aliases, as `key` normalises them. Only logs have the role `done`.
 OTHER_NAMES = {
     "state": "s st states statet stateid obs obst observation observations currentstate "
     "from fromstate statefrom idstatefrom",
@@ -31,7 +31,7 @@ OTHER_NAMES = {
     "ratio": "rho ρ ratios isratio importanceratio importancesamplingratio importanceweight",
     "done": _DONE,
 }
-# Names that may stand for an optional column, which it would be wrong to ignore.
+# Patterns of names that may mean an optional column, and so must not be ignored silently.
 _VAGUE_NAMES = {
     "terminated": r"(?<!de)termin|dones?$|^(is|episode)?(end|ended|finished|last|final)$",
     "truncated": "trunc|timeout",
@@ -41,12 +41,12 @@ _VAGUE_NAMES = {
 
 
 def key(name: str) -> str:
-    """A name without its case and its punctuation."""
+    """Normalise a column's name by removing case and punctuation."""
     return re.sub(r"[\s_.#?\-{}]", "", re.sub("[′’]", "'", name)).casefold()
 
 
 class Naming:
-    """How to find the `roles` among a header's names.
+    """Finds which of a header's columns has each of the `roles`.
 
     Args:
       columns: the role of some of the file's names, or None for those to ignore.
@@ -61,12 +61,12 @@ class Naming:
         self._others = {x: others[x] for x in others.keys() - {*map(key, labels)}}
 
     def mapped(self, names: Sequence[str], name: str) -> list[int]:
-        """The columns that the user means by a name."""
+        """The columns that a name in the user's mapping refers to."""
         spelled = (lambda x: x) if name in names else key
         return [at for at, x in enumerate(names) if spelled(x) == spelled(name)]
 
     def claims(self, names: Sequence[str]) -> dict[str | None, list[int]]:
-        """The columns with the best claim to each role, and under None those to ignore."""
+        """The best matching columns for each role, and under None the columns to ignore."""
         found: dict[str | None, list[int]] = {}
         for name, role in self.given.items():
             found.setdefault(role, []).extend(self.mapped(names, name))
@@ -78,7 +78,7 @@ class Naming:
         return {role: columns for role, columns in found.items() if columns}
 
     def is_guess(self, role: str, name: str) -> bool:
-        """Whether a column has its role only by one of the usual other names."""
+        """Whether a column has its role only because its name is an alias."""
         return key(name) != key(role) and role not in self.given.values()
 
     def may_mean(self, role: str, name: str) -> bool:
@@ -94,7 +94,7 @@ class Naming:
 
 
 def refuse_near_miss(name: str, absent: Sequence[str]) -> None:
-    """Refuse a column that would be ignored, if its name is close to that of an absent one."""
+    """Reject a column that would be ignored, if its name is close to an `absent` role's."""
     alike = {key(role): role for role in absent if role[0] == key(name)[0] and role != "done"}
     vague = [role for role in absent if re.search(_VAGUE_NAMES.get(role, "^$"), key(name))]
     close = difflib.get_close_matches(key(name), alike, cutoff=0.75)
@@ -114,7 +114,7 @@ def shown(names: Sequence[str]) -> str:
 
 
 def _checked(columns: Columns | None, roles: Sequence[str]) -> dict[str, str | None]:
-    """From the file's names to roles. A mapping that can only be the other way round is turned."""
+    """Validate a mapping from names to roles, and invert it if it is clearly backwards."""
     columns = {} if columns is None else columns
     if not isinstance(columns, Mapping) or not all(
         isinstance(name, str) and isinstance(role, str | None) for name, role in columns.items()

@@ -1,7 +1,8 @@
-"""What the cells of a log's other columns show them to be, whatever they are called.
+"""Recognising a log's unread columns by their contents, whatever their names are.
 
-Ignoring a next state, an episode's name, an ending or a ratio would give wrong values. Times, row
-numbers and notes are harmless, so each test asks for a pattern that chance would rarely make.
+Ignoring a next state, an episode's name, an end flag or an importance ratio would give wrong
+values. Times, row numbers and notes are harmless, so each test looks for a pattern that is unlikely
+by chance.
 """
 
 import re
@@ -14,14 +15,14 @@ from dualtd_jax.files.labels import own_labels, places_of
 from dualtd_jax.files.sheets import Sheet, as_flags
 from dualtd_jax.sources.rows import in_episode_order
 
-_MOST_ROWS = 20_000  # that are looked at
-_RARE = 1e-5  # the probability below which a pattern is not put down to chance
-_FEW_ROWS = 20  # too few for such a probability, so that an exact pattern has to do
-_MOST_RATIOS = 8  # in one state, where the actions are not known
+_MOST_ROWS = 20_000  # the number of rows that are examined
+_RARE = 1e-5  # the significance level of the tests
+_FEW_ROWS = 20  # with fewer rows no test is significant, so an exact pattern must suffice
+_MOST_RATIOS = 8  # distinct ratios allowed in one state, if the actions are not known
 
 
 class Contents:
-    """The first rows of a log, episode by episode, as far as the `known` columns tell."""
+    """Tests on a log's first rows, which are sorted into episodes by the `known` columns."""
 
     def __init__(self, sheet: Sheet, known: Mapping[str, np.ndarray]) -> None:
         count = min(len(sheet.rows), _MOST_ROWS)
@@ -32,12 +33,12 @@ class Contents:
         self._state = self._as_states("state")
         flags = [self._known[x] for x in ("terminated", "truncated") if x in known]
         self._flagged = np.any([np.zeros(count, bool), *flags], 0)
-        self._marks_ends = "truncated" in known or "episode" in known  # those of a time limit too
-        # For each row but the last, whether the row after it is taken to be the same episode's.
+        self._marks_ends = "truncated" in known or "episode" in known  # including time limits
+        # For each row but the last, whether the next row seems to be in the same episode.
         self._follows = (follows & ~self._flagged)[:-1] & (self._state[1:] >= 0)
 
     def refuse_hidden_columns(self) -> None:
-        """Refuse a column that is not read, if it holds what an absent one would."""
+        """Raise a ValueError if an unread column seems to hold what a missing column would."""
         sheet, goes_on = self._sheet, self._follows
         if "next_state" in sheet:
             goes_on = goes_on & (self._as_states("next_state")[:-1] == self._state[1:])
@@ -75,21 +76,21 @@ class Contents:
             return False
         counts_on = (np.diff(cells)[self._follows & (cells[1:] >= 0)] == 1).all()
         if counts_on and leads.all() and not self._follows.all():
-            return by_name  # a clock does the same in a corridor, where nothing is lost
-        if leads.sum() <= trails.sum() and not by_name:  # it is the state before
+            return by_name  # in a corridor a step counter looks the same, and ignoring it is safe
+        if leads.sum() <= trails.sum() and not by_name:  # the column holds the previous state
             return False
         # An episode's last cell may be a terminal state, which no row starts from.
         is_state = np.isin(named, self._state)[telling]
         if leads[is_state].all() and leads.sum() >= (1 if by_name else 8 if is_state.all() else 2):
             return True
-        # A property of the state, such as its number plus 1, may often be right in a random walk.
+        # A function of the state, such as its index plus 1, often matches in a random walk.
         restarts = (reached[telling][~leads] == state[0]).all()
         if self._is_property(cells) and leads.mean() < 0.8 and not restarts:
             return False
         return _is_rare(leads, (_shuffled(named[telling]) == reached[telling]).mean() + 0.05)
 
     def may_hold_states(self, column: str) -> bool:
-        """Whether it has the states' labels, or too few cells to show that it has not."""
+        """Whether the column holds state labels, or has too few cells to rule that out."""
         too_few = len(self._rows) < _FEW_ROWS and are_names(self._cells(column))
         return too_few or self._shares_labels(self._as_states(column))
 
@@ -98,7 +99,7 @@ class Contents:
         return bool(np.isin(cells, states).mean() >= 0.5 and np.isin(states, cells).mean() >= 0.5)
 
     def _holds_shuffled_next_states(self, cells: np.ndarray) -> bool:
-        """Whether it says more of where each state leads than the rows' order does."""
+        """Whether the cells predict where each state leads better than the order of rows does."""
         state = self._state
         if not self._shares_labels(cells) or self._is_property(cells):
             return False
@@ -111,7 +112,7 @@ class Contents:
             return True
         if not _exceeds(in_order, chance, ratio):
             return _exceeds(own, chance, ratio)
-        # With rows missing, the following row is further on than the next state.
+        # If rows are missing, the following row is several steps beyond the next state.
         visits = [
             np.bincount(x[~self._flagged] + 1, minlength=len(self._labels) + 1)
             for x in (state, cells)
@@ -121,7 +122,7 @@ class Contents:
         return bool(as_often and is_no_copy and _exceeds(own, in_order, ratio))
 
     def _shows_terminations(self, cells: np.ndarray) -> bool:
-        """Whether it is no row's state just where episodes terminate, as a terminal state is."""
+        """Whether the cells name states that start no row exactly where episodes terminate."""
         ends, is_state = self._known.get("terminated", np.zeros(1)), np.isin(cells, self._state)
         return bool(ends.sum() >= 5 and not is_state[ends].any() and is_state[~ends].mean() > 0.9)
 
@@ -148,7 +149,7 @@ class Contents:
                 return True
         if not (crossed := ends[:-1] & goes_on).any():
             return False
-        # An action also makes moves of its own, but from each state to only a few others.
+        # An action column also marks distinct moves, but from each state to only a few others.
         sources, targets = (len(np.unique(x[crossed])) for x in (self._state[:-1], self._state[1:]))
         return self._leads_to_starts(crossed, goes_on) or (
             targets > 3 * sources and self._leads_anywhere(crossed, goes_on)
@@ -162,13 +163,13 @@ class Contents:
 
     def _names_episodes(self, column: int, numbers: np.ndarray, goes_on: np.ndarray) -> bool:
         cells = filled_down(self._cells(column))
-        if not cells[0]:  # so they are notes
+        if not cells[0]:  # the column holds occasional notes
             return False
         if "next_state" in self._sheet and not are_names(cells):  # such as an exploration rate
             return False
         codes = _codes(cells)
         changes = codes[1:] != codes[:-1]
-        if changes.mean() > 0.75 or codes.max() < 0.9 * changes.sum():  # a name is used once
+        if changes.mean() > 0.75 or codes.max() < 0.9 * changes.sum():  # names must not recur
             return False
         growth, reward = np.diff(numbers), self._known["reward"]
         if any(np.allclose(growth, x) for x in (reward[1:], reward[:-1])):  # it may be their sum
@@ -176,7 +177,7 @@ class Contents:
         return self._are_ends(changes, goes_on)
 
     def _are_ends(self, ends: np.ndarray, goes_on: np.ndarray) -> bool:
-        """Whether episodes end at these rows, and some would be joined to the next."""
+        """Whether episodes end at these rows, and ignoring that would join some to the next."""
         if not (crossed := ends & goes_on).any():
             return False
         at_known_ends = ends[~goes_on]
@@ -195,25 +196,25 @@ class Contents:
         return np.isin(self._state[1:], self._state[np.append(True, ~goes_on)])
 
     def _leads_to_starts(self, crossed: np.ndarray, goes_on: np.ndarray) -> bool:
-        """Whether these rows do so too often for chance, or are the only way back to the first."""
+        """Whether these rows lead to starts too often for chance, or alone return to the first."""
         returns, starts = self._state[1:] == self._state[0], self._before_a_start(goes_on)
         if crossed.any() and np.array_equal(returns, crossed | ~goes_on):
             return bool(crossed.sum() > 1 or len(crossed) < _FEW_ROWS)
         return _is_rare(starts[crossed], _share(starts[goes_on]), share=0.9)
 
     def _leads_anywhere(self, crossed: np.ndarray, goes_on: np.ndarray) -> bool:
-        """Whether these rows go back to earlier states, by moves that no other row makes."""
+        """Whether these rows return to earlier states by transitions that no other row makes."""
         state = self._state + 1
         moves, usual = state[:-1] * (state.max() + 1) + state[1:], goes_on & ~crossed
         seen_before = np.ones(len(state), bool)
         seen_before[np.unique(state, return_index=True)[1]] = False
         is_new = ~np.isin(moves, moves[usual]) & seen_before[1:]
-        # Good and Turing's estimate of how often an ordinary move is one that no other row makes.
+        # The Good-Turing estimate of how often an ordinary transition is seen only once.
         _, which, counts = np.unique(moves[usual], return_inverse=True, return_counts=True)
         return _is_rare(is_new[crossed], _share(counts[which] == 1), share=0.25)
 
     def _names_streams(self, codes: np.ndarray) -> bool:
-        """Whether the rows make more regular moves once those with one name are put together."""
+        """Whether transitions become more predictable once the rows are grouped by `codes`."""
         if (codes[1:] == codes[:-1]).mean() > 0.75 or codes.max() > len(codes) / 2:
             return False
 
@@ -227,7 +228,7 @@ class Contents:
         return _exceeds(repeats(np.argsort(codes, kind="stable")), max(chance, in_order))
 
     def _holds_ratios(self, numbers: np.ndarray) -> bool:
-        """Whether each action in a state has its own number, and their mean there is 1."""
+        """Whether the numbers act like π/μ: one per state and action, with mean 1 in each state."""
         state, values = self._state + 1, np.unique(numbers)
         are_counts = values[:3].tolist() == [0, 1, 2]  # or actions, whose mean may also be 1
         if are_counts or not 0 <= values[0] < 1 < values[-1]:
@@ -238,13 +239,13 @@ class Contents:
         distinct = len(np.unique(pairs * len(state) + _codes(numbers)))
         if distinct > min(each * len(np.unique(pairs)), len(state) / 10):
             return False
-        # The means are within about four standard errors of 1, and the whole one's is small.
+        # Each mean must be within about four standard errors of 1, and the overall error small.
         excess, squares = (np.bincount(state, (numbers - 1) ** n) for n in (1, 2))
         overall = abs(excess.sum()) <= 4 * np.sqrt(squares.sum()) <= len(state) / 2
         return bool(overall and (excess**2 <= 20 * squares).all())
 
     def _is_property(self, cells: np.ndarray) -> bool:
-        """Whether each state always has the same cell."""
+        """Whether the cells are a function of the state."""
         return _repeats(self._state, _codes(cells)) == _repeats(self._state, self._state)
 
     def _cells(self, column: str | int) -> np.ndarray:
@@ -255,7 +256,7 @@ class Contents:
 
 
 def filled_down(cells: np.ndarray) -> np.ndarray:
-    """A spreadsheet may name an episode only in its first row."""
+    """Fill empty cells from above, since a spreadsheet may name an episode only once."""
     return cells[np.maximum.accumulate(np.arange(len(cells)) * (cells != ""))]
 
 
@@ -275,7 +276,7 @@ def _shuffled(cells: np.ndarray) -> np.ndarray:
 
 
 def _repeats(first: np.ndarray, second: np.ndarray) -> int:
-    """How many pairs of rows agree in both. It is larger if one depends on the other."""
+    """The number of pairs of rows that agree in both arrays, which measures their dependence."""
     counts = np.bincount(_codes(first * (second.max(initial=0) + 2) + second))
     return int(counts @ (counts - 1)) // 2
 
@@ -285,12 +286,12 @@ def _exceeds(repeats: int, others: int, ratio: float = 1.5) -> bool:
 
 
 def _share(hits: np.ndarray) -> float:
-    """Never quite 0 or 1, so that a few rows prove little."""
+    """The fraction of hits with Laplace smoothing, so that a few rows prove little."""
     return (hits.sum() + 1) / (len(hits) + 2)
 
 
 def _is_rare(hits: np.ndarray, chance: float, share: float = 0.5) -> bool:
-    """Whether at least this share are hits, and `chance` would rarely give so many."""
+    """A binomial test: whether at least `share` are hits, and too many for the rate `chance`."""
     from scipy.special import bdtrc  # slow to import
 
     enough = hits.any() and hits.mean() >= share

@@ -1,7 +1,7 @@
-"""Turning the labels in a file into the numbers of states and actions."""
+"""Converting the labels in a file to the indices of states and actions."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,24 +11,24 @@ from dualtd_jax.files.sheets import Sheet
 MISSING = "", "na", "n/a", "#n/a", "nan", "null", "none"
 _MOST_UNVISITED = 10**5
 _PLAIN = re.compile(r"0|-?[1-9][0-9]{0,17}")
-# As pandas writes a column that has a gap, and as NumPy writes any. "1.000" may be a thousand.
+# Whole numbers written as floats, by pandas in a column with gaps, or by NumPy. "1.000" is left
+# out, because it may mean a thousand.
 _AS_FLOAT = re.compile(r"-?(?:0|[1-9][0-9]{0,14})[.,](?:00?|0{4,})|-?[0-9]\.[0-9]{6,}e\+[01][0-9]")
 
 
 def listed(*columns: np.ndarray, as_spelled: bool = True) -> np.ndarray:
-    """The columns' labels: as they come, or in rising order if all are whole numbers.
+    """The distinct labels in order of appearance, or sorted if they are all whole numbers.
 
-    A column of 1.0 and 2.0 has the states of a column of 1 and 2. Within one column they differ,
-    if labels are kept `as_spelled`. Otherwise whole numbers are returned as numbers.
+    A column of 1.0 and 2.0 names the same states as a column of 1 and 2. With `as_spelled`, the
+    labels stay strings, and 1 and 1.0 differ within one column. Without it, whole numbers become
+    integers.
     """
     import pandas  # slow to import
 
     found = [pandas.unique(column) for column in columns]
     found = [labels[labels != ""] for labels in found]
-    labels, numbers = (
-        pandas.unique(np.concatenate(found)),
-        [_whole_numbers(x, as_spelled) for x in found],
-    )
+    labels = pandas.unique(np.concatenate(found))
+    numbers = [_whole_numbers(x, as_spelled) for x in found]
     if any(x is None for x in numbers):
         return labels
     distinct, first = np.unique(np.concatenate(numbers), return_index=True)
@@ -38,7 +38,7 @@ def listed(*columns: np.ndarray, as_spelled: bool = True) -> np.ndarray:
 
 
 def own_labels(columns: list[np.ndarray]) -> np.ndarray:
-    """An order that does not depend on which label happens to come first."""
+    """The labels in a canonical order, which does not depend on the order of the rows."""
     labels = listed(*columns, as_spelled=False)
     if labels.dtype.kind != "i":
         present = [label for label in labels if label.casefold() not in MISSING]
@@ -54,7 +54,7 @@ def own_labels(columns: list[np.ndarray]) -> np.ndarray:
 def numbered(
     sheet: Sheet, column: str, labels: np.ndarray, missing: Collection[str] = ("",)
 ) -> np.ndarray:
-    """The place of each of the column's cells among `labels`, or else −1 for a `missing` word."""
+    """The index in `labels` of each of the column's cells, or −1 for a `missing` word."""
     import pandas
 
     codes, words = pandas.factorize(sheet.text(column))
@@ -64,13 +64,13 @@ def numbered(
     return places[codes]
 
 
-def places_of(words: Any, labels: np.ndarray) -> np.ndarray:
-    """The place of each word among `labels`, or −1."""
+def places_of(words: Sequence[str] | np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """The index in `labels` of each word, or −1 if it is not there."""
     import pandas
 
     index = pandas.Index(labels.astype(str) if labels.dtype.kind == "i" else labels, object)
     places = index.get_indexer(pandas.Index(words, object))
-    unknown = np.flatnonzero(places < 0)
+    unknown = np.flatnonzero(places < 0).tolist()
     wholes = [None if (x := _from_float(words[at])) is None else str(x) for at in unknown]
     places[unknown] = index.get_indexer(pandas.Index(wholes, object))
     return places

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from dualtd_jax.core import checks
 from dualtd_jax.files.columns import Columns, refuse_column
@@ -31,25 +32,28 @@ _LABELS, _VERSION, _STREAMS = "state_labels", "format_version", "streams"
 _ACTIONS = "action_labels"
 _STATE_FORMAT = 1
 
+States = Problem | Log | PathLike[str] | ArrayLike  # anything that says how to number the states
+
 
 def load_log(
     path: str | PathLike[str],
-    states: Any = None,
+    states: States | None = None,
     *,
     columns: Columns | None = None,
     autoreset: object = None,
 ) -> Log:
-    """A log from a CSV with a row per step.
+    """Load a log from a CSV file with one row per step.
 
     The columns are `state` and `reward`, and any of `next_state`, `terminated`, `truncated`,
     `episode`, `step`, `action` and `ratio`, as in `Log.from_arrays`, or their usual other names.
     An empty cell is a gap.
 
     Args:
-      states: how to number the states: as a problem, another log or a saved state's file does, or
-        by a list of labels or a count. Default: whole numbers stand for themselves, and other
-        labels are sorted. The first three number the actions too.
-      columns: from the file's names to these, or to "ignore": `{"to_room": "next_state"}`.
+      states: how to number the states. A problem, another log or the path of a saved state gives
+        its own numbering of both states and actions. A list of labels or a count also works.
+        Default: whole numbers stand for themselves, and other labels are sorted.
+      columns: maps the file's column names to those above, or to "ignore", as in
+        `{"to_room": "next_state"}`.
       autoreset: as in `Log.from_arrays`.
     """
     labels = None if states is None else _labels_of(states)
@@ -77,7 +81,7 @@ def load_log(
 
 
 def _read_columns(sheet: Sheet) -> dict[str, Any]:
-    """The columns that hold no states or actions, once it is settled which column is which."""
+    """Settle which column has which role, and read all but the states and actions."""
     for role in "action", "episode":
         if _has_a_short_name(sheet, role) and not are_names(sheet.text(role)):
             sheet.release(role)
@@ -106,7 +110,7 @@ def _read_columns(sheet: Sheet) -> dict[str, Any]:
 
 
 def _check_guesses(sheet: Sheet, read: dict[str, Any]) -> None:
-    """A column with one of the usual other names must also have cells that fit that meaning."""
+    """Require that a column which was matched by an alias has contents that fit its role."""
     if sheet.is_guess("step"):
         gaps = np.diff(np.unique(read["step"]))
         if 2 * (gaps > 1).sum() > len(gaps) or ((gaps > 0) & (gaps < 1)).any():
@@ -121,19 +125,18 @@ def _check_guesses(sheet: Sheet, read: dict[str, Any]) -> None:
         goes_on = sheet.text("next_state")[:-1] == state[1:]
         recur = changes.sum() > 10 + 2 * len({*names})
         if recur and goes_on[changes].mean() > 0.7 and len({*state}) > 2:
-            sheet.release("episode")  # the rows go on from one name to another and back
+            sheet.release("episode")  # trajectories run on across these names
             del read["episode"]
 
 
 def _has_a_short_name(sheet: Sheet, role: str) -> bool:
-    """Whether it may be unrelated, like `sp` for a set point, in a file that spells out `state`."""
-    return (
-        sheet.is_guess(role) and not sheet.is_guess("state") and sheet.name(role).lower() in _SHORT
-    )
+    """Whether a role's alias is so short that it may be unrelated, like `sp` for a set point."""
+    spells_out_state = not sheet.is_guess("state")
+    return sheet.is_guess(role) and spells_out_state and sheet.name(role).lower() in _SHORT
 
 
 def _endings(sheet: Sheet) -> dict[str, np.ndarray]:
-    """The flags. `done` marks both kinds of ending, so with one of them it gives the other."""
+    """Read the end flags. `done` covers both kinds, so with one kind it implies the other."""
     flags = {name: sheet.flags(name) for name in ("terminated", "truncated") if name in sheet}
     if "done" in sheet and len(flags) == 1:
         done, (known,) = sheet.flags("done"), flags.values()
@@ -145,7 +148,7 @@ def _endings(sheet: Sheet) -> dict[str, np.ndarray]:
 
 
 def _done_as_terminated(sheet: Sheet, read: dict[str, Any]) -> np.ndarray:
-    """Alone, `done` shows termination only by leading to states that no step leaves."""
+    """Accept a lone `done` as termination only if it leads to states that no step leaves."""
     done, name = sheet.flags("done"), sheet.name("done")
     last = read.get("next_state", read["state"])[done]
     if done.any() and (
@@ -219,42 +222,39 @@ def _by_name(state: Any) -> dict[str, np.ndarray]:
     return {jax.tree_util.keystr(path) or ".": np.asarray(leaf) for path, leaf in pairs}
 
 
-def _labels_of(states: Any) -> np.ndarray:
+def _labels_of(states: States) -> np.ndarray:
     if isinstance(states, str | PathLike):
         with checks.naming(states):
             if (labels := read_arrays(Path(states)).get(_LABELS)) is None:
                 raise ValueError("it has no labels; pass the log to save_state")
         return labels.astype(object)
-    if hasattr(states, _LABELS):
+    if hasattr(states, "state_labels"):
         return states.state_labels
     if np.ndim(states):
         return distinct_texts("states", states)
     return np.arange(checks.whole_number("states", states, most=10**8))
 
 
-def _action_labels(cells: np.ndarray, source: Any) -> np.ndarray:
-    """The actions of a problem, a log or a saved state, and after them any others in the cells."""
+def _action_labels(cells: np.ndarray, source: States | None) -> np.ndarray:
+    """The actions of a problem, log or saved state, followed by any new ones in the cells."""
     if isinstance(source, str | PathLike):
         known = read_arrays(Path(source)).get(_ACTIONS)
+    elif isinstance(source, Problem):
+        known = source.labels.actions
     else:
-        known = (
-            source.labels.actions
-            if isinstance(source, Problem)
-            else getattr(source, _ACTIONS, None)
-        )
+        known = getattr(source, _ACTIONS, None)
     if known is None:
         return own_labels([cells])
     known, own = known.astype(str).astype(object), listed(cells)
-    others = [
-        x for x in own[places_of(own, known) < 0] if x.casefold() not in {*MISSING} - {"none"}
-    ]
+    gaps = {*MISSING} - {"none"}
+    others = [x for x in own[places_of(own, known) < 0] if x.casefold() not in gaps]
     if others and are_numbers_for(own_labels([cells]), known):
         return own_labels([cells])
     return np.concatenate([known, np.array(others, object)])
 
 
 def _state_labels(sheet: Sheet, columns: list[str]) -> np.ndarray:
-    """A problem's sums would show a slip of the pen. In a log it would pass for a new state."""
+    """The states' labels. Likely typos are rejected, as they would pass for new states."""
     labels, seen = own_labels(list(map(sheet.text, columns))), dict[str, str]()
     cure = "or list every state's label as states="
     for label in labels if labels.dtype.kind != "i" else ():
@@ -274,7 +274,7 @@ def _state_labels(sheet: Sheet, columns: list[str]) -> np.ndarray:
 
 
 def _refuse_empty_rows(sheet: Sheet, columns: dict[str, Any]) -> None:
-    """Within an episode, nothing tells whether the rows around an empty one follow each other."""
+    """Reject an empty row within an episode, since it may or may not mark a gap."""
     goes_on = np.arange(len(sheet.rows)) < len(sheet.rows) - 1
     for name in {"terminated", "truncated"} & columns.keys():
         goes_on &= ~columns[name]

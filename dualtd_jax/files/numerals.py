@@ -1,4 +1,4 @@
-"""Numbers as people write them: with either decimal mark, grouped, as fractions or per cent."""
+"""Parsing numbers as people write them: decimal commas, thousands marks, fractions, per cent."""
 
 import math
 import re
@@ -18,12 +18,13 @@ _GROUPED = {
 def read(
     cells: np.ndarray, separator: str, missing: Collection[str]
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The numbers, with NaN for `missing` words and +inf for other text, and which are in doubt.
+    """Parse cells as numbers, and also return the mask of those that are ambiguous.
 
-    "1.234" and "1,234" can be read in two ways. They follow the cells that can be read in only
-    one or, without any, the mark that goes with the separator.
+    `missing` words give NaN, and any other text gives +inf. "1.234" and "1,234" can each be read in
+    two ways. The decimal mark is inferred from the unambiguous cells or, if there are none, from
+    the file's separator.
     """
-    with suppress(ValueError):  # the usual files, at speed
+    with suppress(ValueError):  # a fast path for ordinary files
         text = "\n".join(cells.flat)
         usual = "," if separator == ";" else "."
         if _OTHER[usual] not in text and "_" not in text:
@@ -38,20 +39,20 @@ def read(
     readings = np.array([_readings(word, missing) for word in words])
     point, comma = readings[:, 0], readings[:, 1]
     marks = [(np.isfinite(x) & np.isinf(y)).any() for x, y in ((point, comma), (comma, point))]
-    twofold = np.isfinite(point) & np.isfinite(comma) & (point != comma)
+    ambiguous = np.isfinite(point) & np.isfinite(comma) & (point != comma)
     if marks[0] != marks[1]:
-        by_point, doubtful = bool(marks[0]), twofold & False
+        by_point, doubtful = bool(marks[0]), ambiguous & False
     else:
         by_point = separator != ";"
         unusual = np.array([("," if by_point else ".") in word for word in words])
-        doubtful = twofold & (unusual | marks[0])
+        doubtful = ambiguous & (unusual | marks[0])
     first, second = (point, comma) if by_point else (comma, point)
     numbers = np.where(np.isinf(first), second, first)
     return numbers[codes].reshape(cells.shape), doubtful[codes].reshape(cells.shape)
 
 
 def _readings(word: str, missing: Collection[str]) -> tuple[float, float]:
-    """The number if the decimal mark is a point, and if it is a comma."""
+    """The word's value if the decimal mark is a point, and its value if it is a comma."""
     if word.casefold() in missing:
         return math.nan, math.nan
     if not word.isascii():

@@ -1,12 +1,13 @@
-"""Problems, policies and features from files."""
+"""Loading problems, policies and features from CSV, .npy and .npz files."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from dualtd_jax.core import checks
 from dualtd_jax.core.labelled import labelled, labels_of
@@ -16,20 +17,24 @@ from dualtd_jax.files.reading import read_arrays
 from dualtd_jax.files.sheets import Sheet
 from dualtd_jax.problems.outcomes import Outcomes
 from dualtd_jax.problems.problem import Problem, require_problem
+from dualtd_jax.sources.log import Log
+
+# An array, the path of a file, or a mapping with the keys "file" and "columns".
+ArrayOrFile = ArrayLike | PathLike[str] | Mapping[str, object] | None
 
 _LABELS = {"state_labels": "states", "action_labels": "actions", "positions": "positions"}
 
 
 def load_problem(
     path: str | PathLike[str],
-    policy: Any = None,
+    policy: ArrayOrFile = None,
     *,
-    behavior: Any = None,
-    initial: Any = None,
-    terminal: Any = None,
+    behavior: ArrayOrFile = None,
+    initial: ArrayOrFile = None,
+    terminal: ArrayLike | None = None,
     columns: Columns | None = None,
 ) -> Problem:
-    """A problem from a CSV or an .npz file.
+    """Load a problem from a CSV or an .npz file.
 
     A CSV has a row per outcome, with the columns `state`, `action`, `next_state`, `probability`,
     `reward` and optionally `terminated`, or their usual other names. An .npz file has arrays that
@@ -39,8 +44,8 @@ def load_problem(
       policy, behavior: arrays, or files as for `load_policy`.
       initial: an array, or a file with the columns `state` and `probability`.
       terminal: for a CSV, the labels of states that are terminal whatever its rows say.
-      columns: from the file's names to these, or to "ignore": `{"payoff": "reward"}`. The other
-        files take theirs as in `policy={"file": path, "columns": ...}`.
+      columns: maps the file's column names to those above, or to "ignore", as in
+        `{"payoff": "reward"}`. For the other files, pass `policy={"file": path, "columns": ...}`.
     """
     with checks.naming(path := Path(path)):
         if not _holds_arrays(path, columns):
@@ -53,19 +58,22 @@ def load_problem(
 
 
 def with_files(
-    problem: Problem, policy: Any = None, behavior: Any = None, initial: Any = None
+    problem: Problem,
+    policy: ArrayOrFile = None,
+    behavior: ArrayOrFile = None,
+    initial: ArrayOrFile = None,
 ) -> Problem:
-    """`Problem.with_policy`, for arrays or files."""
+    """Like `Problem.with_policy`, but each argument may also be a file."""
     if policy is None and behavior is None and initial is None:
         return problem
-    policies = (_policy(x, problem) for x in (policy, behavior))
-    return problem.with_policy(*policies, initial=_initial(initial, problem.state_labels))  # type: ignore[misc]
+    target, sampled = _policy(policy, problem), _policy(behavior, problem)
+    return problem.with_policy(target, sampled, _initial(initial, problem.state_labels))
 
 
 def load_policy(
     path: str | PathLike[str], problem: Problem, *, columns: Columns | None = None
 ) -> np.ndarray:
-    """A policy, (S, A), from an .npy file or from a CSV with the problem's labels.
+    """Load a policy, (S, A), from an .npy file or from a CSV that uses the problem's labels.
 
     The CSV has the columns `state`, `action` and, unless the policy is deterministic,
     `probability`; or `state` and a column of probabilities per action. `columns` is as in
@@ -80,23 +88,21 @@ def load_policy(
         sheet.keep(~problem.terminal[_known(sheet, "state", problem.state_labels)])
         state, policy = _known(sheet, "state", problem.state_labels), np.zeros(problem.policy.shape)
         if "action" in sheet:
-            chances: list[Any] = ["probability"] * ("probability" in sheet)
+            read: list[Any] = ["probability"] * ("probability" in sheet)
             action = _known(sheet, "action", actions)[None]
         else:
             if "probability" in sheet:
                 sheet.release("probability")
-            chances = sheet.others()
-            spelled = {str(label).casefold(): str(label) for label in actions}
-            if len(spelled) < len(actions):  # then case matters
-                spelled = {}
-            names = [spelled.get(sheet.header[x].casefold(), sheet.header[x]) for x in chances]
+            read = sheet.others()
+            by_folded_name = {str(label).casefold(): str(label) for label in actions}
+            if len(by_folded_name) < len(actions):  # two actions differ only in case
+                by_folded_name = {}
+            names = [by_folded_name.get(sheet.header[x].casefold(), sheet.header[x]) for x in read]
             action = places_of(names, actions)[:, None]
             for at in np.flatnonzero(action < 0)[:1]:
-                name = sheet.header[chances[at]]
-                raise ValueError(
-                    f"the column {name!r} is not one of the actions {examples(actions)}"
-                )
-        np.add.at(policy, (state, action), _probabilities(sheet, chances) if chances else 1)
+                name, known = sheet.header[read[at]], examples(actions)
+                raise ValueError(f"the column {name!r} is not one of the actions {known}")
+        np.add.at(policy, (state, action), _probabilities(sheet, read) if read else 1)
         policy[problem.terminal] = 1 / problem.actions
         sums = policy.sum(1)
         for wrong in np.flatnonzero(np.abs(sums - 1) > checks.ROW_SUM_TOLERANCE)[:1]:
@@ -108,9 +114,9 @@ def load_policy(
 
 
 def load_features(
-    path: str | PathLike[str], problem: Any, *, columns: Columns | None = None
+    path: str | PathLike[str], problem: Problem | Log, *, columns: Columns | None = None
 ) -> np.ndarray:
-    """Features, (S, k), for the states of a problem or a log.
+    """Load features, (S, k), for the states of a problem or a log.
 
     The file is an .npy array, or a CSV with the column `state` and a column per feature. Terminal
     states may be left out of the CSV, and then get zeros. `columns` is as in `load_problem`.
@@ -118,35 +124,35 @@ def load_features(
     if not hasattr(problem, "state_labels"):
         require_problem(problem)
     with checks.naming(path := Path(path)):
+        states = problem.states or len(problem.state_labels)
         if _holds_arrays(path, columns):
             features = checks.finite_array("features", one_array(path))
             if features.shape[:1] == (len(problem.state_labels),) and features.ndim == 2:
-                features = np.pad(features, ((0, problem.states - len(features)), (0, 0)))
-            shape = problem.states, features.shape[-1] if features.ndim > 1 else 1
+                features = np.pad(features, ((0, states - len(features)), (0, 0)))
+            shape = states, features.shape[-1] if features.ndim > 1 else 1
             checks.require_shape("features", features, shape, "a row per state")
             return labelled(features, labels_of(problem))
         sheet, labels = Sheet(path, ["state"], (), columns), problem.state_labels
-        # A log need not visit every state that the file has.
-        in_problem = isinstance(problem, Problem)
-        state = (
-            _known(sheet, "state", labels)
-            if in_problem
-            else places_of(sheet.labels("state"), labels)
-        )
+        if isinstance(problem, Problem):
+            state = _known(sheet, "state", labels)
+        else:  # a log need not visit every state in the file
+            state = places_of(sheet.labels("state"), labels)
         used = state >= 0
         first = np.isin(np.arange(len(state)), np.unique(state, return_index=True)[1])
         sheet.require(first | ~used, "state", "it has a row already, so remove one")
-        absent = ~np.isin(np.arange(problem.states), state) & ~problem.terminal
+        absent = ~np.isin(np.arange(states), state) & ~problem.terminal
         for at in np.flatnonzero(absent)[:1]:
             raise ValueError(f"state {str(labels[at])!r} has no row; add one")
         if not (named := sheet.others()):
             raise ValueError("it has no features; add a named column for each")
-        features = np.zeros((problem.states, len(named)))
+        features = np.zeros((states, len(named)))
         features[state[used]] = sheet.numbers(named).T[used]
         return labelled(features, labels_of(problem))
 
 
-def _from_sheet(path: Path, initial: Any, terminal: Any, columns: Columns | None) -> Problem:
+def _from_sheet(
+    path: Path, initial: ArrayOrFile, terminal: ArrayLike | None, columns: Columns | None
+) -> Problem:
     sheet = Sheet(path, Outcomes._fields[:5], ["terminated"], columns)
     states = listed(sheet.labels("state"), sheet.labels("next_state"))
     actions = listed(sheet.labels("action"))
@@ -173,7 +179,7 @@ def _from_sheet(path: Path, initial: Any, terminal: Any, columns: Columns | None
 
 
 def _refuse_a_terminal_start(sheet: Sheet, problem: Problem) -> None:
-    """A table may end its episodes with a step back to its start, which then looks like a goal."""
+    """Reject a table whose episodes end by returning to the start, which then looks terminal."""
     labels, outcomes = problem.state_labels, problem.outcomes
     first = places_of(sheet.text("state")[:1], labels)[0]
     if problem.terminal[first]:
@@ -187,7 +193,7 @@ def _refuse_a_terminal_start(sheet: Sheet, problem: Problem) -> None:
             )
 
 
-def _from_arrays(arrays: dict[str, Any], initial: Any) -> Problem:
+def _from_arrays(arrays: dict[str, Any], initial: ArrayOrFile) -> Problem:
     build: Any = Problem.from_outcomes if "next_state" in arrays else Problem.from_arrays
     parameters = inspect.signature(build).parameters
     for name, parameter in parameters.items():
@@ -196,7 +202,7 @@ def _from_arrays(arrays: dict[str, Any], initial: Any) -> Problem:
     checks.require_known("array", arrays, [*parameters, *_LABELS])
     if (file := _file(initial)) and not _holds_arrays(*file):  # it needs the states' labels
         initial = _initial(initial, _from_arrays(dict(arrays), None).state_labels)
-    if initial is not None:  # which states are terminal depends on it
+    if initial is not None:  # it affects which states are terminal
         arrays["initial"] = _initial(initial, np.arange(0))
     if "layout" in arrays:
         arrays["layout"] = str(arrays["layout"].astype(str))
@@ -204,11 +210,11 @@ def _from_arrays(arrays: dict[str, Any], initial: Any) -> Problem:
     return problem.with_labels(**{key: arrays.get(name) for name, key in _LABELS.items()})
 
 
-def _policy(policy: Any, problem: Problem) -> Any:
+def _policy(policy: ArrayOrFile, problem: Problem) -> Any:
     return load_policy(file[0], problem, columns=file[1]) if (file := _file(policy)) else policy
 
 
-def _initial(initial: Any, labels: np.ndarray) -> Any:
+def _initial(initial: ArrayOrFile, labels: np.ndarray) -> Any:
     if not (file := _file(initial)):
         return initial
     path, columns = file
@@ -225,15 +231,15 @@ def _known(sheet: Sheet, column: str, labels: np.ndarray) -> np.ndarray:
     return numbered(sheet, column, labels)
 
 
-def _probabilities(sheet: Sheet, columns: list[Any]) -> np.ndarray:
-    """(columns, rows). As they must sum to 1, an empty cell can safely be 0."""
+def _probabilities(sheet: Sheet, columns: Sequence[str | int]) -> np.ndarray:
+    """Read probabilities, (columns, rows). An empty cell is 0, since sums are checked later."""
     table = np.nan_to_num(sheet.numbers(columns, missing=[""]))
     for column, numbers in zip(columns, table, strict=True):
         _require_probabilities(sheet, column, numbers)
     return table
 
 
-def _require_probabilities(sheet: Sheet, column: Any, numbers: np.ndarray) -> None:
+def _require_probabilities(sheet: Sheet, column: str | int, numbers: np.ndarray) -> None:
     within = (numbers >= 0) & (numbers <= 1 + checks.ROW_SUM_TOLERANCE)
     sheet.require(within, column, "write a probability from 0 to 1")
 
@@ -252,7 +258,7 @@ def _holds_arrays(path: Path, columns: Columns | None) -> bool:
 
 
 def _file(given: object) -> tuple[Path, Columns | None] | None:
-    """A file and what its columns are, or None for an array."""
+    """The path and column mapping if `given` names a file, or None if it is an array."""
     if isinstance(given, Mapping) and "file" in given:
         checks.require_known("key", given, ["file", "columns"])
         return Path(given["file"]), given.get("columns")

@@ -1,4 +1,4 @@
-"""CSV as people and spreadsheets save it. Every cell is text until its column is asked for."""
+"""Reading CSV as people and spreadsheets save it. Cells stay strings until a column is needed."""
 
 import csv
 import io
@@ -7,7 +7,7 @@ import re
 import string
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
 
@@ -28,10 +28,11 @@ _FLAGS = {
 
 
 class Sheet:
-    """The rows below a header, which is the first row that names the `required` columns.
+    """A CSV table. Its header is the first row that names all the `required` columns.
 
-    Other columns are ignored, unless their name is close to an `optional` one that is absent.
-    `columns` and `labels` are as in `Naming`.
+    A column's role is what it holds, such as "reward". Columns without a role are ignored, unless
+    the name is close to that of a missing `optional` role. `columns` and `labels` are as in
+    `Naming`.
     """
 
     def __init__(
@@ -52,7 +53,8 @@ class Sheet:
         blank = cells == ""
         comment = blank[:, 1:].all(1) & ~blank[:, 0]
         comment[comment] = [bool(re.match(r"#(\s|#|$)|```", cell)) for cell in cells[comment, 0]]
-        kept = ~(blank.all(1) | comment | (cells == cells[0]).all(1))  # joined files repeat it
+        # Joined files repeat the header.
+        kept = ~(blank.all(1) | comment | (cells == cells[0]).all(1))
         self._cells, self.rows = cells[kept], above + 1 + np.flatnonzero(kept)
         self.empty_rows = above + 1 + np.flatnonzero(blank.all(1))
         if not len(self.rows):
@@ -77,15 +79,15 @@ class Sheet:
         return column if isinstance(column, str) and key(name) == key(column) else name
 
     def is_guess(self, role: str) -> bool:
-        """Whether a column has this role only by one of the usual other names."""
+        """Whether the role was assigned only because the column's name is an alias of it."""
         return role in self and self._naming.is_guess(role, self.name(role))
 
     def has_another(self, role: str) -> bool:
-        """Whether a column that is not read has one of the role's usual other names."""
+        """Whether an unread column's name is also an alias of the role."""
         return any(self._naming.may_mean(role, self.header[x]) for x in self.unread())
 
     def release(self, role: str) -> None:
-        """Take back a guess."""
+        """Undo a guess, so that no column has this role."""
         del self._claims[role]
 
     def unread(self) -> list[int]:
@@ -94,7 +96,7 @@ class Sheet:
         return [column for column in range(len(self.header)) if column not in claimed]
 
     def others(self) -> list[int]:
-        """Those of them that have a name."""
+        """The unread columns that have a name."""
         row_numbers = re.compile(r"|index|unnamed:\d+")  # as pandas saves them
         return [x for x in self.unread() if not row_numbers.fullmatch(key(self.header[x]))]
 
@@ -111,7 +113,7 @@ class Sheet:
         missing: Collection[str] = (),
         unbounded: Collection[str] = (),
     ) -> np.ndarray:
-        """(columns, rows), read together because they share a decimal mark.
+        """Parse columns as numbers, (columns, rows). They must share one decimal mark.
 
         `missing` words give NaN, and the `unbounded` columns may hold −inf.
         """
@@ -125,8 +127,8 @@ class Sheet:
         return found
 
     def any_numbers(self, cells: np.ndarray) -> np.ndarray:
-        """The cells as numbers, or all NaN if some are not."""
-        for part in cells[:10], cells:  # a few words save reading the rest
+        """The cells as numbers, or all NaN if any of them is not a number."""
+        for part in cells[:10], cells:  # trying a few first is faster for text
             if not np.isfinite(found := numerals.read(part, self._separator, ())[0]).all():
                 return np.full(len(cells), np.nan)
         return found
@@ -140,7 +142,7 @@ class Sheet:
         return flags == 1
 
     def require(self, ok: np.ndarray, column: str | int, cure: str) -> None:
-        """Refuse the first row at which `ok` is false."""
+        """Raise a ValueError about the first row at which `ok` is false."""
         for at in np.flatnonzero(~ok)[:1]:
             cell = repr(self.text(column)[at][:60]) if self.text(column)[at] else "empty"
             raise ValueError(f"in row {self.rows[at]}, {self.name(column)} is {cell}; {cure}")
@@ -170,7 +172,7 @@ def as_flags(cells: np.ndarray) -> np.ndarray:
 
 
 def _refuse_lost_letters(cells: np.ndarray) -> None:
-    """The no-break space of Windows-1252 is a letter in other old encodings, such as DOS's."""
+    """Reject labels that differ by a Windows-1252 no-break space, a letter in DOS encodings."""
     seen = {"": ""}
     for cell in sorted({x.strip(string.whitespace) for x in cells.flat}):
         if (other := seen.setdefault(cell.strip(), cell)) != cell:
@@ -183,7 +185,7 @@ def _refuse_lost_letters(cells: np.ndarray) -> None:
 def _find_header(
     text: str, required: Sequence[str], naming: Naming
 ) -> tuple[str, int, int, list[str]]:
-    """The separator, the lines and the characters above the header, and the header's names."""
+    """The separator, the numbers of lines and of characters above the header, and its names."""
     nearest, fewest = list[str](), len(required)
     lines = itertools.islice(re.finditer(r".*\n?", text), _MOST_TITLE_LINES)
     for (above, line), separator in itertools.product(enumerate(lines), _SEPARATORS):
@@ -221,7 +223,7 @@ def _refuse_header(
     )
 
 
-def _parse(text: str, separator: str, width: int, above: int) -> Any:
+def _parse(text: str, separator: str, width: int, above: int) -> np.ndarray:
     """The cells, (rows, width), from the header on."""
     import pandas  # slow to import
 

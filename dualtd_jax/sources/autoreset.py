@@ -1,9 +1,9 @@
-"""Finding the rows that a vector environment's automatic resets leave in a log.
+"""Detecting the rows that a vector environment's automatic resets leave in a log.
 
-In Gymnasium's next-step mode, the row after an ending leads from the final observation to the
-reset one, and pays 0. In its same-step mode, the ending's own next state is the reset one. An
-ordinary log can look like either by chance, so each reading is judged by how likely it makes the
-log's moves and rewards.
+In Gymnasium's next-step mode, the row after an episode's end leads from the final observation to
+the reset one, with the reward 0. In its same-step mode, the last step's next state is already the
+reset one. An ordinary log can look like either by chance, so we compare the hypotheses by the
+marginal likelihood of the log's transitions and rewards. A cost here is a negative log-likelihood.
 """
 
 import itertools
@@ -16,17 +16,17 @@ from dualtd_jax.core import checks
 from dualtd_jax.sources.moves import Moves, some_of
 
 AUTORESET_MODES = "next_step", "same_step", "disabled"
-_MOST_ENDINGS, _MOST_OTHER_ROWS, _MOST_CELLS = 2000, 20_000, 64  # that a reading is judged by
-# Logarithms of odds. Those for an automatic reset that leave no doubt, and that raise one.
+_MOST_ENDINGS, _MOST_OTHER_ROWS, _MOST_CELLS = 2000, 20_000, 64  # sampled to compare hypotheses
+# The log odds of an automatic reset above which we are sure of it, and above which we ask.
 _SURE, _DOUBTFUL = np.log(1000), np.log(10)
-# Those against a log that carries on after terminating, or resets at only one kind of ending.
+# The prior cost of a log that continues after terminating, or resets at only one kind of ending.
 _UNUSUAL = np.log(100)
 _CONCENTRATIONS = 10.0 ** np.arange(-2, 6)[:, None]
 _NO_ROWS = np.zeros(0, int)
 
 
 def checked_autoreset(mode: object) -> str | None:
-    """A mode's name, from that or from Gymnasium's `AutoresetMode`."""
+    """The name of an autoreset mode, given as a string or as Gymnasium's `AutoresetMode`."""
     if mode is None:
         return None
     name = str(getattr(mode, "name", mode)).lower()
@@ -69,42 +69,42 @@ def reset_rows(
 
 
 def _most(chosen: np.ndarray, among: np.ndarray) -> bool:
-    """Not all, as an ending may be an environment's last row, with another's first after it."""
+    """Whether most of `among` are `chosen`. One that is not may be an environment's last row."""
     return bool(among.any() and chosen[among].mean() >= 0.75)
 
 
 def _likeliest(sample: "_Sample", names_finals: bool, next_step: bool, same_step: bool) -> str:
     """The autoreset mode that the log shows, of those that are possible."""
-    readings = list(sample.without_reset_rows())
+    hypotheses = list(sample.without_reset_rows())
     if next_step:
         own = sample.with_reset_rows()
-        odds = min(x.surprise + _UNUSUAL * x.outlives_termination for x in readings) - own
+        odds = min(x.cost + _UNUSUAL * x.outlives_termination for x in hypotheses) - own
         if odds >= _SURE:
             return "next_step"
-        only_excused = odds > -_SURE and min(x.if_markov for x in readings) - own >= _SURE
+        only_excused = odds > -_SURE and min(x.markov_cost for x in hypotheses) - own >= _SURE
         if odds >= _DOUBTFUL or only_excused or sample.only_returns_to_the_start(names_finals):
             raise ValueError(
                 "the row after each ending pays 0, and may be a vector environment's reset and not "
                 "a step; pass autoreset='next_step' if so, 'same_step' if it reset in the step "
                 "that ended, and otherwise 'disabled'"
             )
-    # Less is asked here, as a mistake would only lose the truncated steps.
-    odds = min(x.surprise for x in readings if not x.cut_by_reset)
-    odds -= min(x.surprise for x in readings)
+    # Weaker evidence is enough here, since a mistake would only lose the truncated steps.
+    odds = min(x.cost for x in hypotheses if not x.cut_by_reset)
+    odds -= min(x.cost for x in hypotheses)
     return "same_step" if same_step and odds >= _DOUBTFUL else "disabled"
 
 
-class _Reading(NamedTuple):
-    """A way to read a log without reset rows. A surprise is −log of the rows' probability."""
+class _Hypothesis(NamedTuple):
+    """One explanation of a log in which no row is a reset, and its cost."""
 
-    surprise: float
-    if_markov: float  # without the excuse that an episode's first step is unlike later ones
+    cost: float
+    markov_cost: float  # the cost if an episode's first step must behave like later ones
     cut_by_reset: bool  # whether a truncated step leads to a reset state
     outlives_termination: bool  # whether an episode carries on from a terminated step
 
 
 class _Sample:
-    """Some of a log's endings, with the rows after them, among some of its other rows."""
+    """A sample of a log's episode ends, the rows after them, and some of its other rows."""
 
     def __init__(
         self,
@@ -125,39 +125,41 @@ class _Sample:
 
         both = np.r_[moves.state[rows], moves.next_state[rows]]
         distinct, places = np.unique(both, return_inverse=True)
-        self._is_exact = observations is None or len(distinct) <= len(rows) / 2  # enough recur
+        # States recur often enough.
+        self._is_exact = observations is None or len(distinct) <= len(rows) / 2
         if observations is not None and not self._is_exact:
             places = _cells(np.concatenate([x[rows] for x in observations]))
         self._state, self._next_state = places.reshape(2, -1)
-        self._shares = np.bincount(places) / len(both)
+        self._frequencies = np.bincount(places) / len(both)
 
     def only_returns_to_the_start(self, names_finals: bool) -> bool:
-        """Whether the endings are the only way into states that lead to the log's first."""
+        """Whether final states occur only at endings, and lead back to the log's first state."""
         resets = self._after[self._before_reset]
         elsewhere = np.isin(np.delete(self._state, resets), self._state[resets]).any()
         returns = np.isin(self._next_state[resets], self._state[self._first]).any()
-        # If the log names its final states, it says much that even one row goes on from there.
+        # If the log records its final states, even one row that continues from one is evidence.
         telling = names_finals and (len(resets) > 1 or self._terminated[self._endings].any())
         enough = telling or len(resets) >= 5
         return bool(enough and returns and not elsewhere)
 
     def with_reset_rows(self) -> float:
-        """The surprise if the rows after the endings are resets."""
+        """The cost of the hypothesis that the rows after the endings are resets."""
         resets, plain = self._after[self._before_reset], self._after[~self._before_reset]
-        rewards = self._of_rewards(self._state, np.delete(np.arange(len(self._state)), resets))
-        return self._of_moves(resets, plain) + rewards + _of_exceptions(~self._before_reset)
+        rewards = self._reward_cost(self._state, np.delete(np.arange(len(self._state)), resets))
+        return self._transition_cost(resets, plain) + rewards + _exception_cost(~self._before_reset)
 
-    def without_reset_rows(self) -> Iterator[_Reading]:
-        """Each of the other readings.
+    def without_reset_rows(self) -> Iterator[_Hypothesis]:
+        """Yield each of the other hypotheses.
 
-        An episode may start afresh, start from the last one's next state because that is a reset
-        state, or carry on. The first step of a fresh one may be unlike later ones from its state.
+        After a termination, and separately after a truncation, the next episode may start afresh,
+        start from the recorded next state because that is a reset state, or simply continue. The
+        first step of a fresh episode may behave differently from later steps in the same state.
         """
         every, after = np.arange(len(self._state)), self._after
-        # It may be a rule of the task that no episode pays or ends at once, from any state.
-        by_rule = self._of_rewards(self._state, np.delete(every, np.r_[self._first, after]))
-        by_rule += self._of_rewards(0 * every, np.r_[self._first, after])
-        rewards = min(by_rule, self._of_rewards(self._state, every))
+        # The task may have a rule that no first step is rewarded or terminates, in any state.
+        by_rule = self._reward_cost(self._state, np.delete(every, np.r_[self._first, after]))
+        by_rule += self._reward_cost(0 * every, np.r_[self._first, after])
+        rewards = min(by_rule, self._reward_cost(self._state, every))
         terminated, ways = self._terminated[self._endings], ("afresh", "reset", "carry on")
         for on_termination, on_truncation in itertools.product(
             *(ways if x.any() else ways[:1] for x in (terminated, ~terminated))
@@ -169,64 +171,65 @@ class _Sample:
             mixed = len({*(way[~exceptions] == "reset")}) > 1
             resets, fresh = self._endings[way == "reset"], self._after[way == "afresh"]
             first_steps = np.r_[self._first, self._after[way != "carry on"]]
-            rest = rewards + _of_exceptions(exceptions[chained]) + _UNUSUAL * mixed
+            rest = rewards + _exception_cost(exceptions[chained]) + _UNUSUAL * mixed
             markov, excused = (
-                self._of_moves(resets, fresh, x) + rest for x in (_NO_ROWS, first_steps)
+                self._transition_cost(resets, fresh, x) + rest for x in (_NO_ROWS, first_steps)
             )
             least = min(markov, excused)
-            # A cell of observations is no Markov state, so there the excuse always holds.
+            # A cluster of observations is not a Markov state, so first steps may always differ.
             markov = markov if self._is_exact else least
-            yield _Reading(least, markov, on_truncation == "reset", on_termination == "carry on")
+            yield _Hypothesis(least, markov, on_truncation == "reset", on_termination == "carry on")
 
-    def _of_moves(
+    def _transition_cost(
         self, resets: np.ndarray, fresh: np.ndarray, apart: np.ndarray = _NO_ROWS
     ) -> float:
-        """The surprise of the next states and the starts, given which rows play which part.
+        """The cost of the next states and start states, given the role of each row.
 
         Args:
-          resets: rows whose next state is a start, and no outcome of their state.
+          resets: rows whose next state is a start state, not an outcome of their own state.
           fresh: rows whose own state is a start, besides the log's first.
           apart: rows whose outcomes need not be those of other rows from their state.
         """
-        state, next_state, shares = self._state, self._next_state, self._shares
+        state, next_state, frequencies = self._state, self._next_state, self._frequencies
         every = np.arange(len(state))
         moved, special = ~np.isin(every, resets), np.isin(every, apart)
         starts = np.r_[next_state[resets], state[fresh], state[self._first]]
         usual = moved & ~special & ~self._terminated
-        total = _surprise(0 * starts, starts, shares)
-        total += _surprise(state[usual], next_state[usual], shares)
+        total = _cost(0 * starts, starts, frequencies)
+        total += _cost(state[usual], next_state[usual], frequencies)
         # Last steps, or first ones, may lead to the same few states wherever they come from.
         for rows in moved & self._terminated, moved & special & ~self._terminated:
-            total += min(_surprise(x[rows], next_state[rows], shares) for x in (state, 0 * state))
+            total += min(_cost(x[rows], next_state[rows], frequencies) for x in (state, 0 * state))
         return total
 
-    def _of_rewards(self, source: np.ndarray, rows: np.ndarray) -> float:
-        """The surprise of which of these rows pay nothing and go on, as a reset row does."""
-        shares = (np.bincount(self._idle, minlength=2) + 1) / (len(self._idle) + 2)
-        return _surprise(source[rows], self._idle[rows], shares)
+    def _reward_cost(self, source: np.ndarray, rows: np.ndarray) -> float:
+        """The cost of which of these rows have the reward 0 and continue, as a reset row does."""
+        frequencies = (np.bincount(self._idle, minlength=2) + 1) / (len(self._idle) + 2)
+        return _cost(source[rows], self._idle[rows], frequencies)
 
 
-def _surprise(source: np.ndarray, outcome: np.ndarray, shares: np.ndarray) -> float:
-    """−log of the outcomes' probability, if each source draws from its own unknown distribution.
+def _cost(source: np.ndarray, outcome: np.ndarray, frequencies: np.ndarray) -> float:
+    """The negative log marginal likelihood of the outcomes, with one distribution per source.
 
-    Those have a Dirichlet prior around `shares`, whose concentration is unknown too.
+    Each distribution has a Dirichlet prior with the mean `frequencies`. Its concentration is
+    averaged over `_CONCENTRATIONS`.
     """
     from scipy.special import gammaln, logsumexp  # slow to import
 
-    pairs, counts = np.unique(source * len(shares) + outcome, return_counts=True)
-    prior, totals = _CONCENTRATIONS * shares[pairs % len(shares)], np.bincount(source)
+    pairs, counts = np.unique(source * len(frequencies) + outcome, return_counts=True)
+    prior, totals = _CONCENTRATIONS * frequencies[pairs % len(frequencies)], np.bincount(source)
     of_pairs = gammaln(prior + counts) - gammaln(prior)
     of_sources = gammaln(_CONCENTRATIONS + totals[totals > 0]) - gammaln(_CONCENTRATIONS)
     return float(-logsumexp(of_pairs.sum(1) - of_sources.sum(1), b=1 / len(_CONCENTRATIONS)))
 
 
-def _of_exceptions(exceptions: np.ndarray) -> float:
-    """The surprise that these endings are unlike the rest, if about one in twenty may be."""
-    return _surprise(0 * exceptions, 1 * exceptions, np.array([0.95, 0.05]))
+def _exception_cost(exceptions: np.ndarray) -> float:
+    """The cost of these endings being unlike the rest, if about one in twenty may be."""
+    return _cost(0 * exceptions, 1 * exceptions, np.array([0.95, 0.05]))
 
 
 def _cells(points: np.ndarray) -> np.ndarray:
-    """The nearest of a few of the points to each, which stands in for its state."""
+    """Quantise observations to the nearest of a few of them, which then act as states."""
     from scipy.cluster.vq import vq  # slow to import
 
     points = points / np.where((spread := points.std(0)) > 0, spread, 1)

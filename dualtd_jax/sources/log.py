@@ -1,31 +1,39 @@
-"""Logged trajectories, with every gap marked so that no trace or return crosses one."""
+"""`Log`: recorded trajectories, with gaps marked so that no trace or return crosses one."""
 
 import logging
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import cast
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from dualtd_jax.core import checks
 from dualtd_jax.core.labelled import in_other_order, labels_of
 from dualtd_jax.core.transition import Transition
+from dualtd_jax.problems.problem import Problem
 from dualtd_jax.sources.rows import REASONS, read_rows
+
+Labels = np.ndarray | Sequence[object] | None
 
 LIKE_THE_LEARNER = "load it with states=, and whatever the learner was built from"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Log:
-    """Steps to learn from, without a model. Build one with `from_arrays` or `load_log`."""
+    """Recorded transitions for offline learning. Build one with `from_arrays` or `load_log`.
+
+    A stretch is a run of consecutive steps, which ends at the end of an episode or at a gap.
+    """
 
     steps: Transition  # a step before a gap is `truncated`, and so is an unfinished last one
-    rows: np.ndarray  # where each step was in the input
-    states: int | None  # or None if they are observations and not indices
+    rows: np.ndarray  # each step's row number in the input
+    states: int | None  # the number of states, or None if they are observations, not indices
     labels: np.ndarray | None = None
     action_labels: np.ndarray | None = None
     starts: np.ndarray | None = None  # whether each step is known to begin an episode
-    omitted: dict[str, np.ndarray] = field(default_factory=dict)  # the other rows, by reason
+    omitted: dict[str, np.ndarray] = field(default_factory=dict)  # the dropped rows, by reason
     numbers_may_be_labels: bool = False  # as in a file that was read without states=
 
     def __len__(self) -> int:
@@ -37,7 +45,7 @@ class Log:
 
     @property
     def left_out(self) -> int:
-        """How many of the input's rows are not steps. `omitted` lists them by reason."""
+        """The number of input rows that were dropped. `omitted` lists them by reason."""
         return sum(map(len, self.omitted.values()))
 
     @property
@@ -52,12 +60,12 @@ class Log:
 
     @property
     def terminal(self) -> np.ndarray:
-        """The states whose values no step needs: it neither leaves nor bootstraps from them."""
+        """The mask of states that no step leaves or bootstraps from, so that need no value."""
         needed = np.r_[self.steps.state, self.steps.next_state[~self.steps.terminated]]
         return np.bincount(needed, minlength=len(self.state_labels)) == 0
 
-    def require_labels(self, labels: Any) -> None:
-        """Refuse the labels of a learner that numbers the log's states in another way."""
+    def require_labels(self, labels: Labels) -> None:
+        """Raise a ValueError if a learner with these state labels numbers states differently."""
         named = self.labels is not None
         if self.numbers_may_be_labels and labels is not None:
             left = np.flatnonzero(np.bincount(self.steps.state))
@@ -66,19 +74,17 @@ class Log:
             self.require_numbered_like(labels, "the learner", LIKE_THE_LEARNER)
 
     def require_action_labels(
-        self, labels: Any, other: str, cure: str, complete: bool = True
+        self, labels: Labels, other: str, cure: str, complete: bool = True
     ) -> None:
-        """Likewise for the actions. A log may also give their numbers in place of their labels.
+        """Raise a ValueError if `other`, with these labels, numbers the actions differently.
 
-        Unless the labels are `complete`, it may have further actions after them.
+        A log may give action numbers instead of labels. Unless the labels are `complete`, the log
+        may also have further actions after them.
         """
-        if (
-            labels is None
-            or self.action_labels is None
-            or are_numbers_for(self.action_labels, labels)
-        ):
+        own = self.action_labels
+        if labels is None or own is None or are_numbers_for(own, labels):
             return
-        ours, theirs = (list(map(str, x)) for x in (self.action_labels, labels))
+        ours, theirs = (list(map(str, x)) for x in (own, labels))
         taken = [ours[number] for number in np.unique(self.steps.action) if number >= 0]
         if complete:
             checks.require_known("action", taken, theirs)
@@ -86,16 +92,20 @@ class Log:
         if any(ours.index(label) != theirs.index(label) for label in taken):
             raise ValueError(f"the log numbers its actions in another way than {other}; {cure}")
 
-    def require_numbered_like(self, labels: Any, other: str, cure: str) -> None:
-        """Refuse labels that give the log's states other numbers. None has nothing to compare."""
+    def require_numbered_like(self, labels: Labels, other: str, cure: str) -> None:
+        """Raise a ValueError if `labels` number the states differently. None always passes."""
         if self.states is not None and in_other_order(self.state_labels, labels):
             raise ValueError(f"the log numbers its states in another way than {other}; {cure}")
 
     @classmethod
     def from_steps(
-        cls, steps: Transition, states: Any = None, *, autoreset: object = None
+        cls,
+        steps: Transition,
+        states: Problem | ArrayLike | None = None,
+        *,
+        autoreset: object = None,
     ) -> "Log":
-        """A log of the valid steps, such as those of `sample`. `states` may be a problem."""
+        """Build a log from the valid `steps`, such as `sample` gives. `states` may be a problem."""
         steps = Transition(*(None if x is None else np.asarray(x) for x in steps))
         times = np.flatnonzero(np.broadcast_to(steps.valid, len(steps.state)))
         if len(times) < len(steps.state):
@@ -105,7 +115,7 @@ class Log:
             step=times,  # so that padding between steps is a gap
             action=steps.action,
             ratio=steps.ratio,
-            states=getattr(states, "states", states),
+            states=cast(ArrayLike | None, getattr(states, "states", states)),
             autoreset=autoreset,
             numbers=times,
         )
@@ -116,34 +126,35 @@ class Log:
     @classmethod
     def from_arrays(
         cls,
-        state: Any,
-        reward: Any,
-        next_state: Any = None,
-        terminated: Any = None,
-        truncated: Any = None,
+        state: ArrayLike,
+        reward: ArrayLike,
+        next_state: ArrayLike | None = None,
+        terminated: ArrayLike | None = None,
+        truncated: ArrayLike | None = None,
         *,
-        episode: Any = None,
-        step: Any = None,
-        action: Any = None,
-        ratio: Any = 1.0,
-        states: Any = None,
+        episode: ArrayLike | None = None,
+        step: ArrayLike | None = None,
+        action: ArrayLike | None = None,
+        ratio: ArrayLike = 1.0,
+        states: ArrayLike | None = None,
         autoreset: object = None,
     ) -> "Log":
-        """A log from arrays with a row per step. NaN marks what is missing.
+        """Build a log from arrays with one row per step. NaN marks a missing value.
 
         A gap is a row with something missing, a next state that the following row does not start
-        from, a change of `episode`, or a `step` that does not count up by one.
+        from, a change of `episode`, or a `step` that does not count up by one. The step before a
+        gap is marked as truncated.
 
         Args:
           state: indices from 0, labels, or observations for function features.
-          reward: what the step from `state` paid.
+          reward: the reward of the step that leaves `state`.
           next_state: default: the state of the following row.
           terminated, truncated, action, ratio: as in `Transition`. The flags default to False.
           episode: a name for each row's episode. Episodes may be interleaved.
           step: each row's number within its episode.
           states: how many states there are, or their labels. Default: up to the largest index.
-          autoreset: how a vector environment reset: "next_step", whose reset rows are left out;
-            "same_step", whose truncated rows are; or "disabled". Default: as the rows show.
+          autoreset: Gymnasium's autoreset mode. "next_step" drops the reset rows, "same_step"
+            drops the truncated rows, and "disabled" keeps all. Default: inferred from the rows.
 
         >>> log = Log.from_arrays(state=[0, 1, 5], reward=[1, 1, 1], next_state=[1, 2, 0])
         >>> log.steps.truncated.tolist()
@@ -154,7 +165,7 @@ class Log:
 
 
 def announced(log: Log, name: object) -> Log:
-    """The log, after saying which rows it lacks. It goes without saying that it has a last one."""
+    """Log a warning about dropped rows, unless they only name a last state, and return `log`."""
     if log.omitted.keys() - {"last state"}:
         parts = ", ".join(f"{len(x):,} {REASONS[reason]}" for reason, x in log.omitted.items())
         first = min(rows[0] for rows in log.omitted.values())
@@ -165,6 +176,6 @@ def announced(log: Log, name: object) -> Log:
     return log
 
 
-def are_numbers_for(own: np.ndarray, labels: Any) -> bool:
-    """Whether a log has whole numbers where these labels are all words."""
+def are_numbers_for(own: np.ndarray, labels: Iterable[object]) -> bool:
+    """Whether a log's own labels are integers, while none of `labels` is a number."""
     return own.dtype.kind == "i" and not any(str(label).isdecimal() for label in labels)

@@ -1,4 +1,4 @@
-"""Which of a log's rows follows which, and the rows that only linger in a terminal state."""
+"""Finding which row of a log follows which, and the rows that only sit in a terminal state."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ _MOST_STREAMS = 4096
 
 
 class Moves(NamedTuple):
-    """A log's rows as they were given. One number stands for an observation, and NaN for none."""
+    """A log's rows in their given order. An observation is its fingerprint, or NaN if missing."""
 
     state: np.ndarray
     reward: np.ndarray
@@ -19,7 +19,7 @@ class Moves(NamedTuple):
 
     @property
     def first_rows(self) -> np.ndarray:
-        """Where each environment begins."""
+        """The index of each environment's first row."""
         return np.flatnonzero(~self.after(self.following >= 0))
 
     def after(self, chosen: np.ndarray) -> np.ndarray:
@@ -34,7 +34,7 @@ class Moves(NamedTuple):
 
 
 def fingerprints(observations: np.ndarray) -> np.ndarray:
-    """A number for each observation, which only equal ones share."""
+    """Hash each observation to one float, which is NaN if the observation has a NaN."""
     if observations.ndim == 1:
         return observations
     import pandas  # slow to import
@@ -48,7 +48,7 @@ def fingerprints(observations: np.ndarray) -> np.ndarray:
 def following_rows(
     state: np.ndarray, next_state: np.ndarray, ended: np.ndarray, order: np.ndarray
 ) -> np.ndarray:
-    """The row after each in `order`, or n rows on if the rows of n environments take turns."""
+    """Each row's successor: the next in `order`, or n rows on if n environments interleave."""
     count, following = len(order), np.full(len(order), -1)
     lags = np.arange(1, min(count // 4, _MOST_STREAMS) + 1)
     if len(rows := np.flatnonzero(~(ended | np.isnan(next_state))[: count - len(lags)])):
@@ -63,7 +63,7 @@ def following_rows(
 
 
 def terminal_rows(moves: Moves) -> np.ndarray:
-    """The rows that stay in a terminal state, if every termination is followed by some."""
+    """The mask of rows that stay in a terminal state, if such rows follow every termination."""
     state, reward, next_state, terminated, _, following = moves
     none, joined = np.zeros(len(state), bool), moves.joined()
     entering = terminated & (state != next_state) & ~np.isnan(next_state)
@@ -77,9 +77,9 @@ def terminal_rows(moves: Moves) -> np.ndarray:
         return none
     stays = ((next_state == state) | np.isnan(next_state))[inside].all()
     restarts = followed.sum() > 1 and np.isin(state[moves.first_rows], next_state[inside]).any()
-    if (stays or restarts) and (paid := np.nan_to_num(reward[inside])).any():
+    if (stays or restarts) and len(lost := reward[inside & (np.nan_to_num(reward) != 0)]):
         raise ValueError(
-            f"a reward of {paid[paid != 0][0]:g} is logged in a terminal state, after its episode "
+            f"a reward of {lost[0]:g} is logged in a terminal state, after its episode "
             "has ended, so no value would count it; move such rewards to the steps that terminate "
             "and remove those rows, or pass autoreset='disabled' if they start episodes"
         )
@@ -87,5 +87,5 @@ def terminal_rows(moves: Moves) -> np.ndarray:
 
 
 def some_of(rows: np.ndarray, most: int) -> np.ndarray:
-    """A random choice, as evenly spaced rows could all fall on one phase of an episode."""
+    """A random sample of rows, as evenly spaced ones could all fall on one phase of an episode."""
     return np.random.default_rng(0).choice(rows, min(len(rows), most), replace=False)

@@ -1,4 +1,4 @@
-"""What a log says that values are: its discounted returns."""
+"""Monte Carlo returns from a log, with per-decision importance sampling."""
 
 import numpy as np
 
@@ -6,10 +6,10 @@ from dualtd_jax.core.transition import Transition
 
 
 def discounted_returns(steps: Transition, gamma: float) -> tuple[np.ndarray, np.ndarray]:
-    """Each step's return G = ρ(r + γG′) to the end of its stretch, and the weight of the rest.
+    """Each step's return G = ρ(r + γG′) to the end of its stretch, and its bootstrap weight.
 
-    The rest is the value of the state at which the stretch is cut off. Its weight is the product
-    of γρ over the steps until then, and 0 if the stretch terminates.
+    The full return adds that weight times the value of the state at which the stretch is truncated.
+    The weight is the product of γρ over the steps until then, or 0 if the stretch terminates.
     """
     ended, count = steps.terminated | steps.truncated, len(steps.reward)
     sums = steps.ratio * np.stack([steps.reward, gamma * cut_off(steps)])
@@ -24,7 +24,7 @@ def discounted_returns(steps: Transition, gamma: float) -> tuple[np.ndarray, np.
 
 
 def cut_off(steps: Transition) -> np.ndarray:
-    """A mask of the steps after which an episode goes on unrecorded."""
+    """The mask of steps that are truncated without terminating."""
     return steps.truncated & ~steps.terminated
 
 

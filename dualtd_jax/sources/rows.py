@@ -1,8 +1,9 @@
-"""A log's rows made into steps: which follow each other, and which are left out."""
+"""Turning a log's raw rows into transitions: ordering them, marking gaps and dropping non-steps."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from dualtd_jax.core import checks
 from dualtd_jax.core.transition import Transition
@@ -12,7 +13,7 @@ from dualtd_jax.sources.moves import Moves, fingerprints, following_rows, termin
 from dualtd_jax.sources.time_limits import terminations_at_the_limit
 
 MOST_STATES = 10**8
-# Why a row may be left out, as a message says it.
+# The reasons for dropping a row, with their wording in the warning.
 REASONS = {
     "missing": "with a missing value",
     "no next state": "whose next state is unknown",
@@ -36,20 +37,20 @@ class Rows(NamedTuple):
 
 
 def read_rows(
-    state: Any,
-    reward: Any,
-    next_state: Any = None,
-    terminated: Any = None,
-    truncated: Any = None,
-    episode: Any = None,
-    step: Any = None,
-    action: Any = None,
-    ratio: Any = 1.0,
-    states: Any = None,
+    state: ArrayLike,
+    reward: ArrayLike,
+    next_state: ArrayLike | None = None,
+    terminated: ArrayLike | None = None,
+    truncated: ArrayLike | None = None,
+    episode: ArrayLike | None = None,
+    step: ArrayLike | None = None,
+    action: ArrayLike | None = None,
+    ratio: ArrayLike = 1.0,
+    states: ArrayLike | None = None,
     autoreset: object = None,
     numbers: np.ndarray | None = None,
 ) -> Rows:
-    """The arguments are those of `Log.from_arrays`, and the `numbers` that the rows go by."""
+    """Do the work of `Log.from_arrays`. `numbers` are the row numbers to report."""
     if episode is not None and all(x is None for x in (next_state, terminated, truncated)):
         raise ValueError(
             "each episode's last reward would be lost, as nothing says how it ends; "
@@ -78,13 +79,13 @@ def read_rows(
     last_state = np.zeros(count, bool)
     if not has_next:
         _refuse_rewards_on_arrival(reward, starts)
-        going_on = np.flatnonzero(follows & ~ended[rows])
-        next_state[rows[going_on]] = state[rows[going_on + 1]]
-        # A last row may only name the terminal state, which the step before it led to.
-        unpaid = np.isnan(reward)
-        last_state = terminated & unpaid & ~np.isin(here, here[~unpaid])
-        terminated[rows[going_on]] |= last_state[rows[going_on + 1]]
-        last_state |= unpaid & ~terminated & ~np.isnan(here) & _is_missing(next_state)
+        continuing = np.flatnonzero(follows & ~ended[rows])
+        next_state[rows[continuing]] = state[rows[continuing + 1]]
+        # An episode's last row may do nothing but name the terminal state that it ended in.
+        no_reward = np.isnan(reward)
+        last_state = terminated & no_reward & ~np.isin(here, here[~no_reward])
+        terminated[rows[continuing]] |= last_state[rows[continuing + 1]]
+        last_state |= no_reward & ~terminated & ~np.isnan(here) & _is_missing(next_state)
         last_state[rows[-1]] |= not terminated[rows[-1]]
     unused = terminated & _is_missing(next_state)
     next_state[unused] = state[unused]
@@ -127,7 +128,7 @@ def read_rows(
 def _no_steps(
     moves: Moves, autoreset: str | None, observations: tuple[np.ndarray, np.ndarray] | None
 ) -> dict[str, np.ndarray]:
-    """The rows around the ends of episodes that are not steps, by reason."""
+    """Masks of the rows at the ends of episodes that are not real transitions, by reason."""
     terminal = resets = cut = np.zeros(len(moves.state), bool)
     if autoreset is None:
         terminal = terminal_rows(moves)
@@ -137,9 +138,13 @@ def _no_steps(
 
 
 def _starts(
-    moves: Moves, last: np.ndarray, episode: Any, step: np.ndarray | None, rows: np.ndarray
+    moves: Moves,
+    last: np.ndarray,
+    episode: ArrayLike | None,
+    step: np.ndarray | None,
+    rows: np.ndarray,
 ) -> np.ndarray:
-    """The rows that begin episodes, given those that a new one follows. A gap begins none."""
+    """The mask of rows that start an episode, given the `last` rows. A gap starts none."""
     starts = moves.after(last)
     if episode is not None:
         names = np.asarray(episode)[rows]
@@ -161,24 +166,31 @@ def _refuse_rewards_on_arrival(reward: np.ndarray, starts: np.ndarray) -> None:
         )
 
 
-def _next_states(state: np.ndarray, given: Any, terminated: np.ndarray) -> np.ndarray:
+def _next_states(state: np.ndarray, given: ArrayLike | None, terminated: np.ndarray) -> np.ndarray:
     if given is None:
         return np.full(state.shape, np.nan)
     next_state = _observations("next_state", given)
     checks.require_shape("next_state", next_state, state.shape, "like state")
-    if state.ndim == 1 and np.nanmin(state, initial=0) >= 0:  # some write −1 for the end
+    # Some logs use −1 for the terminal state.
+    if state.ndim == 1 and np.nanmin(state, initial=0) >= 0:
         next_state[terminated & (next_state < 0)] = np.nan
     return next_state
 
 
-def _flags(name: str, given: Any, count: int) -> np.ndarray:
+def _flags(name: str, given: ArrayLike | None, count: int) -> np.ndarray:
     flags = np.nan_to_num(_column(name, 0 if given is None else given, count))
     return checks.mask(name, flags, (count,), "")
 
 
-def _by_label(state: Any, next_state: Any, states: Any) -> tuple[Any, Any, Any]:
-    """The two columns as indices, if they hold text or `states` lists numbers, and the labels."""
-    if np.ndim(state) != 1 or not (_is_text(state) or (np.ndim(states) and not _is_text(states))):
+def _by_label(
+    state: ArrayLike, next_state: ArrayLike | None, states: ArrayLike | None
+) -> tuple[Any, Any, Any]:
+    """Convert labelled states and next states to indices. Also returns the list of labels.
+
+    States count as labels if they are strings, or if `states` is a list of numbers.
+    """
+    lists_numbers = _is_list(states) and not _is_text(states)
+    if np.ndim(state) != 1 or not (_is_text(state) or lists_numbers):
         return state, next_state, states
     import pandas  # slow to import
 
@@ -187,30 +199,33 @@ def _by_label(state: Any, next_state: Any, states: Any) -> tuple[Any, Any, Any]:
         for x in (state, next_state)
         if x is not None
     ]
-    if not np.ndim(states):
+    if not _is_list(states):
         states = sorted(pandas.concat(columns).dropna().unique(), key=str)
     distinct_texts("states", states)
     indices = []
     for name, column in zip(["state", "next_state"], columns, strict=False):
         places = pandas.Index(states, object).get_indexer(column)
-        checks.require(
-            (places >= 0) | column.isna().to_numpy(), name, column, "it is not in states"
-        )
+        known = (places >= 0) | column.isna().to_numpy()
+        checks.require(known, name, column, "it is not in states")
         indices.append(np.where(places < 0, np.nan, places))
     return indices[0], None if next_state is None else indices[1], states
 
 
-def _is_text(column: Any) -> bool:
+def _is_list(states: ArrayLike | None) -> bool:
+    return states is not None and np.ndim(states) > 0
+
+
+def _is_text(column: ArrayLike | None) -> bool:
     array = np.asarray(column)
     return array.dtype.kind in "UO" and any(isinstance(x, str) for x in array)
 
 
-def _real(name: str, given: Any) -> np.ndarray:
+def _real(name: str, given: ArrayLike) -> np.ndarray:
     array = checks.real_array(name, given)
-    return np.where(given.mask, np.nan, array) if np.ma.is_masked(given) else array
+    return np.where(np.ma.getmask(given), np.nan, array) if np.ma.is_masked(given) else array
 
 
-def _observations(name: str, given: Any) -> np.ndarray:
+def _observations(name: str, given: ArrayLike) -> np.ndarray:
     array = _real(name, given)
     if not array.ndim or not array.size:
         raise ValueError(f"{name} has shape {array.shape}; pass a row for each of some steps")
@@ -218,7 +233,7 @@ def _observations(name: str, given: Any) -> np.ndarray:
     return array
 
 
-def _column(name: str, given: Any, count: int) -> np.ndarray:
+def _column(name: str, given: ArrayLike, count: int) -> np.ndarray:
     array = _real(name, given)
     if array.ndim:
         checks.require_shape(name, array, (count,), "an entry per step")
@@ -226,7 +241,7 @@ def _column(name: str, given: Any, count: int) -> np.ndarray:
     return np.broadcast_to(array, count)
 
 
-def _actions(action: Any, count: int) -> np.ndarray:
+def _actions(action: ArrayLike, count: int) -> np.ndarray:
     actions = checks.real_view("action", action)
     checks.require_shape("action", actions, (count, *actions.shape[1:]), "an entry per step")
     return actions
@@ -237,9 +252,9 @@ def _is_missing(observations: np.ndarray) -> np.ndarray:
 
 
 def in_episode_order(
-    episode: Any, step: Any, count: int, can_tell: bool
+    episode: ArrayLike | None, step: np.ndarray | None, count: int, can_tell: bool
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The rows episode by episode, and whether the next of them may carry on from each."""
+    """The order of the rows by episode and step, and whether the next row can continue each."""
     numbers = np.zeros(count, int)
     if episode is not None:
         import pandas  # slow to import
@@ -250,7 +265,7 @@ def in_episode_order(
     follows = np.diff(numbers[rows]) == 0
     if step is not None:
         by_step = np.lexsort((step, numbers))
-        if (np.diff(step[by_step]) > 0)[follows].all():  # or else the numbers start again
+        if (np.diff(step[by_step]) > 0)[follows].all():  # otherwise step numbers repeat
             rows = by_step
         follows &= np.diff(step[rows]) == 1
     elif not can_tell and (follows & (np.diff(rows) != 1)).any():
@@ -261,9 +276,11 @@ def in_episode_order(
     return rows, np.append(follows, False)
 
 
-def _state_count(states: Any, state: np.ndarray, next_state: np.ndarray) -> tuple[int | None, Any]:
-    """How many states there are, and their labels. None if they are observations."""
-    labels = distinct_texts("states", states) if np.ndim(states) else None
+def _state_count(
+    states: ArrayLike | None, state: np.ndarray, next_state: np.ndarray
+) -> tuple[int | None, Any]:
+    """The number of states and their labels, or (None, None) if the states are observations."""
+    labels = distinct_texts("states", states) if _is_list(states) else None
     if states is not None:
         states = checks.whole_number("states", states if labels is None else len(labels))
         checks.require_shape("state", state, state.shape[:1], "an index per step")

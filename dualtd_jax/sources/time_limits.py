@@ -1,4 +1,4 @@
-"""Leaving out the steps at a time limit without choosing among them by their outcome."""
+"""Dropping the steps at a time limit without biasing the rest towards termination."""
 
 import numpy as np
 
@@ -10,17 +10,17 @@ def terminations_at_the_limit(
     truncated: np.ndarray,
     lost: np.ndarray,
 ) -> np.ndarray:
-    """The rows that terminate at a time limit at which the truncated ones are `lost`.
+    """The mask of rows that terminate at a time limit at which the truncated rows are `lost`.
 
-    Keeping them alone would make terminations too frequent. They are kept in a state that seldom
-    terminates earlier, as little else shows what ending there pays.
+    Keeping only these would make terminations look too frequent. They are kept in a state that
+    seldom terminates earlier, because little else shows the reward for terminating there.
 
     Args:
-      state: a number for each row's state, in the order of the episodes, as the masks are.
+      state: a number for each row's state. It and the masks are in episode order.
     """
     places = np.arange(len(state))
     age = places - np.maximum.accumulate(places * starts)
-    # Gymnasium sets both flags there.
+    # Gymnasium sets both flags on a termination at the limit.
     at_limit = truncated if (terminated & truncated).any() else age == age.max()
     if (lost & at_limit).sum() < 2:
         return np.zeros(len(state), bool)

@@ -1,4 +1,4 @@
-"""Checks on transitions that come from outside. JAX would clamp a bad index silently."""
+"""Checks on users' transitions. Without them, JAX would silently clamp a bad index."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,11 +6,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from dualtd_jax.core import checks
 from dualtd_jax.core.hyper import check_unit_interval
 from dualtd_jax.core.sharding import on_any_mesh
 from dualtd_jax.core.transition import Transition
+from dualtd_jax.core.types import Array, Flag, PyTree
 
 _MEANINGS = (
     "one step, and use learn for many, or init(streams=) for parallel ones",
@@ -22,7 +24,7 @@ _MEANINGS = (
 def checked_log(
     steps: Transition, states: int | None, streams: tuple[int, ...] = ()
 ) -> tuple[Transition, int]:
-    """Many steps, checked and as arrays, and their number. A long log is not copied."""
+    """Validate many steps, and return them as arrays with their number. Arrays are not copied."""
     if not isinstance(steps, Transition):
         raise ValueError(f"steps is a {type(steps).__name__}; pass one dtd.Transition of arrays")
     # An observation that is a tuple is a pytree, unless states are indices.
@@ -48,10 +50,10 @@ def checked_log(
 
 
 def checked_steps(steps: Transition, states: int | None, shape: tuple[int, ...] = ()) -> Transition:
-    """`steps` with fields of the right types, each a single number or of `shape`.
+    """Validate `steps`, and give each field its dtype. Each must be a scalar or have `shape`.
 
-    Concrete mistakes raise. A traced state out of range cannot, so its step's ratio becomes NaN.
-    Padding is not checked, and its numbers are replaced by harmless ones.
+    A concrete mistake raises a ValueError. A traced state that is out of range cannot, so that
+    step's ratio becomes NaN. Padding is not checked, and its numbers are replaced by harmless ones.
     """
     valid = _flag("valid", steps.valid, shape, True)
     steps = steps._replace(
@@ -71,10 +73,8 @@ def checked_steps(steps: Transition, states: int | None, shape: tuple[int, ...] 
     if states is None:
         for leaf in jax.tree.leaves((steps.state, steps.next_state)):
             if np.ndim(leaf) and np.shape(leaf)[: len(shape)] != shape:
-                meaning = "an observation per step and stream"
-                checks.require_shape(
-                    "state", leaf, (*shape, *np.shape(leaf)[len(shape) :]), meaning
-                )
+                expected = (*shape, *np.shape(leaf)[len(shape) :])
+                checks.require_shape("state", leaf, expected, "an observation per step and stream")
         return steps._replace(
             state=_observations("state", steps.state, valid),
             next_state=_observations("next_state", steps.next_state, valid > steps.terminated),
@@ -86,7 +86,7 @@ def checked_steps(steps: Transition, states: int | None, shape: tuple[int, ...] 
 def checked_indices(
     steps: Transition, names: Sequence[str], count: int, shape: tuple[int, ...]
 ) -> Transition:
-    """`steps` with these fields as indices below `count`."""
+    """Validate the named fields of `steps` as indices below `count`."""
     for name in names:
         index = _numbers(name, getattr(steps, name), shape, steps.valid, dtype=None)
         index, in_range = checked_index(name, index, count)
@@ -97,17 +97,17 @@ def checked_indices(
 
 
 @on_any_mesh
-def checked_entry(table: Any, observation: Any) -> jax.Array:
+def checked_entry(table: Array, observation: ArrayLike) -> jax.Array:
     """A state's row of `table`, or NaN for a traced state that is out of range."""
     index, in_range = checked_index("observation", observation, len(table))
     entry = jnp.asarray(table, float)[index]
     return jnp.where(jnp.reshape(in_range, index.shape + (1,) * (table.ndim - 1)), entry, jnp.nan)
 
 
-def _observations(name: str, observations: Any, used: Any) -> Any:
-    """Those that are not used may be NaN, which would still reach a derivative, so it becomes 0."""
+def _observations(name: str, observations: PyTree, used: Flag) -> Any:
+    """Require finite `used` observations. NaN in others becomes 0, to keep gradients finite."""
 
-    def checked(leaf: Any) -> Any:
+    def checked(leaf: Array) -> Any:
         fits = np.shape(leaf)[: np.ndim(used)] == np.shape(used)
         if not (fits and jnp.issubdtype(jnp.result_type(leaf), jnp.floating)):
             return leaf
@@ -123,24 +123,24 @@ def _observations(name: str, observations: Any, used: Any) -> Any:
     return jax.tree.map(checked, observations)
 
 
-def checked_index(name: str, value: Any, states: int) -> tuple[Any, Any]:
-    """`value` as int32, and whether it is a state."""
+def checked_index(name: str, value: ArrayLike, states: int) -> tuple[Any, Any]:
+    """Convert an index to int32, and also return whether it is in range."""
     traced = checks.is_traced(value)
+    index: Any = value if traced else checks.real_view(name, value)
     if not traced:
-        value = checks.real_view(name, value)
-        if value.dtype.kind in "iu" and value.min(initial=0) >= 0 and value.max(initial=0) < states:
-            return value.astype(np.int32, copy=False), np.broadcast_to(True, value.shape)
-        value = value.astype(np.float64)
-    elif value.dtype.itemsize < 4:  # too narrow to hold the number of states
-        value = value.astype(np.float32)
-    in_range = (value >= 0) & (value < states) & (value == value.round())
+        if index.dtype.kind in "iu" and index.min(initial=0) >= 0 and index.max(initial=0) < states:
+            return index.astype(np.int32, copy=False), np.broadcast_to(True, index.shape)
+        index = index.astype(np.float64)
+    elif index.dtype.itemsize < 4:  # too narrow to hold the number of states
+        index = index.astype(np.float32)
+    in_range = (index >= 0) & (index < states) & (index == index.round())
     if not traced:
         kind = "actions" if "action" in name else "states"
-        checks.require(in_range, name, value, f"{kind} are whole numbers from 0 to {states - 1}")
-    return value.astype(np.int32), in_range
+        checks.require(in_range, name, index, f"{kind} are whole numbers from 0 to {states - 1}")
+    return index.astype(np.int32), in_range
 
 
-def _flag(name: str, value: Any, shape: tuple[int, ...], valid: Any) -> Any:
+def _flag(name: str, value: ArrayLike, shape: tuple[int, ...], valid: Flag) -> Any:
     if isinstance(value, bool):
         return value
     flags = _numbers(name, value, shape, valid, dtype=None)
@@ -151,13 +151,14 @@ def _flag(name: str, value: Any, shape: tuple[int, ...], valid: Any) -> Any:
     return flags.astype(bool)
 
 
-def _numbers(name: str, value: Any, shape: tuple[int, ...], valid: Any, dtype: Any = float) -> Any:
-    # Where JAX does the masking it gets floats: as an int32, a huge state could wrap into range.
+def _numbers(
+    name: str, value: ArrayLike, shape: tuple[int, ...], valid: Flag, dtype: type | None = float
+) -> Any:
+    # If JAX does the masking, give it floats, since a huge int32 state could wrap into range.
     read = checks.real_array if checks.is_traced(valid) else checks.real_view
     array = jnp.asarray(value) if checks.is_traced(value) else read(name, value)
     if array.shape not in ((), shape):
-        meaning = _MEANINGS[len(shape)]
-        checks.require_shape(name, array, shape, meaning)
+        checks.require_shape(name, array, shape, _MEANINGS[len(shape)])
     if checks.is_traced((array, valid)):
         if not checks.is_traced(array) and not array.ndim:
             return _numbers(name, array, shape, True, dtype)
