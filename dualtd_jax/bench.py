@@ -1,8 +1,8 @@
-"""How fast a few typical sweeps run on this device."""
+"""`dualtd benchmark`: the throughput of a few typical sweeps on this device."""
 
 import math
 import platform
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from time import perf_counter
 from typing import Any
 
@@ -16,11 +16,11 @@ MOST_SECONDS = 10  # a sweep keeps all of its errors in memory
 _FIRST_EPISODES = 10
 
 
-def _dual(problem: dtd.Problem) -> Any:
+def _dual(problem: dtd.Problem) -> dtd.Learner:
     return dtd.dual_td(dtd.dual_features(dtd.bases.random(problem), problem))
 
 
-def _primal(problem: dtd.Problem) -> Any:
+def _primal(problem: dtd.Problem) -> dtd.Learner:
     return dtd.td(dtd.features.random(problem))
 
 
@@ -29,7 +29,7 @@ _GRID = {
     "lam": np.linspace(0, 0.875, 8),
     "step_size": np.geomspace(0.01, 1, 16),
 }
-SWEEPS: dict[str, tuple[Callable[[dtd.Problem], Any], dict[str, Any]]] = {
+SWEEPS: dict[str, tuple[Callable[[dtd.Problem], dtd.Learner], dict[str, Any]]] = {
     "dual": (_dual, {"gamma": 0.9, "lam": 0.5, "step_size": 0.1}),
     "dual-grid": (_dual, _GRID),
     "primal": (_primal, {"gamma": 0.9, "lam": 0.5, "step_size": 0.01}),
@@ -51,7 +51,7 @@ def setup() -> dict[str, Any]:
 
 
 def measure(name: str, seconds: float) -> dict[str, Any]:
-    """Time whole calls of one of `SWEEPS`, grown until two calls take about `seconds`."""
+    """Time whole calls of one of `SWEEPS`, with enough episodes that two take about `seconds`."""
     build, grid = SWEEPS[name]
     problem = dtd.problems.random_mdp()
     learners = {name: build(problem)}
@@ -85,8 +85,8 @@ def measure(name: str, seconds: float) -> dict[str, Any]:
     }
 
 
-def table(setup: dict[str, Any], rows: Iterable[dict[str, Any]]) -> Iterator[str]:
-    """Lines of text, each as soon as its row is measured."""
+def table(setup: Mapping[str, object], rows: Iterable[dict[str, Any]]) -> Iterator[str]:
+    """Yield the lines of a text table, each as soon as its row has been measured."""
     versions = "dualtd-jax {dualtd_jax}, JAX {jax}, Python {python}"
     yield (versions + "; device: {device}; CPU cores: {cores}").format(**setup)
     yield f"The paper's random MDP, {SEEDS} seeds; dual weights are projected at every step"

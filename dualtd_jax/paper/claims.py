@@ -1,4 +1,4 @@
-"""The claims of section 5, each as a number per run that must stay within bounds."""
+"""The claims of the paper's section 5, each as a statistic per run that must lie within bounds."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from dualtd_jax.paper.experiment import GAMMA, TIMINGS
 from dualtd_jax.results.statistics import mean_interval
 
 SIMILAR = 0.05  # a relative difference that counts as none
-SETTLED = 0.1  # the share of a run's whole gain that may still be missing
+SETTLED = 0.1  # the fraction of a run's total improvement that may still be missing
 _TWINS = ("OM", "Ov"), ("GT(0)M", "GT(0)v"), ("GT(λ)M", "GT(λ)v")
 
 MEANINGS = {
@@ -38,8 +38,7 @@ class Claim(NamedTuple):
 
 
 def claims(results: xarray.Dataset) -> Iterator[Claim]:
-    """Those that one problem's runs can speak to."""
-
+    """Yield the claims that the runs on one problem can test."""
     names = results["learner"].values.tolist()
     errors = results["error"].transpose("learner", "seed", "episode").values.astype(np.float64)
     curves, untrained = dict(zip(names, errors, strict=True)), results["initial_error"]
@@ -55,9 +54,8 @@ def claims(results: xarray.Dataset) -> Iterator[Claim]:
         for dual, primal in _TWINS:
             yield Claim(name, f"{dual} − {primal}", scale * final(dual) - final(primal), -np.inf, 0)
     for dual, primal in _TWINS if episodes > 1 else ():
-        yield Claim(
-            "Steadier", f"{dual} − {primal}", choppiness(dual) - choppiness(primal), -np.inf, 0
-        )
+        difference = choppiness(dual) - choppiness(primal)
+        yield Claim("Steadier", f"{dual} − {primal}", difference, -np.inf, 0)
     for form in "vM":
         gap = np.abs(curves[f"GT(λ){form}"] / curves[f"GT(0){form}"] - 1).mean(1)
         yield Claim("Overlap", f"GT(0){form}, GT(λ){form}", gap, -np.inf, SIMILAR)
@@ -72,9 +70,10 @@ def claims(results: xarray.Dataset) -> Iterator[Claim]:
 
 
 def verdicts(results: xarray.Dataset, draws: xarray.Dataset | None = None) -> pandas.DataFrame:
-    """A row per problem and claim. It holds or fails if its whole 95% interval over seeds does.
+    """Judge each claim on each problem, in a table with a row for each.
 
-    `draws_held` counts the fresh `draws` whose one run meets it.
+    A claim holds or fails if the whole 95% interval over seeds does, and is otherwise undecided.
+    `draws_held` counts the fresh `draws` whose single run satisfies it.
     """
     with np.errstate(all="ignore"):
         found, again = _of_every_problem(results), [] if draws is None else _of_every_problem(draws)
@@ -83,10 +82,8 @@ def verdicts(results: xarray.Dataset, draws: xarray.Dataset | None = None) -> pa
     )
     least, most = np.array([(claim.least, claim.most) for _, claim in found]).T
     # A diverged run makes its figure infinite or undefined, and must not be left out.
-    figures = xarray.DataArray([claim.figures for _, claim in found], dims=("row", "seed")).fillna(
-        np.inf
-    )
-    table = table.join(mean_interval(figures).rename(mean="figure").to_dataframe())
+    figures = xarray.DataArray([claim.figures for _, claim in found], dims=("row", "seed"))
+    table = table.join(mean_interval(figures.fillna(np.inf)).rename(mean="figure").to_dataframe())
     low, high = table["low"], table["high"]
     outcomes = [(least < low) & (high < most), (low > most) | (high < least)]
     table["verdict"] = np.select(outcomes, ["holds", "fails"], "undecided")

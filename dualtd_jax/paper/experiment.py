@@ -1,6 +1,6 @@
-"""The runs: the paper's six curves and, in full, their controls."""
+"""Running the paper's experiment: its six learning curves and, optionally, control experiments."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,6 +11,8 @@ import xarray
 
 import dualtd_jax as dtd
 from dualtd_jax.sweeps.truth import Truth
+
+Curves = Mapping[str, tuple[str, float]]  # each curve's learner and λ, by its name
 
 GAMMA, LAM, MAX_STEPS = 0.9, 0.5, 1000
 EPISODES_FOR_BASES = 100
@@ -42,8 +44,8 @@ CONTROLS = {
 EXPECTED_REWARDS = "Ov, fed Πr"
 
 
-def learners(problem: dtd.Problem, curves: Any = CURVES, seed: int = 0) -> dict[str, Any]:
-    """The curves' learners, each with its λ. They have five features or bases, drawn by `seed`."""
+def learners(problem: dtd.Problem, curves: Curves = CURVES, seed: int = 0) -> dict[str, Any]:
+    """The curves' learners and their λs, for `sweep`. `seed` draws the five features or bases."""
     return {kind: (build(problem, seed), own) for kind, (build, own) in _builders(curves).items()}
 
 
@@ -52,44 +54,37 @@ def run(
 ) -> xarray.Dataset:
     """The data of Figure 1, over problem, learner, seed and episode, at default step sizes.
 
-    In `full`, there are also the other timings, the controls and the goal that restarts.
+    `full` adds the other projection timings, the controls, and mountain car with restarts.
     """
     curves, panels = CURVES | TIMINGS | CONTROLS if full else CURVES, []
     for name in list(PROBLEMS)[: 3 if full else 2]:
         problem, sweep = PROBLEMS[name](0), partial(_sweep, seeds, episodes, progress and name)
         results = sweep(problem, learners(problem, curves), curves)
         if full:
-            # The same trajectories, each of whose steps pays its state's expected reward.
-            outcomes = problem.outcomes._replace(
-                reward=problem.expected_reward[problem.outcomes.state]
-            )
-            fed = sweep(
-                replace(problem, outcomes=outcomes),
-                learners(problem, {"": CURVES["Ov"]}),
-                {EXPECTED_REWARDS: CURVES["Ov"]},
-            )
+            # The same trajectories, with each reward replaced by its state's expected reward.
+            rewards = problem.expected_reward[problem.outcomes.state]
+            noiseless = replace(problem, outcomes=problem.outcomes._replace(reward=rewards))
+            curve = {EXPECTED_REWARDS: CURVES["Ov"]}
+            fed = sweep(noiseless, learners(problem, curve), curve)
             results = xarray.concat([results, fed], "learner")
             results["steps_for_bases"] = len(_log_for_bases(problem))
         panels.append(results.expand_dims(problem=[name]))
-    return xarray.concat(panels, "problem").assign_attrs(
-        dualtd_jax=dtd.__version__, jax=jax.__version__
-    )
+    versions = {"dualtd_jax": dtd.__version__, "jax": jax.__version__}
+    return xarray.concat(panels, "problem").assign_attrs(versions)
 
 
 def fresh_draws(draws: int, episodes: int, progress: bool = False) -> xarray.Dataset:
-    """One run of each curve and timing for each of many problems, features and bases."""
-    curves = CURVES | TIMINGS
-    panels = [
-        _sweep(
-            draws, episodes, progress and f"draws of {name}", draw, _builders(curves), curves
-        ).expand_dims(problem=[name])
-        for name, draw in PROBLEMS.items()
-    ]
+    """Run each curve and timing once on each of `draws` random problems, features and bases."""
+    curves, panels = CURVES | TIMINGS, []
+    for name, draw in PROBLEMS.items():
+        label = progress and f"draws of {name}"
+        results = _sweep(draws, episodes, label, draw, _builders(curves), curves)
+        panels.append(results.expand_dims(problem=[name]))
     return xarray.concat(panels, "problem")
 
 
 def best_constant(name: str) -> float:
-    """The error of the best single number as every state's value."""
+    """The root MSVE of the best constant prediction on the named problem."""
     truth = Truth(PROBLEMS[name](0), np.array([GAMMA]), MAX_STEPS)
     return float(np.sqrt(np.cov(truth.values[:, 0], aweights=truth.distribution, ddof=0)))
 
@@ -109,12 +104,12 @@ def _random_bases(problem: dtd.Problem, seed: int) -> Any:
 
 
 def _log_for_bases(problem: dtd.Problem) -> dtd.Log:
-    key = jax.random.key(2**32 - 1)  # which no run has
+    key = jax.random.key(2**32 - 1)  # a seed that no run uses
     return dtd.Log.from_steps(dtd.sample(problem, key, EPISODES_FOR_BASES, MAX_STEPS), problem)
 
 
 def _sampled_bases(problem: dtd.Problem) -> Any:
-    """Γ from a log alone, rewards included."""
+    """The dual features Γ, with both the bases and the rewards estimated from a log."""
     log = _log_for_bases(problem)
     return dtd.dual_features(dtd.bases.powers(log), log)
 
@@ -133,14 +128,21 @@ _LEARNERS: dict[str, Callable[[dtd.Problem, int], Any]] = {
 }
 
 
-def _builders(curves: Any) -> dict[str, Any]:
+def _builders(curves: Curves) -> dict[str, Any]:
     kinds = dict.fromkeys(kind for kind, _ in curves.values())
     lams = {kind: [lam for own, lam in curves.values() if own == kind] for kind in kinds}
     return {kind: (_LEARNERS[kind], {"lam": lams[kind]}) for kind in kinds}
 
 
-def _sweep(seeds: int, episodes: int, progress: Any, problem: Any, built: Any, curves: Any) -> Any:
-    """A sweep whose learners are the curves."""
+def _sweep(
+    seeds: int,
+    episodes: int,
+    progress: bool | str,
+    problem: dtd.Problem | Callable[[int], dtd.Problem],
+    built: Any,
+    curves: Curves,
+) -> xarray.Dataset:
+    """Run a sweep of the `built` learners, and index its results by curve."""
     budget = {"seeds": seeds, "episodes": episodes, "max_steps": MAX_STEPS}
     results = dtd.sweep(problem, built, gamma=GAMMA, **budget, progress=progress)  # type: ignore[arg-type]
     columns = zip(*curves.values(), strict=True)

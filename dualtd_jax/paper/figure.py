@@ -23,9 +23,8 @@ _STYLES = {
 def figure1(results: xarray.Dataset, scale: str = "on the scale of v") -> Figure:
     """A panel of learning curves for each problem of `paper.run`."""
     figure = Figure(figsize=(11, 4.8), dpi=130, layout="constrained")
-    for axes, letter, name in zip(
-        figure.subplots(1, 2), "ab", results["problem"].values, strict=True
-    ):
+    panels = figure.subplots(1, 2)
+    for axes, letter, name in zip(panels, "ab", results["problem"].values, strict=True):
         _draw_panel(axes, results.sel(problem=name))
         axes.set(title=f"({letter}) {TITLES[name]}", ylabel=f"RMS error, {scale}")
     figure.suptitle(
@@ -38,15 +37,13 @@ def figure1(results: xarray.Dataset, scale: str = "on the scale of v") -> Figure
 
 def _draw_panel(axes: Axes, results: xarray.Dataset) -> None:
     episodes, summary = results["episode"], mean_interval(results["error"])
-    for name, (meaning, color, dashes, width) in _STYLES.items():
+    for name, (meaning, color, line, width) in _STYLES.items():
         curve = summary.sel(learner=name)
         curve = curve.where(np.isfinite(curve["mean"]))
         diverged = int(results["diverged"].sel(learner=name).sum())
         label = f"{name}: {meaning}" + (f" ({diverged} diverged)" if diverged else "")
         marker = "o" if len(episodes) == 1 else None
-        axes.plot(
-            episodes, curve["mean"], dashes, color=color, lw=width, marker=marker, label=label
-        )
+        axes.plot(episodes, curve["mean"], line, color=color, lw=width, marker=marker, label=label)
         axes.fill_between(episodes, curve["low"], curve["high"], color=color, alpha=0.25, lw=0)
 
     means = summary["mean"].where(np.isfinite(summary["mean"]))

@@ -1,4 +1,4 @@
-"""Which files `dualtd paper` writes. Checking them needs no matplotlib, so it can come first."""
+"""The files that `dualtd paper` writes. They are checked before matplotlib is imported."""
 
 from pathlib import Path
 

@@ -1,7 +1,6 @@
-"""The files of `dualtd paper`."""
+"""Writing the report of `dualtd paper`: its figures, claims and tables."""
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas
@@ -24,7 +23,7 @@ _CONTROLS = (
 
 
 def write(out: Path, results: xarray.Dataset, draws: xarray.Dataset | None) -> Path:
-    """Store and judge the runs, which are in full if there are `draws`. Returns the page's path."""
+    """Store the results and write the report. Returns its path. `draws` means a full run."""
     full, seeds, episodes = draws is not None, results.sizes["seed"], results.sizes["episode"]
     papers = results.isel(problem=[0, 1]).sel(learner=list(CURVES))
     page = files.new_page(out, full)
@@ -33,23 +32,17 @@ def write(out: Path, results: xarray.Dataset, draws: xarray.Dataset | None) -> P
         page.data("controls", storage.as_netcdf(results))
         page.data("draws", storage.as_netcdf(draws))
 
-    page.add(
-        "p", f"Dual Temporal Difference Learning, section 5: {seeds} seeds of {episodes} episodes."
-    )
+    title = "Dual Temporal Difference Learning, section 5"
+    page.add("p", f"{title}: {seeds} seeds of {episodes} episodes.")
     if not full:
-        page.add(
-            "p", "Projection timing, the controls, the restarting goal and fresh draws need --full."
-        )
+        omitted = "Projection timing, the controls, the restarting goal and fresh draws"
+        page.add("p", f"{omitted} need --full.")
     page.figure("figure1", figure1(papers), "Every error on the scale of v.", quickly=True)
     if full:
         scale = xarray.where(papers["learner"].str.endswith("M"), 1 - GAMMA, 1)
         unscaled = figure1(papers.assign(error=papers["error"] * scale), "on each form's own scale")
-        page.figure(
-            "figure1-unscaled",
-            unscaled,
-            "The same runs, with dual errors left on their own scale.",
-            quickly=True,
-        )
+        caption = "The same runs, with dual errors left on their own scale."
+        page.figure("figure1-unscaled", unscaled, caption, quickly=True)
     _claims(page, claims.verdicts(results, draws))
     _errors(page, results)
     return page.finish()
@@ -71,34 +64,24 @@ def _claims(page: Page, table: pandas.DataFrame) -> None:
     page.table("claims", table, pandas.DataFrame(shown), notes)
 
 
-def _errors(page: Page, results: xarray.Dataset) -> None:
-    final, rows = results["error"].isel(episode=-1).reset_coords(drop=True), list[Any]()
+def _final_errors(results: xarray.Dataset) -> pandas.DataFrame:
+    """A row per problem and learner, with each control's paired difference from its rival."""
+    final = results["error"].isel(episode=-1).reset_coords(drop=True)
     rivals = dict.fromkeys(CONTROLS, "GT(λ)M") | {EXPECTED_REWARDS: "OM"}
     names = final["learner"].values
-    others = final.sel(learner=[rivals.get(name, name) for name in names]).assign_coords(
-        learner=names
-    )
-    own, gaps = (
-        mean_interval(x).to_dataframe(["problem", "learner"]) for x in (final, final - others)
-    )
-    untrained = results["initial_error"].mean("seed").to_series()
-    for problem in results["problem"].values:
-        for name in names:
-            at, gap = (problem, name), gaps.loc[problem, name] if name in rivals else {}
-            error = own.loc[at]
-            rows.append(
-                (
-                    *at,
-                    error["mean"],
-                    error["high"],
-                    untrained[at],
-                    gap.get("mean", np.nan),
-                    gap.get("high", np.nan),
-                )
-            )
-        rows.append((problem, "Best constant", experiment.best_constant(problem), *[np.nan] * 4))
-    columns = ["problem", "learner", "error", "high", "untrained", "minus_dual", "minus_dual_high"]
-    table = pandas.DataFrame(rows, columns=columns)
+    others = final.sel(learner=[rivals.get(name, name) for name in names])
+    gaps = mean_interval(final - others.assign_coords(learner=names))
+    gaps = gaps.where(final["learner"].isin(list(rivals)))
+    table = mean_interval(final)[["mean", "high"]].rename(mean="error")
+    table["untrained"] = results["initial_error"].mean("seed").reset_coords(drop=True)
+    table["minus_dual"], table["minus_dual_high"] = gaps["mean"], gaps["high"]
+    table = table.astype(float).reindex(learner=[*names, "Best constant"])
+    table["error"][{"learner": -1}] = list(map(experiment.best_constant, final["problem"].values))
+    return table.to_dataframe(["problem", "learner"]).reset_index()
+
+
+def _errors(page: Page, results: xarray.Dataset) -> None:
+    table = _final_errors(results)
     shown = {
         "Problem": table["problem"].map(TITLES),
         "Learner": table["learner"],
@@ -107,9 +90,8 @@ def _errors(page: Page, results: xarray.Dataset) -> None:
     }
     notes = ["± is half of the 95% interval."]
     if "steps_for_bases" in results:
-        shown["Minus the dual's"] = list(
-            map(estimate, table["minus_dual"], table["minus_dual_high"])
-        )
+        gaps = map(estimate, table["minus_dual"], table["minus_dual_high"])
+        shown["Minus the dual's"] = list(gaps)
         steps = ", ".join(f"{count:,}" for count in results["steps_for_bases"].values)
         notes.append(_CONTROLS.format(episodes=experiment.EPISODES_FOR_BASES, steps=steps))
     page.add("h2", "Final errors, on the scale of v")
