@@ -91,7 +91,7 @@ class Hyper:
         return hyper
 
     def tree_flatten(self) -> tuple[list[Any], tuple[str, ...]]:
-        names = tuple(sorted(vars(self)))
+        names = tuple(sorted(vars(self).keys() - ({"lam"} if self.traceless else set())))
         return [getattr(self, name) for name in names], names
 
     @classmethod
@@ -104,10 +104,6 @@ class TracelessHyper(Hyper):
     """A Hyper whose λ=0 is part of the pytree's structure, so that it stays static under `jit`."""
 
     traceless = True
-
-    def tree_flatten(self) -> tuple[list[Any], tuple[str, ...]]:
-        names = tuple(sorted(vars(self).keys() - {"lam"}))
-        return [getattr(self, name) for name in names], names
 
     @classmethod
     def unchecked(cls, **fields: object) -> Hyper:

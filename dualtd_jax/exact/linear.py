@@ -6,15 +6,11 @@ solved with an LU factorisation, which is cheap for exactly those sparse chains 
 
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 import numpy as np
+import scipy  # its subpackages load on first use
 
-from dualtd_jax.exact.moves import Matrix
-
-if TYPE_CHECKING:
-    from scipy.sparse import sparray
-    from scipy.sparse.linalg import LinearOperator, SuperLU
+from dualtd_jax.exact.moves import Matrix, SparseMatrix
 
 _EPSILON = np.finfo(np.float64).eps
 NEGLIGIBLE = 1e-40  # relative to the smallest non-zero reward
@@ -96,13 +92,11 @@ def _solve_dense(matrix: np.ndarray, gamma: float, rhs: np.ndarray) -> np.ndarra
     return np.nan
 
 
-def _solve_sparse(matrix: "sparray", gamma: float, rhs: np.ndarray) -> np.ndarray | float:
+def _solve_sparse(matrix: SparseMatrix, gamma: float, rhs: np.ndarray) -> np.ndarray | float:
     """Iterative refinement by LGMRES, with each factorisation in turn as the preconditioner."""
-    from scipy import sparse  # slow to import
-
-    system = sparse.eye_array(matrix.shape[0], format="csr") - gamma * matrix
+    system = scipy.sparse.eye_array(matrix.shape[0], format="csr") - gamma * matrix
     for factors in _factorisations(system) if np.isfinite(rhs).all() else []:
-        inverse = sparse.linalg.LinearOperator(system.shape, factors.solve, dtype=float)
+        inverse = scipy.sparse.linalg.LinearOperator(system.shape, factors.solve, dtype=float)
         x = np.zeros_like(rhs)
         for _ in range(_MOST_REFINEMENTS):
             residual, rounding = _residual(matrix, gamma, rhs.T, x.T)
@@ -116,54 +110,50 @@ def _solve_sparse(matrix: "sparray", gamma: float, rhs: np.ndarray) -> np.ndarra
     return np.nan
 
 
-def _correction(system: "sparray", inverse: "LinearOperator", residual: np.ndarray) -> np.ndarray:
+def _correction(
+    system: SparseMatrix, inverse: "scipy.sparse.linalg.LinearOperator", residual: np.ndarray
+) -> np.ndarray:
     """A step that removes most of the residual, or NaN. BiCGSTAB could break down here."""
-    from scipy.sparse.linalg import lgmres
-
     size = np.abs(residual).max() or 1  # the squares of a tiny residual would underflow
-    step = size * lgmres(system, residual / size, rtol=1e-10, maxiter=5, inner_m=60, M=inverse)[0]
+    options = {"rtol": 1e-10, "maxiter": 5, "inner_m": 60, "M": inverse}
+    step = size * scipy.sparse.linalg.lgmres(system, residual / size, **options)[0]
     helps = np.abs(residual - system @ step).max() <= size / 10
     return step if helps else step * np.nan
 
 
-def _factorisations(system: "sparray") -> Iterator["SuperLU"]:
+def _factorisations(system: SparseMatrix) -> Iterator["scipy.sparse.linalg.SuperLU"]:
     """Yield LU factors of the system or of a part of it, the one likely to be fastest first."""
-    from scipy import sparse
-
     links = abs(system) + abs(system.T)
     band = _band(links)
     with suppress(RuntimeError):  # singular to rounding
         if band > _QUICK_BAND:
             # Factorising everything may cause fill-in. A spanning tree of the strongest links
             # causes none, and includes any corridors, which are what mixes slowly.
-            upper = -sparse.triu(links, 1)
+            upper = -scipy.sparse.triu(links, 1)
             upper.coords = tuple(map(np.int32, upper.coords))  # as SciPy before 1.17.1 requires
-            tree = sparse.csgraph.minimum_spanning_tree(upper)
-            kept = (tree + tree.T + sparse.eye_array(system.shape[0])).astype(bool)
+            tree = scipy.sparse.csgraph.minimum_spanning_tree(upper)
+            kept = (tree + tree.T + scipy.sparse.eye_array(system.shape[0])).astype(bool)
             yield _factorise(system.multiply(kept))
         if band <= _WIDEST_BAND:
             yield _factorise(system)
 
 
-def _band(links: "sparray") -> float:
+def _band(links: SparseMatrix) -> float:
     """Estimate the entries per row of the LU factors. Hubs are eliminated last and add few."""
-    from scipy.sparse.csgraph import reverse_cuthill_mckee
-
     states = links.shape[0]
     ordinary = np.diff(links.indptr) <= max(10 * states**0.5, 4 * links.nnz / states)
     links = links[ordinary][:, ordinary]
-    order = reverse_cuthill_mckee(links, symmetric_mode=True)
+    order = scipy.sparse.csgraph.reverse_cuthill_mckee(links, symmetric_mode=True)
     return np.mean(np.arange(len(order)) - links[order][:, order].astype(bool).argmax(axis=1))
 
 
-def _factorise(system: "sparray") -> "SuperLU":
+def _factorise(system: SparseMatrix) -> "scipy.sparse.linalg.SuperLU":
     """LU factors, which are exact unless they would take too much memory."""
-    from scipy import sparse
-
     # Explicit zeros make the pattern symmetric, so that SuperLU orders a hub last whichever way its
     # links point.
     entries = system.tocoo()
     places = np.hstack([entries.coords, entries.coords[::-1]])
-    mirrored = sparse.csc_array((np.pad(entries.data, (0, entries.nnz)), places), system.shape)
+    data = np.pad(entries.data, (0, entries.nnz))
+    mirrored = scipy.sparse.csc_array((data, places), system.shape)
     fill = max(min(_MOST_FILL, 4 * system.shape[0] ** 2) / mirrored.nnz, 2)
-    return sparse.linalg.spilu(mirrored, drop_tol=0, fill_factor=fill, diag_pivot_thresh=0)
+    return scipy.sparse.linalg.spilu(mirrored, drop_tol=0, fill_factor=fill, diag_pivot_thresh=0)

@@ -1,16 +1,15 @@
 """A problem's transition matrix in float64 on the host, as a NumPy or a SciPy sparse array."""
 
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
+import scipy  # its subpackages load on first use
 
 from dualtd_jax.core.types import Array
 from dualtd_jax.problems.problem import Problem
 
-if TYPE_CHECKING:
-    from scipy.sparse import sparray
-
-Matrix: TypeAlias = "np.ndarray | sparray"
+SparseMatrix: TypeAlias = "scipy.sparse.sparray"
+Matrix: TypeAlias = "np.ndarray | SparseMatrix"
 
 _ALWAYS_DENSE = 500
 
@@ -36,11 +35,9 @@ def matrix(problem: Problem, numbers: np.ndarray) -> Any:
     shape = problem.states, problem.states
     if is_dense(problem):
         return np.bincount(state * shape[0] + next_state, numbers, shape[0] ** 2).reshape(shape)
-    from scipy import sparse  # slow to import
-
     starts = np.searchsorted(state, np.arange(problem.states + 1, dtype=state.dtype))
-    # A copy, because SciPy sorts and merges entries in place.
-    return sparse.csr_array((numbers, next_state, starts.astype(state.dtype)), shape, copy=True)
+    rows = numbers, next_state, starts.astype(state.dtype)
+    return scipy.sparse.csr_array(rows, shape, copy=True)  # SciPy sorts and merges in place
 
 
 def continuing(problem: Problem, stopped: Array | None = None, sampled: bool = False) -> Any:

@@ -7,6 +7,7 @@ lead to a trap. All of this runs on the host.
 from dataclasses import replace
 
 import numpy as np
+import scipy  # its subpackages load on first use
 
 from dualtd_jax.exact import sums
 from dualtd_jax.problems.pairs import offers, pair_sums
@@ -29,10 +30,8 @@ def safe_actions(problem: Problem) -> np.ndarray:
         )
         if not len(found):
             return safe & ~trapped[:, None]
-        from scipy import sparse  # slow to import
-
         links = next_state[used], (state * problem.actions + action)[used]
-        entering = sparse.csr_array((used[used], links), (problem.states, safe.size))
+        entering = scipy.sparse.csr_array((used[used], links), (problem.states, safe.size))
         # Propagate backwards from the new traps. Searching the whole graph again for each layer of
         # a long chain of traps would take quadratic time.
         while len(found):
@@ -58,8 +57,6 @@ def terminating_policy(problem: Problem, safe: np.ndarray) -> np.ndarray:
 
 def ways_out(problem: Problem, allowed: np.ndarray) -> np.ndarray:
     """Each state's allowed action on a short, likely path to termination, or else its first one."""
-    from scipy import sparse  # slow to import
-
     state, action, next_state, probability, *_ = problem.outcomes
     used, states = allowed[state, action] & (probability > 0), problem.states
     pairs = np.flatnonzero(allowed)
@@ -67,8 +64,8 @@ def ways_out(problem: Problem, allowed: np.ndarray) -> np.ndarray:
     tails = np.r_[next_state[used], states + pairs]
     heads = np.r_[states + (state * problem.actions + action)[used], pairs // problem.actions]
     tries = np.r_[1 / np.maximum(probability[used], 1e-100), np.ones(len(pairs))]
-    graph = sparse.csr_matrix((tries, (tails, heads)), (states + allowed.size,) * 2)
-    _, through, _ = sparse.csgraph.dijkstra(
+    graph = scipy.sparse.csr_matrix((tries, (tails, heads)), (states + allowed.size,) * 2)
+    _, through, _ = scipy.sparse.csgraph.dijkstra(
         graph, indices=np.flatnonzero(problem.terminal), min_only=True, return_predecessors=True
     )
     through = through[:states] - states

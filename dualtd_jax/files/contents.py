@@ -9,6 +9,7 @@ import re
 from collections.abc import Mapping
 
 import numpy as np
+import scipy  # its subpackages load on first use
 
 from dualtd_jax.files import columns as names
 from dualtd_jax.files.labels import own_labels, places_of
@@ -64,7 +65,7 @@ class Contents:
                 names.refuse_column(name, "seems to name the episodes", "episode")
 
     def holds_next_states(self, column: str | int, by_name: bool = False) -> bool:
-        """Whether the following rows start from its cells. A fitting name needs less proof."""
+        """Whether the next rows start from the column's cells. `by_name` accepts less evidence."""
         cells = self._as_states(column)
         return self._leads_the_states(cells, by_name) or self._holds_shuffled_next_states(cells)
 
@@ -292,7 +293,5 @@ def _share(hits: np.ndarray) -> float:
 
 def _is_rare(hits: np.ndarray, chance: float, share: float = 0.5) -> bool:
     """A binomial test: whether at least `share` are hits, and too many for the rate `chance`."""
-    from scipy.special import bdtrc  # slow to import
-
     enough = hits.any() and hits.mean() >= share
-    return bool(enough and bdtrc(hits.sum() - 1, len(hits), min(chance, 1)) < _RARE)
+    return bool(enough and scipy.special.bdtrc(hits.sum() - 1, len(hits), min(chance, 1)) < _RARE)

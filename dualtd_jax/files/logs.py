@@ -140,8 +140,8 @@ def _endings(sheet: Sheet) -> dict[str, np.ndarray]:
     flags = {name: sheet.flags(name) for name in ("terminated", "truncated") if name in sheet}
     if "done" in sheet and len(flags) == 1:
         done, (known,) = sheet.flags("done"), flags.values()
-        # If some truncation is not done, as after `obs, r, done, truncated, _ = env.step(a)`,
-        # done is only termination.
+        # If a truncated row is not done, as after `obs, r, done, truncated, _ = env.step(a)`, then
+        # done means only termination.
         other = done if "truncated" in flags and (known & ~done).any() else done & ~known
         flags = {"terminated": other, "truncated": other} | flags
     return flags

@@ -52,9 +52,10 @@ def learners(problem: dtd.Problem, curves: Curves = CURVES, seed: int = 0) -> di
 def run(
     seeds: int = 30, episodes: int = 1000, progress: bool = False, full: bool = False
 ) -> xarray.Dataset:
-    """The data of Figure 1, over problem, learner, seed and episode, at default step sizes.
+    """Run the experiment of Figure 1, with results by problem, learner, seed and episode.
 
-    `full` adds the other projection timings, the controls, and mountain car with restarts.
+    Step sizes are the defaults. `full` adds the other projection timings, the controls, and
+    mountain car with restarts.
     """
     curves, panels = CURVES | TIMINGS | CONTROLS if full else CURVES, []
     for name in list(PROBLEMS)[: 3 if full else 2]:

@@ -1,19 +1,18 @@
 """Reading an MDP from dense arrays. Errors give indices in the user's own axis order."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard, cast
+from typing import Any, TypeAlias, TypeGuard, cast
 
 import numpy as np
+import scipy  # its subpackages load on first use
 from numpy.typing import ArrayLike
 
 from dualtd_jax.core import checks
 from dualtd_jax.problems.labels import label_of
 from dualtd_jax.problems.terminal_rewards import refuse_lost_rewards
 
-if TYPE_CHECKING:
-    from scipy.sparse import sparray
-
-Matrices: TypeAlias = "ArrayLike | Sequence[sparray]"  # an array, or a sparse matrix per action
+SparseList: TypeAlias = Sequence["scipy.sparse.sparray"]  # a sparse matrix per action
+Matrices: TypeAlias = "ArrayLike | SparseList"
 
 
 def read_layout(layout: str) -> list[int]:
@@ -120,7 +119,7 @@ def read_terminal(terminal: ArrayLike | None, states: int) -> np.ndarray:
     return mask
 
 
-def is_sparse_list(matrices: object) -> TypeGuard[Sequence["sparray"]]:
+def is_sparse_list(matrices: object) -> TypeGuard[SparseList]:
     """Whether this is a list with a sparse matrix in it. It avoids SciPy's slow import."""
     listed = isinstance(matrices, list | tuple) or getattr(matrices, "dtype", None) == "O"
     return listed and any(hasattr(matrix, "tocoo") for matrix in cast(Sequence[object], matrices))

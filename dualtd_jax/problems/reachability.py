@@ -1,6 +1,7 @@
 """Sets of states as boolean masks, and reachability between them."""
 
 import numpy as np
+import scipy  # its subpackages load on first use
 
 _EDGES_BEFORE_SCIPY = 10**7  # following this many edges is faster than importing SciPy
 
@@ -18,11 +19,9 @@ def reachable(sources: np.ndarray, tails: np.ndarray, heads: np.ndarray) -> np.n
             return found
         found[new] = True
 
-    from scipy import sparse
-
     states = len(sources)
-    graph = sparse.csr_matrix((np.ones(len(tails)), (tails, heads)), shape=(states, states))
-    distance = sparse.csgraph.dijkstra(graph, indices=np.flatnonzero(found), min_only=True)
+    graph = scipy.sparse.csr_matrix((np.ones(len(tails)), (tails, heads)), shape=(states, states))
+    distance = scipy.sparse.csgraph.dijkstra(graph, indices=np.flatnonzero(found), min_only=True)
     return np.isfinite(distance)
 
 

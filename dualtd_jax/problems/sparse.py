@@ -1,27 +1,24 @@
 """Reading an MDP from a list of SciPy sparse matrices, one per action, as in pymdptoolbox."""
 
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, TypeGuard
+from typing import Any, TypeGuard
 
 import numpy as np
+import scipy  # its subpackages load on first use
 from numpy.typing import ArrayLike
 
 from dualtd_jax.core import checks
 from dualtd_jax.problems import dense
-from dualtd_jax.problems.dense import Matrices, as_array, by_outcome, is_sparse_list
-
-if TYPE_CHECKING:
-    from scipy.sparse import sparray
+from dualtd_jax.problems.dense import Matrices, SparseList, as_array, by_outcome, is_sparse_list
 
 
-def is_listed(transitions: object) -> TypeGuard[Sequence["sparray"]]:
+def is_listed(transitions: object) -> TypeGuard[SparseList]:
     if hasattr(transitions, "tocoo"):
         raise ValueError("transitions is one sparse matrix; pass a list with a matrix per action")
     return is_sparse_list(transitions)
 
 
 def read_model(
-    transitions: Sequence["sparray"],
+    transitions: SparseList,
     rewards: Matrices,
     layout: str,
     terminal: ArrayLike | None,
@@ -50,9 +47,7 @@ def read_model(
     return *(x[used[state, taken]] for x in (state, taken, *rest)), False, terminal
 
 
-def _reward_tables(
-    rewards: Matrices, states: int, actions: int, axes: list[int]
-) -> list["sparray"]:
+def _reward_tables(rewards: Matrices, states: int, actions: int, axes: list[int]) -> SparseList:
     """One reward matrix per action, sparse or dense, that broadcasts to (S, S)."""
     if not is_sparse_list(rewards):
         rewards = checks.real_view("rewards", as_array(rewards))
@@ -65,15 +60,13 @@ def _reward_tables(
 
 
 def _square(
-    name: str, matrices: Iterable["sparray"], states: int, axes: list[int]
-) -> list["sparray"]:
+    name: str, matrices: SparseList | np.ndarray, states: int, axes: list[int]
+) -> SparseList:
     """CSR copies of the matrices, with states as rows and next states as columns."""
-    from scipy.sparse import csr_array  # slow to import
-
     for action, matrix in enumerate(matrices):
         meaning = "a row and a column per state"
         checks.require_shape(f"{name}[{action}]", matrix, (states, states), meaning)
-    copies = [csr_array(matrix, copy=True) for matrix in matrices]
+    copies = [scipy.sparse.csr_array(matrix, copy=True) for matrix in matrices]
     if axes[2] < axes[0]:
         copies = [matrix.T.tocsr() for matrix in copies]
     for matrix in copies:

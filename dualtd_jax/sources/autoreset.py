@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+import scipy  # its subpackages load on first use
 
 from dualtd_jax.core import checks
 from dualtd_jax.sources.moves import Moves, some_of
@@ -214,10 +215,9 @@ def _cost(source: np.ndarray, outcome: np.ndarray, frequencies: np.ndarray) -> f
     Each distribution has a Dirichlet prior with the mean `frequencies`. Its concentration is
     averaged over `_CONCENTRATIONS`.
     """
-    from scipy.special import gammaln, logsumexp  # slow to import
-
     pairs, counts = np.unique(source * len(frequencies) + outcome, return_counts=True)
     prior, totals = _CONCENTRATIONS * frequencies[pairs % len(frequencies)], np.bincount(source)
+    gammaln, logsumexp = scipy.special.gammaln, scipy.special.logsumexp
     of_pairs = gammaln(prior + counts) - gammaln(prior)
     of_sources = gammaln(_CONCENTRATIONS + totals[totals > 0]) - gammaln(_CONCENTRATIONS)
     return float(-logsumexp(of_pairs.sum(1) - of_sources.sum(1), b=1 / len(_CONCENTRATIONS)))
@@ -230,8 +230,6 @@ def _exception_cost(exceptions: np.ndarray) -> float:
 
 def _cells(points: np.ndarray) -> np.ndarray:
     """Quantise observations to the nearest of a few of them, which then act as states."""
-    from scipy.cluster.vq import vq  # slow to import
-
     points = points / np.where((spread := points.std(0)) > 0, spread, 1)
     centres = some_of(np.arange(len(points)), min(_MOST_CELLS, int(len(points) ** 0.5)))
-    return vq(points, points[centres])[0].astype(int)
+    return scipy.cluster.vq.vq(points, points[centres])[0].astype(int)

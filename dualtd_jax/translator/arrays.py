@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -16,6 +17,7 @@ _UNROLLED_STRIPS = 8
 _RUNNING_TOTALS = 4  # independent accumulators, so that additions need not wait for each other
 
 
+@dataclass(eq=False, repr=False)
 class Array:
     """An array that is given by a function which emits the code for any one of its elements.
 
@@ -23,21 +25,16 @@ class Array:
     equals that buffer except for `patches`, each of which is a start position and an array.
     """
 
-    def __init__(
-        self,
-        code: Code,
-        shape: Sequence[int],
-        dtype: np.dtype,
-        element: Callable[[Position], Value],
-        depth: int = 0,
-        home: Buffer | None = None,
-        patches: tuple[tuple[Position, "Array"], ...] = (),
-    ) -> None:
-        self.code, self.shape, self.dtype, self._element = code, tuple(shape), dtype, element
-        self.depth, self.home, self.patches = depth, home, patches
+    code: Code
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    element: Callable[[Position], Value]
+    depth: int = 0
+    home: Buffer | None = None
+    patches: tuple[tuple[Position, "Array"], ...] = ()
 
     def __getitem__(self, index: Position) -> Value:
-        return self.code.remember((self, index), lambda: self._element(index))
+        return self.code.remember((self, index), lambda: self.element(index))
 
     @property
     def short(self) -> bool:
@@ -77,7 +74,7 @@ def read(code: Code, buffer: Buffer, dtype: np.dtype | None = None) -> Array:
 
 
 def filled(value: Value, shape: Sequence[int] = ()) -> Array:
-    return Array(value.code, shape, value.dtype, lambda _: value)
+    return Array(value.code, tuple(shape), value.dtype, lambda _: value)
 
 
 def positions(array: Array, by_strips: bool = True) -> Iterator[Position]:
@@ -136,7 +133,7 @@ def reduced(array: Array, axes: Sequence[int], combine: Combine, identity: float
             total = combine(*(code.shuffle(total, total, half) for half in halves))
         return total
 
-    result = Array(code, [array.shape[axis] for axis in kept], array.dtype, element, depth=1)
+    result = Array(code, tuple(array.shape[axis] for axis in kept), array.dtype, element, depth=1)
     return result.computed() if result.short else result.copied(by_strips=last in kept)
 
 

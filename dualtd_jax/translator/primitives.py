@@ -91,13 +91,10 @@ def _slice(
     **_: object,
 ) -> Array:
     steps = strides or [1] * len(x.shape)
-    axes = list(zip(start_indices, steps, strict=True))
 
     def source(index: Position) -> list[Index]:
-        return [
-            start + (at if step == 1 else _number(x.code, at) * step)
-            for at, (start, step) in zip(index, axes, strict=True)
-        ]
+        axes = zip(start_indices, index, steps, strict=True)
+        return [first + (at if by == 1 else _number(x.code, at) * by) for first, at, by in axes]
 
     return _view(out, x, source)
 
@@ -241,7 +238,8 @@ def _scatter(
                 return entry
             return code.select(_fits(x, starts, sizes), entry, old[index])
 
-        return _patched(x, Array(code, sizes, x.dtype, element, max(x.depth, new.depth)), window)
+        part = Array(code, old.shape, x.dtype, element, max(x.depth, new.depth))
+        return _patched(x, part, window)
 
     for batch in np.ndindex(indices.shape[:-1]):
         x = one_place(x, batch)
