@@ -14,8 +14,10 @@ from dualtd_jax.files.problems import load_features, load_policy, load_problem
 from dualtd_jax.learners.contract import Learner
 from dualtd_jax.learners.control import dual_q_learning, dual_sarsa, q_learning, sarsa
 from dualtd_jax.learners.controller import Controller
+from dualtd_jax.learners.dual import dual_td
 from dualtd_jax.learners.incremental import Incremental
-from dualtd_jax.learners.linear import dual_td, td
+from dualtd_jax.learners.linear import td
+from dualtd_jax.learners.network import Network
 from dualtd_jax.learners.projections import project_hyperplane, project_simplex
 from dualtd_jax.learners.state import LearnerState
 from dualtd_jax.learners.tables import dual_tabular_td, successor_td, tabular_td
@@ -24,7 +26,10 @@ from dualtd_jax.results.statistics import mean_interval
 from dualtd_jax.rules.gradient import GTD2, TDC, TDRC
 from dualtd_jax.rules.increments import Increment
 from dualtd_jax.rules.least_squares import LSTD
-from dualtd_jax.rules.rule import TD, Rule, Sample
+from dualtd_jax.rules.rule import Rule
+from dualtd_jax.rules.sample import Sample
+from dualtd_jax.rules.standard_form import StandardForm
+from dualtd_jax.rules.td import TD
 from dualtd_jax.rules.traces import EmphaticTD, ReplacingTD, TrueOnlineTD
 from dualtd_jax.run.learn import learn
 from dualtd_jax.run.metrics import occupancy_error
@@ -56,11 +61,13 @@ __all__ = [
     "Learner",
     "LearnerState",
     "Log",
+    "Network",
     "Problem",
     "ReplacingTD",
     "Rule",
     "Run",
     "Sample",
+    "StandardForm",
     "Transition",
     "TrueOnlineTD",
     "bases",

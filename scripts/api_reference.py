@@ -8,7 +8,10 @@ import dualtd_jax as dtd
 
 PAGE = Path(__file__).parents[1] / "docs" / "api.md"
 MODULES = "problems", "features", "bases", "exact", "plots"
-FOR_THE_ENGINE = {"after_steps", "block_values", "choose", "moved", "propose", "remembered"}
+FOR_THE_ENGINE = {
+    *("block_values", "choose", "constrain_streams", "moved", "propose", "remembered"),
+    *("claim", "default_step", "first_memory", "stored_identity"),
+}
 INTRODUCTION = """# API reference
 
 `scripts/api_reference.py` writes this page from the docstrings. Names are as after

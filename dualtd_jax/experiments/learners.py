@@ -14,26 +14,15 @@ from dualtd_jax.core import checks
 from dualtd_jax.experiments import keys
 from dualtd_jax.files.problems import load_features, one_array
 from dualtd_jax.learners.control import dual_q_learning, dual_sarsa, q_learning, sarsa
-from dualtd_jax.learners.linear import dual_td, td
+from dualtd_jax.learners.dual import dual_td
+from dualtd_jax.learners.linear import td
 from dualtd_jax.learners.tables import dual_tabular_td, successor_td, tabular_td
 from dualtd_jax.problems import Problem
-from dualtd_jax.rules.gradient import GTD2, TDC, TDRC
-from dualtd_jax.rules.least_squares import LSTD
-from dualtd_jax.rules.rule import TD
-from dualtd_jax.rules.traces import EmphaticTD, ReplacingTD, TrueOnlineTD
+from dualtd_jax.rules.rule import built_in_rules
 
 _CONTROL = sarsa, q_learning, dual_sarsa, dual_q_learning
 KINDS = {x.__name__: x for x in (tabular_td, dual_tabular_td, successor_td, td, dual_td, *_CONTROL)}
-RULES = {
-    "td": TD,
-    "replacing": ReplacingTD,
-    "true_online": TrueOnlineTD,
-    "emphatic": EmphaticTD,
-    "gtd2": GTD2,
-    "tdc": TDC,
-    "tdrc": TDRC,
-    "lstd": LSTD,
-}
+RULES = built_in_rules()
 EXTRA_SETTINGS = "epsilon", *sorted({x for rule in RULES.values() for x in rule.extra_settings})
 OPTIMIZERS = {name: getattr(optax, name) for name in ("sgd", "adam", "adamw", "adagrad", "rmsprop")}
 FEATURES = {

@@ -8,13 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from dualtd_jax.core import checks, pytrees
+from dualtd_jax.core.bits import Words
 from dualtd_jax.core.labelled import labels_of, require_same_order
 from dualtd_jax.core.vectors import row
 from dualtd_jax.learners.adapter import as_pytree
 from dualtd_jax.learners.controller import Controller, by_pair
+from dualtd_jax.learners.dual import dual_td
 from dualtd_jax.learners.incremental import Schedule
-from dualtd_jax.learners.linear import checked_timing, dual_td, td
+from dualtd_jax.learners.linear import td
 from dualtd_jax.learners.options import as_built, shared_options
+from dualtd_jax.learners.simplex import checked_timing
 from dualtd_jax.learners.tables import OccupancyTable, require_matrix_fits, tabular_td
 from dualtd_jax.problems import Problem
 from dualtd_jax.problems.labels import Labels
@@ -228,8 +231,8 @@ class PairOccupancies(OccupancyTable):
 
     stored_name = "PairOccupancies"
 
-    def _default_weights(self, observation: Any) -> jax.Array:
-        uniform = super()._default_weights(observation)
+    def initial_weights(self, observation: object, bits: Words) -> jax.Array:
+        uniform = super().initial_weights(observation, bits)
         if self.terminal is None:
             return uniform
         ending = jnp.arange(self.states) == jnp.argmax(self.terminal)

@@ -1,24 +1,30 @@
 """The arguments that every learner takes."""
 
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from dualtd_jax.core import checks
 from dualtd_jax.core.hyper import Hyper, TracelessHyper
 from dualtd_jax.core.snapshots import snapshot
 from dualtd_jax.core.transition import Transition
-from dualtd_jax.learners.incremental import Incremental, Schedule
+from dualtd_jax.learners.incremental import Incremental, Optimizer, Schedule
 from dualtd_jax.learners.user_code import signed
-from dualtd_jax.rules.rule import TD, Rule
+from dualtd_jax.rules.rule import Rule
+from dualtd_jax.rules.td import TD
 
 Built = TypeVar("Built", bound=Incremental)
+Options: TypeAlias = tuple[np.ndarray | None, Rule, Schedule | None, Optimizer | None]
 
 
 def shared_options(
-    weights: Any, rule: Rule | None, schedule: Schedule | None, optimizer: Any
-) -> tuple[Any, Rule, Schedule | None, Any]:
+    weights: ArrayLike | None,
+    rule: Rule | None,
+    schedule: Schedule | None,
+    optimizer: Optimizer | None,
+) -> Options:
     """The fields of `Incremental`, checked."""
     if rule is not None and not isinstance(rule, Rule):
         raise ValueError(
@@ -44,16 +50,17 @@ def shared_options(
 
 
 def as_built(learner: Built) -> Built:
-    """The learner, signed for the user's own `jax.jit`, whose cache comes before any call of ours.
+    """The learner with a signature of the user's code in it, from tracing a trial step.
 
-    A step may need what only such a call brings, such as a setting that is not declared.
+    A user's own `jax.jit` consults its cache before any of our functions could sign the learner.
+    The trial may fail, for example for lack of an undeclared setting, and is then skipped.
     """
     if not learner.user_code():
         return learner
     # Function features need an observation, so one made-up feature stands in for them.
     probe: Any = learner if learner.state_count() else learner.with_feature_table(np.ones((1, 1)))
     hyper = Hyper(0.5, 0.5, 0.5).with_defaults(learner.setting_defaults())
-    with suppress(Exception):  # which that call will raise again
+    with suppress(Exception):  # a real error is raised again by the first real step
         if signature := signed(_first_steps, probe, hyper, Transition(0, 0.0, 0)).signature:
             return learner.with_signature(signature)
     return learner

@@ -3,19 +3,19 @@
 from collections.abc import Iterator
 from functools import reduce
 from itertools import accumulate
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from numpy.typing import ArrayLike
 
 from dualtd_jax.core.vectors import larger, largest_size
 from dualtd_jax.core.xla import translating
 
-_LARGEST_NETWORK = 16
-_SMALL = 2
+_LARGEST_NETWORK = 16  # the most weights that are sorted by a sorting network
+_SMALL = 2  # weights up to this magnitude can be summed without centring
 
 
-def project_hyperplane(weights: Any) -> jax.Array:
+def project_hyperplane(weights: ArrayLike) -> jax.Array:
     """The paper's 𝒫₁w = w + (1 − Σw)/k, the nearest point whose entries sum to 1.
 
     >>> project_hyperplane([2.0, 0.0]).tolist()
@@ -24,7 +24,7 @@ def project_hyperplane(weights: Any) -> jax.Array:
     return _onto_hyperplane(_as_weights(weights))
 
 
-def project_simplex(weights: Any) -> jax.Array:
+def project_simplex(weights: ArrayLike) -> jax.Array:
     """The paper's 𝒫₊w = max(w − θ, 0), the nearest distribution. It includes 𝒫₁.
 
     With the entries sorted downwards, θ is the largest (w₁ + … + wⱼ − 1)/j. NaN stays NaN.
@@ -35,7 +35,7 @@ def project_simplex(weights: Any) -> jax.Array:
     return onto_simplex(_as_weights(weights))[0]
 
 
-def _as_weights(weights: Any) -> jax.Array:
+def _as_weights(weights: ArrayLike) -> jax.Array:
     weights = jnp.asarray(weights)
     if weights.ndim == 0 or weights.shape[-1] == 0:
         raise ValueError(
@@ -53,7 +53,7 @@ def _onto_hyperplane(weights: jax.Array) -> jax.Array:
 @jax.jit
 def onto_simplex(weights: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The projection, and the largest |weight|, which the sort gives almost for free."""
-    # Sums are taken below the largest entry: those of large entries would lose their differences.
+    # The largest entry is subtracted first, as sums of large entries would lose their differences.
     size = weights.shape[-1]
     if size <= _LARGEST_NETWORK:
         top, *rest = entries = _sort_by_network([weights[..., i : i + 1] for i in range(size)])
@@ -62,7 +62,7 @@ def onto_simplex(weights: jax.Array) -> tuple[jax.Array, jax.Array]:
         largest = larger(top, -entries[-1])[..., 0]
     elif translating.value and weights.ndim == 1:
         largest = largest_size(weights)
-        # Small entries need no centring, and behind a branch the search need not wait for it.
+        # A branch, unlike a select, lets the search start before the maximum is known.
         top = jax.lax.cond(largest <= _SMALL, lambda: jnp.zeros_like(largest), weights.max)
         shift = _shift_by_elimination(weights - top)
     else:
@@ -76,7 +76,7 @@ def onto_simplex(weights: jax.Array) -> tuple[jax.Array, jax.Array]:
 def _shift_by_elimination(centred: jax.Array) -> jax.Array:
     """The same θ by Michelot's method, for kernels: near the simplex it takes a few passes.
 
-    It starts from a guess that is not too large, and the entries above a guess give a better one.
+    It starts from a lower bound on θ, and the entries above one bound give a better bound.
     """
     zero = jnp.zeros((), centred.dtype)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ from jax import lax
 
 from dualtd_jax.core.hyper import Hyper
 from dualtd_jax.core.transition import Transition
+from dualtd_jax.core.types import PyTree
 from dualtd_jax.learners.state import LearnerState, Streams
 from dualtd_jax.rules.increments import added_together
 from dualtd_jax.rules.rule import Rule
@@ -19,9 +20,11 @@ if TYPE_CHECKING:
 
 # Turns one stream's state and step into those that the rule is to see.
 Prepare = Callable[[LearnerState, Transition], tuple[LearnerState, Transition]]
+_Own: TypeAlias = tuple[PyTree, ...]  # the fields of a state that each stream has for itself
 
 
 def spread(rule: Rule, state: LearnerState, streams: int) -> Streams:
+    """The state of this many streams that all start from `state`."""
     own = jax.tree.map(lambda x: lax.broadcast(x, (streams,)), _own(rule, state))
     return Streams(*_with_own(rule, state, own))
 
@@ -40,32 +43,34 @@ def update(
         return _in_turn(learner, state, steps, hyper, prepare)
     share, moves = 1 / jnp.maximum(steps.valid.sum(dtype=float), 1), steps.valid.any()
 
-    def propose(own: Any, step: Transition) -> Any:
+    def propose(own: _Own, step: Transition) -> Any:
         before, step = prepare(_with_own(rule, state, own), step)
         terms, after = learner.propose(before, step, hyper, among_many=True)
         after = after._replace(memory=learner.remembered(before, after.memory, step, hyper))
-        parts = [term.times(share) for term in terms], _gains(rule, before, after)
+        parts = [term.times(share) for term in terms], _shared_changes(rule, before, after)
         # Padding may hold NaN, which a factor of 0 would keep.
         parts = jax.tree.map(lambda x: jnp.where(step.valid, x, jnp.zeros_like(x)), parts)
         return *parts, _own(rule, after), step
 
-    terms, gains, own, steps = jax.vmap(propose)(_own(rule, state), steps)
+    terms, changes, own, steps = jax.vmap(propose)(_own(rule, state), steps)
     moved = _with_own(
         rule, learner.moved(state, partial(added_together, terms=terms), hyper, moves), own
     )
     if rule.shared_memory:
-        common = {x: getattr(state.memory, x) + share * gains[x].sum(0) for x in gains}
+        common = {x: getattr(state.memory, x) + share * changes[x].sum(0) for x in changes}
         moved = moved._replace(memory=moved.memory._replace(**common))
-    return Streams(*learner.after_steps(moved.counted(moves), steps))
+    return Streams(*learner.constrain_streams(moved.counted(moves), steps))
 
 
 def _in_turn(
     learner: "Incremental", state: LearnerState, steps: Transition, hyper: Hyper, prepare: Prepare
 ) -> Streams:
-    """A rule without a step size solves for its weights, so its changes cannot be averaged."""
+    """Take the streams' steps one by one, for a rule like LSTD whose changes cannot be averaged."""
     rule, every = learner.rule, _own(learner.rule, state)
 
-    def one(state: LearnerState, own_and_step: Any) -> tuple[LearnerState, Any]:
+    def one(
+        state: LearnerState, own_and_step: tuple[_Own, Transition]
+    ) -> tuple[LearnerState, _Own]:
         own, step = own_and_step
         state = learner.update_unchecked(*prepare(_with_own(rule, state, own), step), hyper)
         return state, _own(rule, state)
@@ -74,20 +79,21 @@ def _in_turn(
     return Streams(*_with_own(rule, *lax.scan(one, first, (every, steps))))
 
 
-def _own(rule: Rule, state: LearnerState) -> Any:
-    """The parts of a state that each stream has for itself."""
+def _own(rule: Rule, state: LearnerState) -> _Own:
     memory = state.memory
     if rule.shared_memory:
         memory = memory._replace(**dict.fromkeys(rule.shared_memory))
-    return memory, state.statistics, state.peak_error
+    return memory, state.statistics, state.peak_error, state.random_bits
 
 
-def _with_own(rule: Rule, state: LearnerState, own: Any) -> LearnerState:
-    memory, statistics, peak_error = own
+def _with_own(rule: Rule, state: LearnerState, own: _Own) -> LearnerState:
+    memory, statistics, peak_error, random_bits = own
     if rule.shared_memory:
         memory = memory._replace(**{x: getattr(state.memory, x) for x in rule.shared_memory})
-    return state._replace(memory=memory, statistics=statistics, peak_error=peak_error)
+    return state._replace(
+        memory=memory, statistics=statistics, peak_error=peak_error, random_bits=random_bits
+    )
 
 
-def _gains(rule: Rule, before: LearnerState, after: LearnerState) -> dict[str, jax.Array]:
+def _shared_changes(rule: Rule, before: LearnerState, after: LearnerState) -> dict[str, jax.Array]:
     return {x: getattr(after.memory, x) - getattr(before.memory, x) for x in rule.shared_memory}

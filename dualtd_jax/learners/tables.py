@@ -5,21 +5,23 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from numpy.typing import ArrayLike
 
 from dualtd_jax.core import checks, pytrees
+from dualtd_jax.core.bits import Words
 from dualtd_jax.core.hyper import Hyper, check_dual_discount
 from dualtd_jax.core.labelled import labels_of
 from dualtd_jax.core.transition import Transition
-from dualtd_jax.core.vectors import Sparse, largest_size, row, rows, when, with_row
+from dualtd_jax.core.types import Flag, Index, Scalar
+from dualtd_jax.core.vectors import Sparse, dot, largest_size, row, rows, when, with_row
 from dualtd_jax.core.xla import materialize
 from dualtd_jax.learners.contract import DIVERGENCE_FACTOR
-from dualtd_jax.learners.incremental import Incremental, Schedule
-from dualtd_jax.learners.options import as_built, shared_options
+from dualtd_jax.learners.incremental import Incremental, Optimizer, Schedule
+from dualtd_jax.learners.options import Options, as_built, shared_options
 from dualtd_jax.learners.state import LearnerState
 from dualtd_jax.problems import Problem
 from dualtd_jax.problems.hidden import with_hidden_row
 from dualtd_jax.rules.rule import Rule
-from dualtd_jax.rules.step_sizes import for_table
 from dualtd_jax.sources.log import Log
 from dualtd_jax.sources.validation import checked_entry
 
@@ -31,8 +33,8 @@ def tabular_td(
     *,
     schedule: Schedule | None = None,
     rule: Rule | None = None,
-    optimizer: Any = None,
-    weights: Any = None,
+    optimizer: Optimizer | None = None,
+    weights: ArrayLike | None = None,
 ) -> "ValueTable":
     """Learn v, a value per state (equation 1, with traces when λ > 0).
 
@@ -57,8 +59,8 @@ def dual_tabular_td(
     *,
     schedule: Schedule | None = None,
     rule: Rule | None = None,
-    optimizer: Any = None,
-    weights: Any = None,
+    optimizer: Optimizer | None = None,
+    weights: ArrayLike | None = None,
 ) -> "OccupancyTable":
     """Learn M, a distribution of discounted visits per state (equation 3).
 
@@ -81,8 +83,8 @@ def successor_td(
     *,
     schedule: Schedule | None = None,
     rule: Rule | None = None,
-    optimizer: Any = None,
-    weights: Any = None,
+    optimizer: Optimizer | None = None,
+    weights: ArrayLike | None = None,
 ) -> "OccupancyTable":
     """Learn the successor representation Ψ (Dayan 1993), which is M on the scale of visits.
 
@@ -107,7 +109,9 @@ def require_matrix_fits(rows: int, what: str = "states") -> None:
         )
 
 
-def _matrix_table(kind: Any, problem: Problem | Log | int, options: Any) -> "OccupancyTable":
+def _matrix_table(
+    kind: type["OccupancyTable"], problem: Problem | Log | int, options: Options
+) -> "OccupancyTable":
     require_matrix_fits(states := _state_count(problem))
     known = (
         (problem.expected_reward, problem.terminal)
@@ -122,7 +126,7 @@ def _state_count(problem: Problem | Log | int) -> int:
     if isinstance(problem, Problem):
         return problem.states
     if isinstance(problem, Log):
-        return problem.states or len(problem.state_labels)  # which says why there are none
+        return problem.states or len(problem.state_labels)  # this raises if a log has no states
     return checks.whole_number("the number of states", problem)
 
 
@@ -132,14 +136,18 @@ class ValueTable(Incremental):
     states: int = field(metadata=pytrees.STATIC)
     labels: Any = field(default=None, kw_only=True, metadata=pytrees.UNSEEN)
 
+    is_tabular = has_exact_limit = True
     stored_name = "ValueTable"
 
-    def _stored_attributes(self) -> dict[str, object]:
+    def stored_attributes(self) -> dict[str, object]:
         return {"states": self.states}
 
-    @property
-    def _default_step(self) -> Any:
-        return for_table(self.rule)
+    def initial_weights(self, observation: object, bits: Words) -> jax.Array:
+        return jnp.zeros(self.states)
+
+    def linearize(self, weights: jax.Array, observation: Index) -> tuple[jax.Array, Sparse]:
+        features = self._features(observation)
+        return dot(features, weights), features
 
     def state_count(self) -> int:
         return self.states
@@ -148,34 +156,33 @@ class ValueTable(Incremental):
         log.require_labels(self.labels)
 
     def values(self, state: LearnerState, hyper: Hyper) -> jax.Array:
-        return self._read_out(state.weights, state, hyper)
+        return self.read_out(state.weights, state, hyper)
 
-    def value(self, state: LearnerState, observation: Any, hyper: Hyper) -> jax.Array:
-        return self._read_out(checked_entry(state.weights, observation), state, hyper)
+    def value(self, state: LearnerState, observation: Index, hyper: Hyper) -> jax.Array:
+        return self.read_out(checked_entry(state.weights, observation), state, hyper)
 
-    def block_values(self, state: LearnerState, first: Any, count: int, hyper: Hyper) -> jax.Array:
-        return self._read_out(rows(state.weights, first, count), state, hyper)
+    def block_values(
+        self, state: LearnerState, first: Index, count: int, hyper: Hyper
+    ) -> jax.Array:
+        return self.read_out(rows(state.weights, first, count), state, hyper)
 
     def magnitude(self, state: LearnerState, hyper: Hyper) -> jax.Array:
         return largest_size(state.weights, state.peak_error / 2)
 
-    def _read_out(self, entries: jax.Array, state: LearnerState, hyper: Hyper) -> jax.Array:
-        return entries
+    def _weights_like(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((self.states,) * (2 if self.learns_matrix else 1), float)
 
-    def _weights_shape(self) -> tuple[int, ...]:
-        return (self.states,)
-
-    def _default_weights(self, observation: Any) -> jax.Array:
-        return jnp.zeros(self.states)
-
-    def _features(self, observation: Any) -> Sparse:
+    def _features(self, observation: Index) -> Sparse:
         return Sparse.unit(self.states, observation)
 
 
 @pytrees.register
 @dataclass(frozen=True, eq=False, repr=False)
 class OccupancyTable(ValueTable):
-    """Without a problem, `state.extra` holds each state's mean reward and its total weight."""
+    """The tabular dual form, equation 3: M(s,·) ← M(s,·) + α[(1−γ)e_s + γM(s′,·) − M(s,·)].
+
+    Without a problem, `state.extra` holds each state's mean reward and its sum of ratios.
+    """
 
     expected_reward: Any
     terminal: Any
@@ -184,23 +191,27 @@ class OccupancyTable(ValueTable):
     is_dual = learns_matrix = True
     stored_name = "OccupancyTable"
 
-    def _stored_attributes(self) -> dict[str, object]:
+    def stored_attributes(self) -> dict[str, object]:
         known = {"expected_reward": self.expected_reward, "terminal": self.terminal}
-        return super()._stored_attributes() | known
+        return super().stored_attributes() | known
 
-    def _check_discount(self, hyper: Hyper) -> None:
+    def check_discount(self, hyper: Hyper) -> None:
         check_dual_discount(hyper.gamma)
 
-    def visit(self, hyper: Hyper) -> Any:
+    @property
+    def learns_model(self) -> bool:
+        return self.expected_reward is None
+
+    def visit(self, hyper: Hyper) -> jax.Array | float:
         """What one visit adds to its state's entry."""
         return 1 - hyper.gamma
 
-    def revalue(self, state: LearnerState, reward: Any, hyper: Hyper) -> jax.Array:
+    def revalue(self, state: LearnerState, reward: ArrayLike, hyper: Hyper) -> jax.Array:
         """The values of another reward per state, (S,), or of each column of one, (S, n)."""
-        self._check_discount(hyper)
+        self.check_discount(hyper)
         reward = with_hidden_row(reward, self.states, self.hidden)
         reward, terminal = checks.per_state("reward", reward, self.states), self.terminal
-        if terminal is None:  # those that it has seen absorb
+        if terminal is None:  # then take the states that it has seen to be absorbing
             left = state.extra[1] > 0
             terminal = left.any() & ~left & (state.weights.diagonal() == 1)
         reward = jnp.where(terminal, 0, reward.T).T
@@ -208,32 +219,30 @@ class OccupancyTable(ValueTable):
 
     def magnitude(self, state: LearnerState, hyper: Hyper) -> jax.Array:
         # The matrix can blow up in directions that the rewards do not show.
-        bounded = super().magnitude(state, hyper) <= DIVERGENCE_FACTOR * self._scale(hyper)
+        bounded = super().magnitude(state, hyper) <= DIVERGENCE_FACTOR * self._row_sum(hyper)
         return jnp.where(bounded, largest_size(self.values(state, hyper)), jnp.inf)
 
-    def _read_out(self, entries: jax.Array, state: LearnerState, hyper: Hyper) -> jax.Array:
-        self._check_discount(hyper)
-        reward = state.extra[0] if self.expected_reward is None else self.expected_reward
-        total = jnp.matmul(entries, jnp.asarray(reward, entries.dtype), precision="highest")
+    def read_out(self, estimate: jax.Array, state: LearnerState, hyper: Hyper) -> jax.Array:
+        self.check_discount(hyper)
+        reward = state.extra[0] if self.learns_model else self.expected_reward
+        total = jnp.matmul(estimate, jnp.asarray(reward, estimate.dtype), precision="highest")
         return total / self.visit(hyper)
 
-    def _scale(self, hyper: Hyper) -> Any:
+    def _row_sum(self, hyper: Hyper) -> Scalar:
+        """The largest sum of a row of the exact matrix."""
         return 1
 
-    def _weights_shape(self) -> tuple[int, ...]:
-        return self.states, self.states
-
-    def _default_weights(self, observation: Any) -> jax.Array:
+    def initial_weights(self, observation: object, bits: Words) -> jax.Array:
         absorbing = False if self.terminal is None else self.terminal[:, None]
         return jnp.where(absorbing, jnp.eye(self.states), 1 / self.states)
 
-    def _signal(self, state: LearnerState, step: Transition, hyper: Hyper) -> jax.Array:
+    def signal(self, state: LearnerState, step: Transition, hyper: Hyper) -> jax.Array:
         # The terminal state's row is e_T, so a step that does not bootstrap still adds γe_T.
         visit = self.visit(hyper) * self._features(step.state).dense()
         end = self._features(step.next_state)
         return when(self._absorbed(state, step), lambda x: x + hyper.gamma * end.dense(), visit)
 
-    def _absorbed(self, state: LearnerState, step: Transition) -> Any:
+    def _absorbed(self, state: LearnerState, step: Transition) -> Flag:
         """Whether the step ends in a terminal state. A log may name an ordinary one instead."""
         if step.terminated is False:
             return False
@@ -242,13 +251,12 @@ class OccupancyTable(ValueTable):
         never_left = (row(state.extra[1], step.next_state) == 0) & (step.next_state != step.state)
         return step.terminated & never_left
 
-    def _init_extra(self, weights: jax.Array) -> Any:
-        if self.expected_reward is None:
-            return jnp.zeros(self.states), jnp.zeros(self.states)
-        return None
+    def initial_extra(self, weights: jax.Array) -> Any:
+        return (jnp.zeros(self.states), jnp.zeros(self.states)) if self.learns_model else None
 
-    def _after_step(self, state: LearnerState, step: Transition) -> LearnerState:
-        if self.expected_reward is not None:
+    def constrain(self, state: LearnerState, step: Transition) -> LearnerState:
+        """Without a problem, update the mean reward, and make a terminal state's row absorbing."""
+        if not self.learns_model:
             return state
 
         def average(sums: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
@@ -273,14 +281,14 @@ class SuccessorTable(OccupancyTable):
     is_dual = False
     stored_name = "SuccessorTable"
 
-    def _check_discount(self, hyper: Hyper) -> None:
+    def check_discount(self, hyper: Hyper) -> None:
         pass
 
-    def visit(self, hyper: Hyper) -> Any:
+    def visit(self, hyper: Hyper) -> jax.Array | float:
         return 1.0
 
-    def _scale(self, hyper: Hyper) -> Any:
+    def _row_sum(self, hyper: Hyper) -> Scalar:
         return 1 / jnp.maximum(1 - hyper.gamma, 1 / DIVERGENCE_FACTOR)
 
-    def _default_weights(self, observation: Any) -> jax.Array:
+    def initial_weights(self, observation: object, bits: Words) -> jax.Array:
         return jnp.eye(self.states)

@@ -1,8 +1,8 @@
-"""Rules that descend the projected Bellman error, and so stay stable off-policy."""
+"""Gradient-TD rules. They descend the projected Bellman error (MSPBE), so are stable off-policy."""
 
 from abc import abstractmethod
 from collections.abc import Mapping
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,19 +10,15 @@ import jax.numpy as jnp
 from dualtd_jax.core.hyper import Hyper, check_at_least_zero, check_positive
 from dualtd_jax.core.vectors import dot, length, when
 from dualtd_jax.rules.increments import Increment, added
-from dualtd_jax.rules.rule import (
-    Rule,
-    Sample,
-    accumulating_trace,
-    cleared,
-    empty_trace,
-    td_error,
-)
+from dualtd_jax.rules.rule import Rule
+from dualtd_jax.rules.sample import Sample, td_error
+from dualtd_jax.rules.standard_form import StandardForm
+from dualtd_jax.rules.td import accumulating_trace, cleared
 
 
 class Secondary(NamedTuple):
     trace: jax.Array
-    weights: jax.Array  # h, with which f·h estimates the TD errors to come
+    weights: jax.Array  # the secondary weights h, for which f·h estimates the λ-return's error
 
 
 class GradientRule(Rule):
@@ -33,7 +29,7 @@ class GradientRule(Rule):
     shared_memory = ("weights",)
 
     def init(self, weights: jax.Array) -> Secondary:
-        return Secondary(empty_trace(weights), jnp.zeros_like(weights))
+        return Secondary(super().init(weights), jnp.zeros_like(weights))
 
     def increment(
         self, memory: Secondary, weights: jax.Array, sample: Sample, hyper: Hyper
@@ -41,7 +37,7 @@ class GradientRule(Rule):
         (trace, kept), secondary = accumulating_trace(memory.trace, sample, hyper), memory.weights
         sampled = Increment(trace, td_error(weights, sample, hyper))
         expected = Increment(sample.features, dot(sample.features, secondary))
-        # The λ here is the next step's, and a truncation leaves that step no trace.
+        # This λ belongs to the next step, which has no trace if this one is truncated.
         bootstrap = when(sample.truncated, lambda _: hyper.gamma, hyper.gamma * (1 - hyper.lam))
         correction = Increment(sample.next_features, -bootstrap * dot(trace, secondary))
 
@@ -59,8 +55,8 @@ class GradientRule(Rule):
         if (decay := self.regularization(hyper)) is not None:
             check_at_least_zero("beta", decay)
 
-    def regularization(self, hyper: Hyper) -> Any:
-        """β, or None."""
+    def regularization(self, hyper: Hyper) -> jax.Array | None:
+        """The rate β at which h decays, or None if it does not."""
         return None
 
     def _reach(self, memory: Secondary, sample: Sample, hyper: Hyper) -> jax.Array:
@@ -71,7 +67,8 @@ class GradientRule(Rule):
         return reach if decay is None else reach + hyper.eta * decay
 
     @abstractmethod
-    def _leading(self, sampled: Increment, expected: Increment) -> Increment: ...
+    def _leading(self, sampled: Increment, expected: Increment) -> Increment:
+        """The first term of the update of w, chosen from δz and its estimate (f·h)f."""
 
 
 class GTD2(GradientRule):
@@ -82,7 +79,8 @@ class GTD2(GradientRule):
     Its extra setting is `eta`, 1 by default.
     """
 
-    stored_name = "GTD2()"
+    name, stored_name = "gtd2", "GTD2()"
+    standard_form = StandardForm(update="gtd2")
 
     def _leading(self, sampled: Increment, expected: Increment) -> Increment:
         return expected
@@ -96,7 +94,8 @@ class TDC(GradientRule):
     Its extra setting is `eta`, 1 by default.
     """
 
-    stored_name = "TDC()"
+    name, stored_name = "tdc", "TDC()"
+    standard_form = StandardForm(update="tdc")
 
     def _leading(self, sampled: Increment, expected: Increment) -> Increment:
         return sampled
@@ -108,8 +107,9 @@ class TDRC(TDC):
     Its extra settings are `eta` and `beta`, both 1 by default.
     """
 
-    stored_name = "TDRC()"
+    name, stored_name = "tdrc", "TDRC()"
+    standard_form = StandardForm(update="tdc", regularization="beta")
     extra_settings: ClassVar[Mapping[str, float]] = {"eta": 1.0, "beta": 1.0}
 
-    def regularization(self, hyper: Hyper) -> Any:
+    def regularization(self, hyper: Hyper) -> jax.Array | None:
         return hyper.beta

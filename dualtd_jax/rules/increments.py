@@ -1,17 +1,19 @@
-"""Changes of the weights, and adding them without losing small ones to rounding."""
+"""Increments of the weights, and adding them with Kahan summation."""
 
 from collections.abc import Sequence
 from functools import reduce
 from operator import add
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 
+from dualtd_jax.core.types import Flag, Scalar
 from dualtd_jax.core.vectors import Sparse, Vector, row, when, with_row
 from dualtd_jax.core.xla import materialize
 
-Sums = tuple[jax.Array, Any]  # weights, and what rounding has kept from them, or None
+# The weights, and their residue: the part of earlier changes that rounding has not yet applied.
+Sums: TypeAlias = tuple[jax.Array, jax.Array | None]
 
 
 class Increment(NamedTuple):
@@ -20,13 +22,27 @@ class Increment(NamedTuple):
     direction: Vector
     error: jax.Array  # shaped like the signal
 
-    def times(self, factor: Any) -> "Increment":
-        return self._replace(error=factor * self.error)
+    def times(self, factor: Scalar) -> "Increment":
+        return self._replace(error=factor * self.error)  # type: ignore[arg-type]
 
 
-def added(sums: Sums, terms: Sequence[Increment], valid: Any = True) -> Sums:
+Increments: TypeAlias = Increment | list[Increment]
+
+
+def as_list(increments: Increments) -> list[Increment]:
+    terms = increments if isinstance(increments, list) else [increments]
+    for term in terms:
+        if not isinstance(term, Increment):
+            raise ValueError(
+                f"the rule gave a {type(term).__name__} as an increment; "
+                "return dtd.Increment(direction, error), or a list of them"
+            )
+    return terms
+
+
+def added(sums: Sums, terms: Sequence[Increment], valid: Flag = True) -> Sums:
     """The sums after these increments, touching only the rows that they name."""
-    dense = [_outer(*term) for term in terms if not isinstance(term.direction, Sparse)]
+    dense = [_outer(vector, error) for vector, error in terms if not isinstance(vector, Sparse)]
     if dense:
         sums = accumulated(sums, reduce(add, dense), valid)
     for direction, error in terms:
@@ -57,8 +73,8 @@ def added_together(sums: Sums, terms: Sequence[Increment]) -> Sums:
     return sums
 
 
-def accumulated(sums: Sums, change: Any, valid: Any) -> Sums:
-    """Kahan's sum. Without it, float32 weights stop moving once a change is below their spacing."""
+def accumulated(sums: Sums, change: jax.Array | int, valid: Flag) -> Sums:
+    """Kahan summation. Without it, float32 weights stall once a change is below their spacing."""
     weights, residue = sums
     if residue is not None:
         change = change + residue
@@ -67,5 +83,5 @@ def accumulated(sums: Sums, change: Any, valid: Any) -> Sums:
     return when(valid, lambda _: (moved, lost), sums)
 
 
-def _outer(direction: Any, error: jax.Array) -> jax.Array:
+def _outer(direction: jax.Array, error: jax.Array) -> jax.Array:
     return direction.reshape(-1, *[1] * jnp.ndim(error)) * error

@@ -1,33 +1,31 @@
-"""The rule that solves for the TD fixed point of everything it has seen."""
+"""Least-squares TD, which solves for the TD fixed point of all the steps so far."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from dualtd_jax.core.hyper import Hyper, check_positive
+from dualtd_jax.core.types import Array
 from dualtd_jax.core.vectors import Sparse, dense, dot, row
 from dualtd_jax.rules.increments import Increment, added
-from dualtd_jax.rules.rule import (
-    Rule,
-    Sample,
-    accumulating_trace,
-    cleared,
-    empty_trace,
-    td_error,
-)
+from dualtd_jax.rules.rule import Rule
+from dualtd_jax.rules.sample import Sample, td_error
+from dualtd_jax.rules.standard_form import StandardForm, feature_units
+from dualtd_jax.rules.td import accumulating_trace, cleared
 
 MOST_FEATURES = 30_000  # the inverse then takes 3.6 GB in float32
-_DAMPING = 1e-7  # about a rounding. More slows ill-conditioned features, and 1e-8 lets noise in
+# About float32's rounding error. More slows ill-conditioned features, and 1e-8 lets noise in.
+_DAMPING = 1e-7
 
 
 class Inverse(NamedTuple):
     trace: jax.Array
     matrix: jax.Array  # the transpose of ridge · (Σz(f − γf′)ᵀ + ε)⁻¹
-    # The rest serve only in float32.
-    residue: jax.Array  # what rounding has kept from the matrix
-    extent: jax.Array  # each feature's largest size so far
+    # The other fields are used only in float32.
+    residue: jax.Array  # the compensation term of the matrix's Kahan summation
+    extent: jax.Array  # each feature's largest magnitude so far
     turn: jax.Array  # the feature to damp next
 
 
@@ -36,13 +34,14 @@ class LSTD(Rule):
 
     After every step, w solves Σδz = ε(w − w₀) over all steps so far, at a cost of k² each.
 
-    ε is the extra setting `ridge`, 0.001 by default. For features given as an array, each
-    one's is multiplied by the square of its largest entry, so that their units do not matter.
+    ε is the extra setting `ridge`, 0.001 by default. If the features are an array, each feature's
+    ε is multiplied by the square of its largest entry, so that the features' units do not matter.
     """
 
-    stored_name = "LSTD()"
+    name, stored_name = "lstd", "LSTD()"
+    standard_form = StandardForm(update="lstd")
     extra_settings: ClassVar[Mapping[str, float]] = {"ridge": 1e-3}
-    applies_step_size = True
+    applies_step_size = needs_linear_values = True
     shared_memory = Inverse._fields[1:]
 
     def init(self, weights: jax.Array) -> Inverse:
@@ -51,7 +50,7 @@ class LSTD(Rule):
                 f"LSTD keeps a matrix of {len(weights):,}² numbers; "
                 f"use another rule above {MOST_FEATURES:,} features or states"
             )
-        zeros, matrix = empty_trace(weights), jnp.eye(len(weights), dtype=weights.dtype)
+        zeros, matrix = super().init(weights), jnp.eye(len(weights), dtype=weights.dtype)
         return Inverse(zeros, matrix, jnp.zeros_like(matrix), zeros, jnp.zeros((), jnp.int32))
 
     def increment(
@@ -63,7 +62,7 @@ class LSTD(Rule):
         slope = sample.features - hyper.gamma * sample.next_features
         gain = dot(trace, memory.matrix)
         gain = gain * (1 / (hyper.ridge + dot(slope, gain)))  # Sherman and Morrison's formula
-        memory = _less(memory, (memory.matrix * dense(slope)).sum(1), gain)
+        memory = _minus_outer(memory, (memory.matrix * dense(slope)).sum(1), gain)
         return Increment(gain, td_error(weights, sample, hyper)), memory._replace(trace=kept)
 
     def restart(self, memory: Inverse, hyper: Hyper) -> Inverse:
@@ -72,31 +71,30 @@ class LSTD(Rule):
     def check_settings(self, hyper: Hyper) -> None:
         check_positive("ridge", hyper.ridge)
 
-    def _first_memory(self, weights: jax.Array, extent: Any) -> Inverse:
+    def first_memory(self, weights: jax.Array, extent: Array | None) -> Inverse:
         memory = self.init(weights)
         if extent is None:
             return memory
-        return memory._replace(matrix=memory.matrix / units(extent).astype(weights.dtype) ** 2)
+        units = feature_units(extent).astype(weights.dtype)
+        return memory._replace(matrix=memory.matrix / units**2)
 
 
-def units(extent: Any) -> jax.Array:
-    return jnp.where(extent > 0, extent, 1)
+def _damped(memory: Inverse, features: jax.Array, ridge: jax.Array) -> Inverse:
+    """Add to the inverse a small ridge penalty on changes of one weight, taking each in turn.
 
-
-def _damped(memory: Inverse, features: jax.Array, ridge: Any) -> Inverse:
-    """The memory after also being told, faintly, that one weight is right as it is.
-
-    Along directions that no step tests, the inverse would stay large, and in float32 its rounding
-    would swamp the rest. This shrinks it there too, and does not move the limit.
+    The inverse stays large along directions that the features never take, and in float32 its
+    rounding would swamp the rest. The penalty shrinks it there too, without moving the limit.
     """
     extent, turn = jnp.maximum(memory.extent, jnp.abs(features)), memory.turn
     strength = _DAMPING * len(features) * row(extent, turn) ** 2
     across, down = row(memory.matrix, turn), row(memory.matrix.T, turn)
-    memory = _less(memory, down, across * (strength / (ridge + strength * row(across, turn))))
+    memory = _minus_outer(
+        memory, down, across * (strength / (ridge + strength * row(across, turn)))
+    )
     return memory._replace(extent=extent, turn=jnp.where(turn + 1 < len(features), turn + 1, 0))
 
 
-def _less(memory: Inverse, left: jax.Array, right: jax.Array) -> Inverse:
+def _minus_outer(memory: Inverse, left: jax.Array, right: jax.Array) -> Inverse:
     residue = None if memory.matrix.dtype == jnp.float64 else memory.residue
     matrix, residue = added((memory.matrix, residue), [Increment(-left, right)])
     return memory._replace(matrix=matrix, residue=memory.residue if residue is None else residue)

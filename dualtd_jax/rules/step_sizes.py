@@ -1,13 +1,14 @@
 """The step sizes that apply when none is given.
 
-Most fall like c/t. Too small a c leaves slow directions unlearned, and too large a c adds noise, so
-TD(λ) sets c from how slowly it moves; `benchmarks/defaults.py` chose the constants. A user's
-direction need not be a trace, so it gets a fixed c.
-
-`scale` sizes an increment, and `size` gives α beforehand to a rule that reads it.
+Most decay like c/t. Too small a c leaves slow directions unlearned, and too large a c adds noise,
+so TD(λ) estimates c from how slowly it converges. `benchmarks/defaults.py` chose the constants. A
+rule whose direction is not an eligibility trace gets a fixed c.
 """
 
-from typing import Any, NamedTuple
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, cast
 
 import jax
 import jax.numpy as jnp
@@ -16,24 +17,48 @@ import numpy as np
 from dualtd_jax.core.checks import LARGEST_COUNT
 from dualtd_jax.core.hyper import Hyper
 from dualtd_jax.core.transition import Transition
-from dualtd_jax.core.vectors import Sparse, dot, length, row, safe_root, when, with_row
+from dualtd_jax.core.types import Index, Scalar
+from dualtd_jax.core.vectors import Sparse, dense, dot, length, row, safe_root, when, with_row
 from dualtd_jax.rules.increments import Increment
-from dualtd_jax.rules.rule import TD, Rule, Sample
-from dualtd_jax.rules.traces import EmphaticTD, ReplacingTD, TrueOnlineTD
-
-_ALONG_A_TRACE = TD, ReplacingTD, EmphaticTD, TrueOnlineTD
+from dualtd_jax.rules.sample import Sample
 
 
-def for_features(rule: Rule, on_simplex: bool) -> Any:
-    if type(rule) in _ALONG_A_TRACE:
-        return DriftStep(on_simplex and not rule.reads_step_size)
-    return RootStep() if rule.reads_step_size else NormalizedStep()
+class State(Protocol):
+    """The parts of a learner's state that a default step size reads."""
+
+    @property
+    def weights(self) -> jax.Array: ...
+
+    @property
+    def memory(self) -> Any: ...
+
+    @property
+    def statistics(self) -> Any: ...
 
 
-def for_table(rule: Rule) -> Any:
-    if type(rule) in _ALONG_A_TRACE:
-        return VisitStep(emphatic=type(rule) is EmphaticTD)
-    return RootStep() if rule.reads_step_size else VisitStep(is_td=False)
+class DefaultStep(ABC):
+    """A step size that adapts to running statistics of the steps."""
+
+    def init(self, weights: jax.Array) -> Any:
+        """The first statistics. Default: a count of steps, and a running mean."""
+        return jnp.zeros((), jnp.int32), jnp.zeros((), weights.dtype)
+
+    @abstractmethod
+    def size(
+        self, state: State, sample: Sample, step: Transition, hyper: Hyper
+    ) -> tuple[jax.Array, Any]:
+        """This step's α, chosen before the increment is known, and the new statistics."""
+
+    def scale(
+        self, increment: Increment, state: State, sample: Sample, step: Transition, hyper: Hyper
+    ) -> tuple[Increment, Any]:
+        """The increment times its step size, and the new statistics."""
+        size, statistics = self.size(state, sample, step, hyper)
+        return increment.times(size), statistics
+
+    def least(self, steps: int, distribution: np.ndarray, features: np.ndarray) -> float:
+        """About the smallest α of a run of this many steps, or 0 if it is unknown."""
+        return 0.0
 
 
 def count_up(count: jax.Array) -> jax.Array:
@@ -41,72 +66,72 @@ def count_up(count: jax.Array) -> jax.Array:
     return jnp.minimum(count, LARGEST_COUNT - 1) + 1
 
 
-class NormalizedStep:
+class NormalizedStep(DefaultStep):
     """For features under any rule: α = 0.1/E‖f‖² · 1000/(1000 + t), with E a running mean."""
 
-    def init(self, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return jnp.zeros((), jnp.int32), jnp.zeros((), weights.dtype)
-
-    def scale(
-        self, increment: Increment, state: Any, sample: Any, step: Transition, hyper: Hyper
-    ) -> tuple[Increment, Any]:
+    def size(
+        self, state: State, sample: Sample, step: Transition, hyper: Hyper
+    ) -> tuple[jax.Array, Any]:
         count, mean_square = state.statistics
         time = count.astype(mean_square.dtype)
-        mean_square += (dot(sample.features, sample.features) - mean_square) / (time + 1)
+        mean_square += (dot(sample.features, dense(sample.features)) - mean_square) / (time + 1)
         size = 100 / (_unless_zero(mean_square) * (1000 + time))
         statistics = when(step.valid, lambda _: (count_up(count), mean_square), state.statistics)
-        return increment._replace(error=size * increment.error), statistics
+        return size, statistics
 
-    def least(self, steps: int, distribution: np.ndarray, features: Any) -> float:
+    def least(self, steps: int, distribution: np.ndarray, features: np.ndarray) -> float:
         return 100 / ((1000 + steps) * (distribution @ np.square(features).sum(1) or 1))
 
 
-class RootStep:
-    """For gradient rules, whose curvature is about the square of TD's, too small for c/t.
+@dataclass(frozen=True)
+class RootStep(DefaultStep):
+    """For gradient rules. Their curvature is about the square of TD's, too small for a c/t decay.
 
-    1/α = 4E[x]·√(1 + t/20k), and at least this step's x, the rule's reach.
+    1/α = 4E[x]·√(1 + t/20k), and at least this step's x. The rule's reach x is how far a step of
+    size 1 can move a value, per unit of error.
     """
 
-    def init(self, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return jnp.zeros((), jnp.int32), jnp.zeros((), weights.dtype)
+    reach: Callable[[Any, Sample, Hyper], jax.Array]  # x, from the rule's memory
 
     def size(
-        self, rule: Rule, state: Any, sample: Sample, step: Transition, hyper: Hyper
+        self, state: State, sample: Sample, step: Transition, hyper: Hyper
     ) -> tuple[jax.Array, Any]:
-        (count, mean), reach = state.statistics, rule._reach(state.memory, sample, hyper)
+        (count, mean), reach = state.statistics, self.reach(state.memory, sample, hyper)
         time = count.astype(mean.dtype)
         mean += (reach - mean) / (time + 1)
         inverse = 4 * mean * jnp.sqrt(1 + time * (1 / (20 * len(state.weights))))
         statistics = when(step.valid, lambda _: (count_up(count), mean), state.statistics)
         return 1 / _unless_zero(jnp.maximum(inverse, reach)), statistics
 
-    def least(self, steps: int, distribution: np.ndarray, features: Any) -> float:
-        return 0.0
-
 
 class Drift(NamedTuple):
-    """Running means. With d = w − `earlier` and g = f − γf′, `restoring` estimates −dᵀAd."""
+    """Running means, where d = w − `earlier` is the drift of the weights and g = f − γf′.
+
+    `restoring` estimates −dᵀAd, where Aw + b is the expected update.
+    """
 
     steps: jax.Array
     earlier: jax.Array  # of the weights
     restoring: jax.Array  # of (z·d)(g·d)
     square: jax.Array  # of d·d
-    reach: jax.Array  # of ‖z‖·max(‖f‖, ‖g‖): what a step of size 1 can do to a value or to δ
+    reach: jax.Array  # of ‖z‖·max(‖f‖, ‖g‖): how far a step of size 1 can move a value or δ
 
 
-class DriftStep(NamedTuple):
-    """For TD(λ) on features: 1/α = μt/3 + 4E[reach], where μ is A's curvature along the drift.
+@dataclass(frozen=True)
+class DriftStep(DefaultStep):
+    """For TD(λ) on features: 1/α = μt/3 + 4E[reach], where μ = −dᵀAd/dᵀd along the drift d.
 
-    No single step may overshoot either, so 1/α is at least its own reach.
+    So that no single step overshoots, 1/α is also at least that step's own reach.
     """
 
-    on_simplex: bool = False  # then a change to all weights alike is undone, and is left out
+    # A projection would undo an equal change of all weights, so on the simplex that is left out.
+    on_simplex: bool = False
 
     def init(self, weights: jax.Array) -> Drift:
         return Drift(jnp.zeros((), jnp.int32), weights, *[jnp.zeros((), weights.dtype)] * 3)
 
     def scale(
-        self, increment: Increment, state: Any, sample: Sample, step: Transition, hyper: Hyper
+        self, increment: Increment, state: State, sample: Sample, step: Transition, hyper: Hyper
     ) -> tuple[Increment, Any]:
         before, time = state.statistics, state.statistics.steps.astype(state.weights.dtype)
         vectors: Any = (
@@ -133,14 +158,14 @@ class DriftStep(NamedTuple):
         return Increment(trace, increment.error / _unless_zero(inverse)), statistics
 
     def size(
-        self, rule: Rule, state: Any, sample: Sample, step: Transition, hyper: Hyper
+        self, state: State, sample: Sample, step: Transition, hyper: Hyper
     ) -> tuple[jax.Array, Any]:
-        """That of TD(0)."""
+        """The step size that TD(0) would take."""
         unit = Increment(sample.ratio * sample.features, jnp.ones((), state.weights.dtype))
         (_, size), statistics = self.scale(unit, state, sample, step, hyper)
         return size, statistics
 
-    def least(self, steps: int, distribution: np.ndarray, features: Any) -> float:
+    def least(self, steps: int, distribution: np.ndarray, features: np.ndarray) -> float:
         return 3 / (steps * (distribution @ np.square(features).sum(1) or 1))
 
 
@@ -148,14 +173,15 @@ class Visits(NamedTuple):
     counts: jax.Array  # of each state
     steps: jax.Array
     terminations: jax.Array
-    endings: jax.Array  # of either kind
+    endings: jax.Array  # terminations and truncations
 
 
-class VisitStep(NamedTuple):
+@dataclass(frozen=True)
+class VisitStep(DefaultStep):
     """For tables: each state's own α = c/(c + its earlier visits), and αz is at most 1.
 
-    c is the steps that values look ahead over those that traces look back, and at least 6. From 10
-    to 30 it gains a factor of up to 3, as a long horizon also starts further from its values.
+    c is the horizon of the values divided by that of the traces, and at least 6. Between 10 and 30
+    it is multiplied by up to 3, because with a long horizon the first values are also further off.
     """
 
     is_td: bool = True  # otherwise c is 10, and nothing is clipped
@@ -165,28 +191,28 @@ class VisitStep(NamedTuple):
         return Visits(jnp.zeros(len(weights), jnp.int32), *[jnp.zeros((), jnp.int32)] * 3)
 
     def scale(
-        self, increment: Increment, state: Any, sample: Any, step: Transition, hyper: Hyper
+        self, increment: Increment, state: State, sample: Sample, step: Transition, hyper: Hyper
     ) -> tuple[Increment, Any]:
         (counts, steps, terminations, endings), dtype = state.statistics, increment.error.dtype
-        # Counted first and discounted after: to read the old counts, XLA would copy them all.
-        ((current, _),) = sample.features.entries
+        # The visit is counted first and subtracted later, or XLA would copy all the old counts.
+        ((current, _),) = cast(Sparse, sample.features).entries
         counts = with_row(counts, current, when(step.valid, count_up, row(counts, current)))
 
-        def lost(discount: Any, stops: jax.Array) -> jax.Array:
-            """In proportion to the share that a step loses, by Laplace's chance of a stop."""
+        def decay_rate(discount: Scalar, stops: jax.Array) -> jax.Array:
+            """1/horizon up to a common factor, with a stop's probability by Laplace's rule."""
             return (1 - discount) * (steps.astype(dtype) + 2) + discount * (stops.astype(dtype) + 1)
 
-        ahead = lost(hyper.gamma * hyper.lam, endings) / lost(hyper.gamma, terminations)
+        ahead = decay_rate(hyper.gamma * hyper.lam, endings) / decay_rate(hyper.gamma, terminations)
         patience = jnp.maximum(ahead * jnp.clip(0.1 * ahead, 1, 3), 6) if self.is_td else 10
 
-        def scaled(trace: Any, count: jax.Array, state: Any) -> jax.Array:
+        def scaled(trace: jax.Array, count: jax.Array, state: Index) -> jax.Array:
             earlier = jnp.where(state == current, count - 1, count).astype(dtype)
             sized = trace * (patience / (patience + earlier))
             return jnp.minimum(sized, 1) if self.is_td else sized
 
         direction = increment.direction
         if self.emphatic:
-            follow_on = (steps.astype(dtype) + 2) / lost(hyper.gamma, endings)
+            follow_on = (steps.astype(dtype) + 2) / decay_rate(hyper.gamma, endings)
             direction = direction * (1 / (hyper.lam + (1 - hyper.lam) * follow_on))
         if isinstance(direction, Sparse):
             entries = ((i, scaled(value, row(counts, i), i)) for i, value in direction.entries)
@@ -199,17 +225,17 @@ class VisitStep(NamedTuple):
         return increment._replace(direction=direction), visits
 
     def size(
-        self, rule: Rule, state: Any, sample: Sample, step: Transition, hyper: Hyper
+        self, state: State, sample: Sample, step: Transition, hyper: Hyper
     ) -> tuple[jax.Array, Any]:
-        """That of the step's own state, with αρ at most 1."""
+        """The step size of the visited state, with αρ at most 1."""
         unit = Increment(sample.features, jnp.ones((), state.weights.dtype))
         (direction, _), statistics = self.scale(unit, state, sample, step, hyper)
         return jnp.minimum(length(direction), 1 / jnp.maximum(sample.ratio, 1)), statistics
 
-    def least(self, steps: int, distribution: np.ndarray, features: Any) -> float:
+    def least(self, steps: int, distribution: np.ndarray, features: np.ndarray) -> float:
         return 6 / (6 + steps * distribution.max())
 
 
 def _unless_zero(divisor: jax.Array) -> jax.Array:
-    """While every feature has been zero, so is the increment, and any size will do."""
+    """The divisor is 0 only while all features have been 0, and then any step size will do."""
     return jnp.where(divisor > 0, divisor, 1)

@@ -1,6 +1,6 @@
-"""TD(λ) with other traces."""
+"""TD(λ) with replacing, dutch and emphatic eligibility traces."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,15 +8,11 @@ import jax.numpy as jnp
 from dualtd_jax.core.hyper import Hyper
 from dualtd_jax.core.vectors import dense, dot
 from dualtd_jax.rules.increments import Increment
-from dualtd_jax.rules.rule import (
-    TD,
-    Rule,
-    Sample,
-    accumulating_trace,
-    cleared,
-    empty_trace,
-    td_error,
-)
+from dualtd_jax.rules.rule import Rule
+from dualtd_jax.rules.sample import Sample, td_error
+from dualtd_jax.rules.standard_form import StandardForm
+from dualtd_jax.rules.step_sizes import DefaultStep, VisitStep
+from dualtd_jax.rules.td import TD, accumulating_trace, cleared
 
 
 class ReplacingTD(TD):
@@ -27,11 +23,13 @@ class ReplacingTD(TD):
     It is meant for tables and sparse features. Where no feature is ever 0, it is TD(0).
     """
 
-    stored_name = "ReplacingTD()"
+    name, stored_name = "replacing", "ReplacingTD()"
+    standard_form = StandardForm(trace="replacing")
+    direction_is_trace = True
 
     def increment(
         self, memory: jax.Array, weights: jax.Array, sample: Sample, hyper: Hyper
-    ) -> tuple[Increment, Any]:
+    ) -> tuple[Increment, jax.Array]:
         if not hyper.traceless:
             memory = jnp.where(dense(sample.features) == 0, memory, 0)
         return super().increment(memory, weights, sample, hyper)
@@ -39,7 +37,7 @@ class ReplacingTD(TD):
 
 class Dutch(NamedTuple):
     trace: jax.Array  # e, which includes the step sizes
-    old_value: jax.Array  # of this step's state, before the last step's update
+    old_value: jax.Array  # the value of this step's state before the previous step's update
 
 
 class TrueOnlineTD(Rule):
@@ -50,11 +48,12 @@ class TrueOnlineTD(Rule):
     This is the form of van Hasselt, Mahmood and Sutton (2014), in which α may vary and ρ applies.
     """
 
-    stored_name = "TrueOnlineTD()"
-    reads_step_size = applies_step_size = True
+    name, stored_name = "true_online", "TrueOnlineTD()"
+    standard_form = StandardForm()
+    reads_step_size = applies_step_size = direction_is_trace = needs_linear_values = True
 
     def init(self, weights: jax.Array) -> Dutch:
-        return Dutch(empty_trace(weights), jnp.zeros(weights.shape[1:], weights.dtype))
+        return Dutch(super().init(weights), jnp.zeros(weights.shape[1:], weights.dtype))
 
     def increment(
         self, memory: Dutch, weights: jax.Array, sample: Sample, hyper: Hyper
@@ -75,7 +74,7 @@ class TrueOnlineTD(Rule):
 
 class Emphasis(NamedTuple):
     trace: jax.Array
-    follow_on: jax.Array  # the last step's ρF
+    follow_on: jax.Array  # the previous step's ρF, where F is the follow-on trace
 
 
 class EmphaticTD(Rule):
@@ -84,10 +83,12 @@ class EmphaticTD(Rule):
     F ← 1 + γρ_old·F,   z ← ρ(γλz + (λ + (1−λ)F)f),   w ← w + αδz
     """
 
-    stored_name = "EmphaticTD()"
+    name, stored_name = "emphatic", "EmphaticTD()"
+    standard_form = StandardForm(trace="emphatic")
+    direction_is_trace = True
 
     def init(self, weights: jax.Array) -> Emphasis:
-        return Emphasis(empty_trace(weights), jnp.zeros((), weights.dtype))
+        return Emphasis(super().init(weights), jnp.zeros((), weights.dtype))
 
     def increment(
         self, memory: Emphasis, weights: jax.Array, sample: Sample, hyper: Hyper
@@ -100,3 +101,8 @@ class EmphaticTD(Rule):
 
     def restart(self, memory: Emphasis, hyper: Hyper) -> Emphasis:
         return Emphasis(cleared(memory.trace, hyper), jnp.zeros_like(memory.follow_on))
+
+    def default_step(self, tabular: bool, on_simplex: bool) -> DefaultStep:
+        if tabular and self.direction_is_trace:
+            return VisitStep(emphatic=True)
+        return super().default_step(tabular, on_simplex)

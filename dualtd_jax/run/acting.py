@@ -19,7 +19,6 @@ from dualtd_jax.learners.contract import Learner
 from dualtd_jax.learners.controller import Controller, is_controller
 from dualtd_jax.problems import Problem
 from dualtd_jax.problems.pairs import offered_actions
-from dualtd_jax.rules.rule import TD
 
 
 class Acting(NamedTuple):
@@ -112,7 +111,7 @@ class Actor(Learner):
     def _reward(self) -> Any:
         """r, if the weights are H and a step without a trace changes only its own row."""
         pairs = self.original.pairs
-        by_rows = type(pairs.rule) is TD and pairs.optimizer is None
+        by_rows = pairs.changes_only_visited_row
         return getattr(pairs, "expected_reward", None) if by_rows else None
 
 

@@ -19,7 +19,7 @@ from dualtd_jax.exact.moves import is_dense
 from dualtd_jax.exact.precision import in_float64
 from dualtd_jax.exact.solutions import mean_rewards, outcome_chances
 from dualtd_jax.exact.traces import following
-from dualtd_jax.learners.linear import DualLinear
+from dualtd_jax.learners.dual import DualLinear
 from dualtd_jax.learners.tables import OccupancyTable, SuccessorTable
 from dualtd_jax.problems import Problem
 from dualtd_jax.run.acting import acts

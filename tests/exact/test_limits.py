@@ -12,7 +12,7 @@ import cases
 import dualtd_jax as dtd
 import oracle
 from dualtd_jax import exact
-from dualtd_jax.exact import moves
+from dualtd_jax.exact import limits, moves
 from dualtd_jax.exact.simplex import rest_point
 
 pytestmark = pytest.mark.usefixtures("x64")
@@ -105,6 +105,11 @@ def test_tables_tend_to_the_exact_solutions(problem):
         )
 
 
+def test_the_limit_of_a_table_that_learns_its_rewards_has_the_true_values(problem):
+    found = limits.limit_values(problem, dtd.dual_tabular_td(6), HYPER)
+    np.testing.assert_allclose(found, exact.values(problem, 0.9), atol=1e-12)
+
+
 def test_a_constant_reward_gives_features_of_rank_one():
     problem = dtd.Problem.from_arrays(np.full((4, 1, 4), 0.25), np.full(4, 2))
     features = dtd.dual_features(dtd.bases.random(problem), problem)
@@ -195,9 +200,10 @@ def test_ill_conditioned_features_in_float32():
 
 def test_what_has_no_known_limit_is_refused(problem, features):
     class Other(dtd.TD):
-        pass
+        def increment(self, memory, weights, sample, hyper):
+            return super().increment(memory, weights, sample, hyper.replace(gamma=0.5))
 
-    with pytest.raises(ValueError, match="only built-in ones have known limits"):
+    with pytest.raises(ValueError, match=r"changes its parent's step.*declare standard_form"):
         exact.fixed_point(problem, dtd.td(features, rule=Other()), HYPER)
     with pytest.raises(ValueError, match="pass one from td or dual_td"):
         exact.expected_update(problem, dtd.tabular_td(6), HYPER)

@@ -1,0 +1,85 @@
+"""A network's weights are a pytree. The oracle differentiates it by hand."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import dualtd_jax as dtd
+import oracle
+
+pytestmark = pytest.mark.usefixtures("x64")
+HYPER = dtd.Hyper(0.8, 0.6, 0.05)
+
+
+def init(key):
+    first, second = jax.random.split(key)
+    return {"hidden": jax.random.normal(first, (6, 2)), "out": [jax.random.normal(second, (2,))]}
+
+
+def apply(parameters, state):
+    return jnp.tanh(parameters["hidden"][state]) @ parameters["out"][0]
+
+
+NETWORK = dtd.Network(init, apply)
+
+
+def semi_gradient_td(steps, start):
+    hidden, out = np.array(start["hidden"]), np.array(start["out"][0])
+    hidden_trace, out_trace, decay = 0 * hidden, 0 * out, HYPER.gamma * HYPER.lam
+    for s, r, s2, terminated, truncated, rho in oracle.rows(steps):
+        v = np.tanh(hidden) @ out
+        error = r + HYPER.gamma * v[s2] * (not terminated) - v[s]
+        gradient = np.outer(np.eye(6)[s], out / np.cosh(hidden[s]) ** 2)
+        hidden_trace = rho * (decay * hidden_trace + gradient)
+        out_trace = rho * (decay * out_trace + np.tanh(hidden[s]))
+        hidden = hidden + HYPER.step_size * error * hidden_trace
+        out = out + HYPER.step_size * error * out_trace
+        if terminated or truncated:
+            hidden_trace, out_trace = 0 * hidden, 0 * out
+    return {"hidden": hidden, "out": [out]}
+
+
+def assert_close(found, expected):
+    jax.tree.map(lambda x, y: np.testing.assert_allclose(x, y, atol=1e-10), found, expected)
+
+
+@pytest.mark.parametrize("optimizer", [None, optax.sgd(1.0)], ids=["plain", "optax"])
+def test_learning_from_steps_is_semi_gradient_td(problem, optimizer, tmp_path):
+    learner = dtd.td(NETWORK, optimizer=optimizer)
+    steps, start = (
+        dtd.sample(problem, jax.random.key(0), 30, 5),
+        learner.init(key=jax.random.key(3)),
+    )
+    dtd.save_state(tmp_path / "state.npz", dtd.learn(learner, steps, HYPER, start))
+    found = dtd.load_state(tmp_path / "state.npz", learner)
+    assert_close(found.weights, semi_gradient_td(steps, start.weights))
+    assert not np.allclose(start.weights["hidden"], learner.init().weights["hidden"])
+
+
+@pytest.mark.parametrize("rule", [dtd.TD(), dtd.EmphaticTD(), dtd.TDRC()], ids=repr)
+def test_a_linear_network_is_linear_td_with_its_default_step(problem, features, rule):
+    network = dtd.Network(
+        lambda key: (jnp.zeros((1, 2)), 0.0),
+        lambda w, s: jnp.asarray(features)[s] @ jnp.append(*w),
+    )
+    steps, hyper = dtd.sample(problem, jax.random.key(0), 30, 5), dtd.Hyper(0.8, 0.6)
+    found, expected = (dtd.learn(dtd.td(x, rule=rule), steps, hyper) for x in (network, features))
+    assert_close(jnp.append(*found.weights), expected.weights)
+
+
+def test_mistakes_are_named():
+    class AssumesLinear(dtd.Rule):
+        def increment(self, memory, weights, sample, hyper):
+            error = sample.signal - dtd.dot(sample.features, weights)
+            return dtd.Increment(sample.features, error), memory
+
+    log = dtd.Transition([0], [1], [1])
+    for rule, message in (dtd.LSTD(), "needs linear features"), (AssumesLinear(), "sample.value"):
+        with pytest.raises(ValueError, match=message):
+            dtd.learn(dtd.td(NETWORK, rule=rule), log, HYPER)
+    with pytest.raises(ValueError, match="weights has another structure"):
+        dtd.td(NETWORK, weights=np.zeros(14))
+    with pytest.raises(ValueError, match="only td takes"):
+        dtd.dual_td(NETWORK)
