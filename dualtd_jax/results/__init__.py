@@ -1,1 +1,1 @@
-"""A sweep's results: collecting, summarising, storing and drawing them."""
+"""Collecting a sweep's results, and storing them in a folder that can resume and grow."""

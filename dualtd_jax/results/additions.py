@@ -1,4 +1,4 @@
-"""What `results.nc` holds besides its runs, all of which is kept when the folder grows."""
+"""The variables, attributes and groups that the user added to `results.nc`, which growth keeps."""
 
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field
@@ -7,6 +7,7 @@ from typing import Any
 
 import h5py
 import numpy as np
+import pandas
 import xarray
 
 from dualtd_jax.results import layout, storage, stored_problem
@@ -19,7 +20,7 @@ ROOT = "/"
 class Additions:
     added: xarray.Dataset = field(default_factory=xarray.Dataset)  # variables and coordinates
     groups: dict[str, xarray.Dataset] = field(default_factory=dict)  # by path
-    attrs: dict[str, dict[str, Any]] = field(default_factory=dict)  # of our own variables
+    attrs: dict[str, dict[str, Any]] = field(default_factory=dict)  # of the sweep's variables
 
     def joined_to(self, results: xarray.Dataset) -> xarray.Dataset:
         results = results.assign_coords(self.added.coords).assign(self.added.data_vars)
@@ -84,10 +85,10 @@ def _require_free_names(
 
 
 def _reindexed(
-    group: xarray.Dataset, old: Mapping[str, Any], new: xarray.Dataset
+    group: xarray.Dataset, old: Mapping[str, pandas.Index], new: xarray.Dataset
 ) -> xarray.Dataset:
-    """A variable is missing at the coordinates that are new."""
-    # Results have no step size when every learner has its default, which is one coordinate.
+    """The group on the new coordinates, where its variables have missing values."""
+    # Results drop the step size's axis when every learner uses its default.
     group = group.squeeze([axis for axis in old if axis not in new.dims])
     axes = [x for x in old if x in new.dims and not old[x].equals(new.indexes[x])]
     fills = {name: _fill_value(x) for name, x in group.variables.items() if {*axes} & {*x.dims}}
@@ -107,8 +108,8 @@ def _fill_value(variable: xarray.Variable) -> Any:
     return variable.attrs.get("_FillValue", variable.attrs.get("missing_value", usual))
 
 
-def _try_writing(group: xarray.Dataset, attrs: Mapping[str, dict[str, Any]]) -> None:
-    """HDF5 can hold more than xarray writes, and that must be known before the long work."""
+def _try_writing(group: xarray.Dataset, attrs: Mapping[str, Mapping[str, object]]) -> None:
+    """Fail before the sweep runs if the file holds something that xarray cannot write back."""
     stand_ins = {name: ((), 0, own) for name, own in attrs.items() if own}
     xarray.Dataset(stand_ins).to_netcdf(engine="h5netcdf")
     group.to_netcdf(engine="h5netcdf")

@@ -1,9 +1,11 @@
-"""A sweep's folder: `results.nc`, and below `work/` whatever has not yet been merged into it.
+"""A sweep's folder: `results.nc`, and below `work/` the runs that are not yet merged into it.
 
-Every file appears whole or not at all, and a piece is removed only once `results.nc` has it. So a
-process may die at any moment. Locks are the operating system's, and die with their process.
+Each shard has a subfolder of `work/`, called a share. It holds the request (the coordinates and
+hashes of the sweep), a piece for each finished tile of runs, and checkpoints of running tiles.
 
-The user may keep files here too, also below `work/`. Only those that we wrote are ever removed.
+Every file is written atomically, and a piece is removed only once `results.nc` has it, so a process
+may die at any moment. The operating system releases its locks. The user may keep files anywhere in
+the folder, as only those that a sweep wrote are ever removed.
 """
 
 import json
@@ -17,7 +19,6 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import h5py
 import numpy as np
@@ -28,8 +29,8 @@ from dualtd_jax.core import checks
 from dualtd_jax.problems import Problem
 from dualtd_jax.results import results_file, storage, stored_problem
 from dualtd_jax.results.assembly import Assembly
+from dualtd_jax.results.contents import Contents
 from dualtd_jax.results.frame import Frame, Piece, require_within_limits
-from dualtd_jax.results.holdings import Holdings
 from dualtd_jax.results.locks import locked
 from dualtd_jax.results.share import (
     CHECKPOINT_NAMES,
@@ -41,8 +42,10 @@ from dualtd_jax.results.share import (
 )
 from dualtd_jax.results.stored_runs import StoredRuns
 
+Attrs = dict[str, str | int]  # of a netCDF file
+
 _PROBLEM_NAMES = r"problem-[0-9a-f]{32}\.nc"
-_OF_ONE_REQUEST = "experiment_toml", "experiment_path"  # attributes that a later one may not have
+_OF_ONE_REQUEST = "experiment_toml", "experiment_path"  # attributes that a later request drops
 _SMALL_FILES_BYTES = 10**5
 # The values of the hashes that a sweep may leave out.
 _UNLESS_STATED = {
@@ -59,9 +62,9 @@ class Folder:
 
     @contextmanager
     def _lock(self) -> Iterator[None]:
-        """Held briefly, to look at the folder or to merge."""
+        """The lock of the whole folder, which is held only to inspect it or to merge."""
         checks.writable_folder("out", self.path)
-        if self.results.exists() and not self._work.is_dir():  # if it is refused, it gains nothing
+        if self.results.exists() and not self._work.is_dir():  # refuse before creating `work`
             _stored_by_a_sweep(self.results).close()
         checks.writable_folder("the work folder of out", self._work)
         with locked(self._work / "folder.lock"):
@@ -72,17 +75,17 @@ class Folder:
             stored = [json.loads(x.attrs["hashes"]) for x in self._requests(newest=1)]
         return dict(ChainMap(*stored))
 
-    def holdings(
+    def contents(
         self, frame: Frame, hashes: dict[str, str], add: Callable[[Piece], None] | None = None
-    ) -> Holdings:
-        """What the folder has of the experiment with these hashes. `add` is given each piece."""
+    ) -> Contents:
+        """The folder's runs, if it has these hashes. `add` is called with each piece of them."""
         with self._lock():
             self._joined_hashes({"hashes": json.dumps(hashes)}, newest=1)
-            holdings = self._holdings(frame)
+            contents = self._contents(frame)
             if add is not None:
-                for piece in holdings.read():
+                for piece in contents.read():
                     add(piece)
-        return holdings
+        return contents
 
     @contextmanager
     def share(
@@ -90,28 +93,28 @@ class Folder:
         index: int,
         count: int,
         frame: Frame,
-        attrs: dict[str, Any],
+        attrs: Attrs,
         problem: Problem | None,
         patient: bool,
     ) -> Iterator[Share]:
-        """Sole use of a share. If another process has it, wait if `patient`, or else refuse."""
+        """Lock a share for writing. If another process has it, wait if `patient`, or refuse."""
         path = self._work / f"{index}-of-{count}"
         with ExitStack() as held:
-            with self._lock():  # or another process's glance at this share could pass for its use
+            with self._lock():  # other processes lock shares briefly, to test if they are in use
                 acquired = held.enter_context(_share_lock(path))
             if not acquired and not (patient and held.enter_context(_share_lock(path, wait=True))):
                 raise ValueError(
                     f"another process is running this sweep in {self.path}; "
                     "wait for it, or choose another folder"
                 )
-            # Shards that start together must not queue for what they can do side by side.
+            # The folder is read outside its lock, so that shards that start together do not queue.
             with self._lock():
                 self._joined_hashes(attrs, newest=1, own=path)
-            holdings = self._holdings(frame)
-            runs, done = math.prod(holdings.grown.size), holdings.done
+            contents = self._contents(frame)
+            runs, done = math.prod(contents.grown.size), contents.done
             require_within_limits(runs, len(frame.times))
-            if unmerged := holdings.unmerged or not done[frame.wanted].all():
-                holdings.additions()  # refuses now what the merge would
+            if unmerged := contents.unmerged or not done[frame.wanted].all():
+                contents.additions()  # refuse now, and not at the merge after all the work
             with self._lock():
                 hashes = json.dumps(self._joined_hashes(attrs, newest=1, own=path))
                 if unmerged:
@@ -129,7 +132,7 @@ class Folder:
             )
 
     def merge_shards(self) -> Path:
-        """`merge`, for what the share that started last was asked for, if all of that is there."""
+        """Merge the most recent request's runs. Raises ValueError if some are not finished."""
         if not (newest := next(filter(_is_request, self._by_age()), None)):
             if self.results.exists():
                 _stored_by_a_sweep(self.results).close()
@@ -141,7 +144,7 @@ class Folder:
             frame = replace(Frame.of(request), wanted=request["wanted"].values)
             attrs = {key: value for key, value in request.attrs.items() if key != "dtype"}
             self._joined_hashes(attrs, newest=0)
-            count, done = int(newest.parent.name.split("-")[-1]), self._holdings(frame).done
+            count, done = int(newest.parent.name.split("-")[-1]), self._contents(frame).done
         shares = frame.shares(count)
         if (missing := (shares >= 0) & ~done).any():
             shards = [f"{index}/{count}" for index in np.unique(shares[missing])]
@@ -152,19 +155,19 @@ class Folder:
         self.merge(frame, attrs)
         return self.results
 
-    def merge(self, frame: Frame, attrs: dict[str, Any], rewrite: bool = False) -> None:
+    def merge(self, frame: Frame, attrs: Attrs, rewrite: bool = False) -> None:
         """Write `results.nc` with every run that the folder has, and remove the pieces.
 
-        Unless asked to `rewrite` it, one that has them all is left as it is.
+        If it already has them all, it is left as it is unless `rewrite` is true.
         """
         with self._lock():
             attrs = attrs | {"hashes": json.dumps(self._joined_hashes(attrs))}
-            holdings = self._holdings(frame)
-            if not holdings.done[frame.wanted].all():
+            contents = self._contents(frame)
+            if not contents.done[frame.wanted].all():
                 raise ValueError(f"{self.path} has lost some runs meanwhile; run the sweep again")
-            if holdings.unmerged or rewrite:
-                self._write_results(holdings, attrs)
-            for path in holdings.pieces:
+            if contents.unmerged or rewrite:
+                self._write_results(contents, attrs)
+            for path in contents.pieces:
                 storage.remove(path)
             self._tidy()
 
@@ -177,18 +180,18 @@ class Folder:
                 assembly.add(piece)
         return assembly.dataset().assign_attrs(stored.attrs)
 
-    def _write_results(self, holdings: Holdings, attrs: dict[str, Any]) -> None:
-        kept = {key: x for key, x in holdings.attrs.items() if key not in _OF_ONE_REQUEST}
-        # With fresh draws, the folder keeps the problem that it first had.
+    def _write_results(self, contents: Contents, attrs: Attrs) -> None:
+        kept = {key: x for key, x in contents.attrs.items() if key not in _OF_ONE_REQUEST}
+        # If each seed draws its own problem, the folder keeps the first one that it stored.
         first = {key: x for key, x in kept.items() if key == "problem_hash"}
-        attrs, additions = kept | attrs | first | holdings.provenance(), holdings.additions()
+        attrs, additions = kept | attrs | first | contents.provenance(), contents.additions()
         if stored_problem.GROUP not in additions.groups:
             problem = stored_problem.load(self._problem_path(attrs), "/")
             additions.groups.update({} if problem is None else {stored_problem.GROUP: problem})
-        results_file.write(self.results, holdings.grown, holdings.read(), attrs, additions)
+        results_file.write(self.results, contents.grown, contents.read(), attrs, additions)
 
-    def _holdings(self, frame: Frame) -> Holdings:
-        return Holdings(self.results, in_every_share(self._work, PIECE_NAMES), frame)
+    def _contents(self, frame: Frame) -> Contents:
+        return Contents(self.results, in_every_share(self._work, PIECE_NAMES), frame)
 
     def _by_age(self) -> list[Path]:
         """The shares' requests, newest first."""
@@ -198,7 +201,7 @@ class Folder:
     def _requests(self, newest: int | None, own: Path | None = None) -> Iterator[xarray.Dataset]:
         """`results.nc`, and the requests of the newest shares that hold something or are in use.
 
-        A request has the hashes of those before it. The caller has the lock of the share `own`.
+        Each request includes the hashes of earlier ones. The caller holds the lock of `own`.
         """
 
         def counts(share: Path) -> bool:
@@ -211,10 +214,10 @@ class Folder:
                 yield request
 
     def _joined_hashes(
-        self, attrs: dict[str, Any], newest: int | None = None, own: Path | None = None
+        self, attrs: Attrs, newest: int | None = None, own: Path | None = None
     ) -> dict[str, str]:
         """The hashes of this experiment and the folder's. Raises ValueError if they disagree."""
-        hashes = _UNLESS_STATED | json.loads(attrs["hashes"])
+        hashes = _UNLESS_STATED | json.loads(str(attrs["hashes"]))
         for request in self._requests(newest, own):
             for key, stored in (_UNLESS_STATED | json.loads(request.attrs["hashes"])).items():
                 if hashes.setdefault(key, stored) != stored:
@@ -226,10 +229,10 @@ class Folder:
                     )
         return hashes
 
-    def _problem_path(self, attrs: dict[str, Any]) -> Path:
-        return self._work / f"problem-{attrs.get('problem_hash', '')[:32]}.nc"
+    def _problem_path(self, attrs: Attrs) -> Path:
+        return self._work / f"problem-{attrs.get('problem_hash', '')!s:.32}.nc"
 
-    def _keep_problem(self, problem: Problem | None, attrs: dict[str, Any]) -> None:
+    def _keep_problem(self, problem: Problem | None, attrs: Attrs) -> None:
         storage.remove_drafts(self._work, _PROBLEM_NAMES)
         path = self._problem_path(attrs)
         if not path.exists() and (content := stored_problem.as_dataset(problem)) is not None:
@@ -262,7 +265,7 @@ def _stored_by_a_sweep(path: Path) -> xarray.Dataset:
     return stored
 
 
-def _save_request(share: Path, frame: Frame, attrs: dict[str, Any]) -> None:
+def _save_request(share: Path, frame: Frame, attrs: Attrs) -> None:
     path = share / REQUEST
     storage.require_replaceable(path)
     if path.exists() and not _is_request(path):
@@ -278,7 +281,7 @@ def _save_request(share: Path, frame: Frame, attrs: dict[str, Any]) -> None:
 
 
 def _is_request(path: Path) -> bool:
-    """Without xarray, which would take long over thousands of shards."""
+    """This avoids xarray, which would be slow over thousands of shards."""
     if not h5py.is_hdf5(path):
         return False
     with storage.reading(path), h5py.File(path) as file:

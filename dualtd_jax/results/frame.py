@@ -1,4 +1,4 @@
-"""The coordinates of a set of runs, and pieces of their results."""
+"""The coordinates of a sweep's runs (a frame), and the results of some of them (a piece)."""
 
 import math
 import re
@@ -30,20 +30,20 @@ RESERVED = _IN_RESULTS.union(
 )
 MOST_ERRORS = 2**32
 MOST_RUNS = 2**28
-BYTES_PER_RUN = 20  # apart from its errors
+BYTES_PER_RUN = 20  # besides its curves and weights
 
-Labels = dict[str, np.ndarray]  # a value on each axis for each setting, and "seed", the seeds
+Labels = dict[str, np.ndarray]  # by axis, a value for each setting; under "seed", the seeds
 
 
 class Runs(NamedTuple):
-    """Results whose fields broadcast to (settings, seeds)."""
+    """The results of some runs. Each field broadcasts to (settings, seeds), unless it says more."""
 
-    error: Any  # has the records as a third axis
+    error: Any  # (settings, seeds, records)
     initial_error: Any
     updates: Any
-    precision: Any  # 0 for a run that is not there
+    precision: Any  # 32 or 64, and 0 for a run that was not made
     kernel: Any
-    weights: Any = None  # if they are kept, with a third axis
+    weights: Any = None  # (settings, seeds, weights), if they are kept
     greedy_value: Any = None  # this and the next, for control
     optimal_value: Any = None
     diverged: Any = None  # default: whether the last error is infinite
@@ -58,9 +58,11 @@ class Piece(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Frame:
-    """A place is an index into the flattened settings. NaN stands for a default, or for none.
+    """The coordinates of a sweep: its grid of settings, its seeds and the times of its records.
 
-    Labels give an extra setting's default as a number, so that they mean the same in every frame.
+    A place is the index of one setting in the flattened grid. A learner that does not use an axis,
+    or that uses its default there, has the coordinate NaN. `labels` replaces that NaN with an extra
+    setting's default, so that labels mean the same in every frame.
     """
 
     settings: dict[str, np.ndarray]
@@ -68,8 +70,8 @@ class Frame:
     time: str
     times: np.ndarray
     dtype: np.dtype  # of the errors
-    wanted: Any = True  # a mask of places, where learners have grids of their own
-    width: int = 0  # of the final weights, if they are kept
+    wanted: Any = True  # the mask of the places to run, as learners may have their own grids
+    width: int = 0  # the number of final weights that are kept
     defaults: layout.Defaults = field(default_factory=dict)
     folds: bool = False  # whether the seeds are folds of one log
     # The metrics that are recorded beside the error, with the shape of one record: () or (n,).
@@ -130,8 +132,8 @@ class Frame:
         own = (self.defaults.get(name, {}) for name in self.settings["learner"])
         return np.array([defaults.get(axis, np.nan) for defaults in own], float)
 
-    def lying(self, axis: str, at_nan: bool) -> np.ndarray:
-        """The mask of the learners that have places at NaN on an extra axis, or at numbers."""
+    def learners_at(self, axis: str, at_nan: bool) -> np.ndarray:
+        """The mask of the learners with a setting at NaN on an extra axis, or else at a number."""
         wanted = np.broadcast_to(self.wanted, self.size[0]).reshape(self.shape)
         if axis in self.settings:
             chosen = np.isnan(self.settings[axis]) == at_nan
@@ -146,7 +148,7 @@ class Frame:
         return self._with_defaults(labels, indices[0]) | {"seed": self.seeds[seeds]}
 
     def with_defaults(self, labels: Labels) -> Labels:
-        """Labels that were written without their defaults, with this frame's."""
+        """Fill in this frame's defaults, in labels that an older version wrote without them."""
         return self._with_defaults(labels, self.learners_of(labels))
 
     def learners_of(self, labels: Labels) -> np.ndarray:
@@ -154,7 +156,7 @@ class Frame:
         return self._indices["learner"].get_indexer(labels["learner"])
 
     def locate(self, labels: Labels) -> tuple[np.ndarray, np.ndarray]:
-        """The places and the seeds' positions, with −1 for those that are not wanted here."""
+        """The labels' places and their seeds' positions, with −1 for those outside this frame."""
         learners, labels = self.learners_of(labels), dict(labels)
         for axis, (default, at_nan) in self._defaults.items():
             given = on_axis(axis, labels)
@@ -168,10 +170,10 @@ class Frame:
         return np.where(wanted & (np.min(indices, 0) >= 0), places, -1), seeds
 
     def shares(self, count: int) -> np.ndarray:
-        """Each run's share, (places, seeds), or −1. Each learner's runs are dealt out equally."""
+        """Each run's shard, (places, seeds), or −1. Each learner's runs are divided equally."""
         shares = np.full(self.size, -1, np.min_scalar_type(-count))
         wanted = np.broadcast_to(self.wanted, len(shares)).reshape(self.shape[0], -1)
-        # A seed's runs stay together, to share its samples, and added seeds spread over all shares.
+        # A seed's runs stay together, to reuse its samples, and added seeds spread over all shards.
         in_turn = np.argsort(np.arange(len(self.seeds)) % count, kind="stable")
         for rows, chosen in zip(np.split(shares, len(wanted)), wanted, strict=True):
             sizes = np.diff(np.arange(count + 1) * (chosen.sum() * len(self.seeds)) // count)
@@ -199,11 +201,9 @@ class Frame:
 
     @cached_property
     def _defaults(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-        """By axis and learner, the default and whether it lies at NaN. The last is for −1."""
-        return {
-            axis: (np.r_[self.default(axis), np.nan], np.r_[~self.lying(axis, at_nan=False), False])
-            for axis in self.extras
-        }
+        """By axis, each learner's default and whether it is stored at NaN, padded for index −1."""
+        at_nan = {axis: ~self.learners_at(axis, at_nan=False) for axis in self.extras}
+        return {x: (np.r_[self.default(x), np.nan], np.r_[at_nan[x], False]) for x in at_nan}
 
     @cached_property
     def _indices(self) -> dict[str, Any]:
@@ -212,11 +212,12 @@ class Frame:
         axes = self.settings | {"seed": self.seeds}
         indices = {axis: pandas.Index(values) for axis, values in axes.items()}
         for index in indices.values():
-            index.get_indexer(index[:1])  # builds its table now: threads must not race to
+            index.get_indexer(index[:1])  # build its hash table before threads share it
         return indices
 
 
 def on_axis(axis: str, labels: Labels) -> np.ndarray:
+    """Each setting's value on an axis, which is NaN if the labels lack that axis."""
     return labels[axis] if axis in labels else np.full(len(labels["learner"]), np.nan)
 
 

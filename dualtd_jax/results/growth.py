@@ -1,7 +1,7 @@
-"""The coordinates of a folder that has grown, on which each setting has one place.
+"""The coordinates of a folder after it grows, on which each setting appears once.
 
-A learner lies at NaN on an extra axis until it is given a value there. From then on, its runs at
-the default lie at the default's number.
+A learner's runs are stored at NaN on an extra axis until a sweep gives it a value there. From then
+on, its runs with the default are stored at the default's value.
 """
 
 from collections.abc import Sequence
@@ -44,22 +44,24 @@ def extended(request: Frame, stored: Frame | None, runs: Sequence[Labels]) -> Fr
 
 
 def moves_runs(stored: Frame, grown: Frame) -> bool:
-    """Whether some stored run goes from NaN to its default's number."""
+    """Whether some stored run moves from NaN to its default's value."""
     return any(
-        np.isin(
-            stored.settings["learner"][stored.lying(axis, True) & ~np.isnan(stored.default(axis))],
-            _learners_with_values(grown, axis),
-        ).any()
+        np.isin(_learners_at_default(stored, axis), _learners_with_values(grown, axis)).any()
         for axis in stored.extras
     )
 
 
+def _learners_at_default(frame: Frame, axis: str) -> np.ndarray:
+    has_default = ~np.isnan(frame.default(axis))
+    return frame.settings["learner"][frame.learners_at(axis, at_nan=True) & has_default]
+
+
 def _learners_with_values(frame: Frame, axis: str) -> np.ndarray:
-    return frame.settings["learner"][frame.lying(axis, at_nan=False)]
+    return frame.settings["learner"][frame.learners_at(axis, at_nan=False)]
 
 
 def _joined(parts: Sequence[np.ndarray], axis: str) -> np.ndarray:
-    """The distinct values, in the first part's order unless that gains numbers."""
+    """The distinct values in order of appearance, but sorted if a numeric axis has grown."""
     found = np.concatenate(parts)
     _, first = np.unique(found, return_index=True)
     as_they_come = axis == "learner" or first.max() < len(parts[0])

@@ -1,4 +1,4 @@
-"""What a dataset of results says of itself, in whatever order or selection xarray has left it."""
+"""The axes and metadata of a dataset of results, which the user may have reordered or selected."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -18,7 +18,7 @@ Shapes = Mapping[str, tuple[int, ...]]  # by metric, the shape of one record: ()
 def coordinate_attrs(
     axes: Sequence[str], defaults: Defaults, folds: bool, metrics: Shapes
 ) -> dict[str, dict[str, str]]:
-    """What the functions below read. On coordinates, it survives selection and arithmetic."""
+    """The metadata that this module reads. On coordinates, it survives selection and arithmetic."""
     attrs = {axis: _EXTRA for axis in axes if axis not in SETTINGS}
     attrs["learner"] = {"axes": " ".join(axes), "defaults": json.dumps(defaults)}
     if metrics:
@@ -34,7 +34,7 @@ def setting_axes(results: "xarray.Dataset") -> list[str]:
 
 
 def lost_axes(results: "xarray.Dataset") -> list[str]:
-    """The axes whose coordinates have been dropped, so that nobody knows where the runs lie."""
+    """The axes whose coordinates have been dropped, so that the runs' settings are unknown."""
     needed = {"learner", "gamma", "lam", "seed", time_axis(results)} | _swept_axes(results)
     return sorted(needed - {*results.coords})
 
@@ -46,7 +46,7 @@ def time_axis(results: "xarray.Dataset") -> str:
 
 
 def defaults(results: "xarray.Dataset") -> Defaults:
-    """Older results record none."""
+    """Each learner's extra settings with their defaults. Older results record none."""
     return json.loads(_learner_attrs(results).get("defaults", "{}"))
 
 
@@ -74,7 +74,7 @@ def is_control(results: "xarray.Dataset") -> bool:
 
 
 def _swept_axes(results: "xarray.Dataset") -> set[str]:
-    """Older results record only the axes of their last request."""
+    """The axes that the sweep had. Older results record only those of their last request."""
     if axes := _learner_attrs(results).get("axes"):
         return set(axes.split())
     request = str(results.attrs.get("experiment"))

@@ -1,4 +1,4 @@
-"""The operating system's locks, which die with their process and which no forked child keeps."""
+"""File locks that are released when their process ends, and that no forked child inherits."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager

@@ -4,11 +4,11 @@ import errno
 import io
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import h5netcdf
 import h5py
@@ -22,13 +22,14 @@ from dualtd_jax.results.frame import Frame, Piece
 
 NAME = "results.nc"
 _BYTES_AT_ONCE = 2**25
+Dim = TypeVar("Dim", bound=Hashable)
 
 
 def write(
     path: Path,
     frame: Frame,
     pieces: Iterable[Piece],
-    attrs: dict[str, Any],
+    attrs: Mapping[str, object],
     additions: Additions,
 ) -> None:
     """Replace the file with one that holds the pieces' runs, and NaN for the frame's others."""
@@ -112,9 +113,9 @@ def _hyperslabs(
 
 
 def read_block(
-    variable: xarray.Variable, block: Mapping[Any, slice], first: Sequence[Any]
+    variable: xarray.Variable, block: Mapping[Dim, slice], first: Sequence[Hashable]
 ) -> np.ndarray:
-    """Part of a variable, with those of the dimensions `first` that it has in that order."""
+    """Read part of a variable, with the dimensions in `first` moved to the front."""
     part = variable.isel(block, missing_dims="ignore")
     # Transposing before reading would have xarray index the file number by number.
     return part.compute().transpose(*first, ..., missing_dims="ignore").values
@@ -145,7 +146,7 @@ def _deferring_failures(path: Path, mode: str) -> Iterator[Any]:
     failures: list[OSError] = []
 
     def deferred(method: Callable[..., int]) -> Callable[..., int]:
-        def attempt(*args: Any) -> int:
+        def attempt(*args: object) -> int:
             try:
                 return method(*args)
             except OSError as error:
@@ -158,7 +159,7 @@ def _deferring_failures(path: Path, mode: str) -> Iterator[Any]:
         truncate = deferred(io.FileIO.truncate)
 
         @deferred
-        def write(self, data: Any) -> int:
+        def write(self, data: bytes) -> int:
             left = memoryview(data).cast("B")
             while left := left[io.FileIO.write(self, left) :]:
                 pass

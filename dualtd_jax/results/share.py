@@ -1,4 +1,4 @@
-"""The subfolder in which one process keeps its finished tiles and its checkpoints."""
+"""A share: the subfolder in which one shard keeps its finished pieces and its checkpoints."""
 
 import io
 import json
@@ -20,7 +20,7 @@ from dualtd_jax.results import storage
 from dualtd_jax.results.frame import Frame, Labels, Piece, Runs
 from dualtd_jax.results.layout import SETTINGS
 
-# Names as regular expressions, so exact that none of the user's own files passes for ours.
+# Regular expressions for file names, strict enough that the user's own files never match.
 SHARE_NAMES = r"[0-9]+-of-[0-9]+"
 PIECE_NAMES, CHECKPOINT_NAMES = r"piece-[0-9a-f]{32}\.npz", r"checkpoint-[0-9a-f]{64}\.npz"
 REQUEST, PIECES, CHECKPOINTS = "request.nc", "piece-*.npz", "checkpoint-*.npz"
@@ -94,9 +94,9 @@ def in_every_share(work: Path, pattern: str) -> list[Path]:
 
 
 def heads(paths: Sequence[Path]) -> Iterator[tuple[Path, Labels, dict[str, str]]]:
-    """Each piece's labels and provenance.
+    """Each piece's labels and provenance, without reading its results.
 
-    One that cannot be read is passed over and left, as it may still be being copied.
+    A piece that cannot be read is skipped and not removed, as it may still be being copied.
     """
     for path in paths:
         labels = _named(path, lambda name: not _is_result(name))
@@ -106,7 +106,7 @@ def heads(paths: Sequence[Path]) -> Iterator[tuple[Path, Labels, dict[str, str]]
 
 
 def read_runs(path: Path) -> Runs:
-    # Once all of its bytes are in memory, a failure can only be the piece's own.
+    # Read the bytes first, so that a failure of the disk is not taken for a damaged piece.
     fields = _arrays(io.BytesIO(path.read_bytes()), _is_result)
     names = [name for name in fields if name.startswith(_METRIC)]
     metrics = {name.removeprefix(_METRIC): fields.pop(name) for name in names}
@@ -122,7 +122,7 @@ def _is_result(name: str) -> bool:
     return name in Runs._fields or name.startswith(_METRIC)
 
 
-def _save(path: Path, *arrays: Any, **named: Any) -> None:
+def _save(path: Path, *arrays: np.ndarray, **named: Any) -> None:
     with storage.replacing(path) as draft, draft.open("wb") as file:
         np.savez(file, *arrays, **named)
 
@@ -144,6 +144,6 @@ def _arrays(file: BinaryIO, wanted: Callable[[str], bool]) -> dict[str, np.ndarr
         with np.load(file, allow_pickle=False) as archive:
             return {name: archive[name] for name in archive if wanted(name)}
     except (zipfile.BadZipFile, EOFError, ValueError) as error:
-        if isinstance(error.__context__, OSError):  # zipfile takes a failed read for damage
+        if isinstance(error.__context__, OSError):  # zipfile reports a failed read as damage
             raise error.__context__ from None
         return {}

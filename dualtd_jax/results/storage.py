@@ -1,4 +1,4 @@
-"""Writing files so that a failure, or a reader that has one open, never damages it."""
+"""Opening netCDF files, and replacing files atomically so that failures and readers are safe."""
 
 import os
 import re
@@ -38,7 +38,7 @@ def write(path: Path, content: bytes) -> None:
 
 @contextmanager
 def reading(path: Path) -> Iterator[dict[str, Any]]:
-    """Yields xarray's options for a netCDF file, and has a failure to open it name its cause."""
+    """Yields xarray's options for a netCDF file, and explains any failure to open it."""
     import h5py  # slow to import
 
     with path.open("rb") as file:
@@ -51,7 +51,7 @@ def reading(path: Path) -> Iterator[dict[str, Any]]:
     except BlockingIOError:
         raise _open_for_writing(path) from None
     except (OSError, ValueError) as error:
-        if getattr(error, "errno", None):  # the system has failed, and not the file
+        if getattr(error, "errno", None):  # an error of the system, not of the file
             raise
         raise ValueError(
             f"{path} cannot be read ({error}); close it wherever it is open, or else move it away"
@@ -87,7 +87,7 @@ def groups(path: Path) -> list[str]:
 
 
 def require_replaceable(path: Path) -> None:
-    """Refuse a link, and a netCDF file whose writer would go on writing to the replaced one."""
+    """Refuse a symbolic link, and a file that is open for writing, whose writes would be lost."""
     import h5py  # slow to import
 
     if path.is_symlink():
@@ -104,7 +104,7 @@ def require_replaceable(path: Path) -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A path beside `path` to write to, which replaces it once its content is on the disk."""
+    """Yield a temporary path to write to, which replaces `path` once it is flushed to disk."""
     draft = path.with_name(f".dualtd-{secrets.token_hex(8)}.{path.name}")
     try:
         yield draft
@@ -117,7 +117,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def named(folder: Path, pattern: str) -> list[Path]:
-    """A folder's entries whose whole names match a regular expression. It may be gone."""
+    """The entries whose whole names match a regular expression. A missing folder has none."""
     try:
         return [folder / name for name in sorted(os.listdir(folder)) if re.fullmatch(pattern, name)]
     except (FileNotFoundError, NotADirectoryError):
@@ -131,7 +131,7 @@ def remove(path: Path) -> None:
 
 
 def remove_drafts(folder: Path, pattern: str) -> None:
-    """Remove what killed writers of these names left. None may still be at work."""
+    """Remove the temporary files that killed processes left. No writer may still be running."""
     for draft in named(folder, rf"\.dualtd-[0-9a-f]{{16}}\.(?:{pattern})"):
         remove(draft)
 

@@ -1,4 +1,4 @@
-"""A problem as the netCDF group that lets a report stand on `results.nc` alone."""
+"""Storing the problem as a group of `results.nc`, so that a report needs no other file."""
 
 from pathlib import Path
 

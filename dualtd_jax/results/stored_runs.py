@@ -17,9 +17,13 @@ _LOSSY_ENCODINGS = {"scale_factor", "add_offset", "least_significant_digit", "si
 
 
 class StoredRuns:
-    """`present` masks the runs that have any error, and `whole` those that a sweep can use.
+    """The file's runs, checked against the frame that a sweep requests.
 
-    The others lack something that `request` would store, and `lack` says what.
+    Attributes:
+      present: the mask of the runs that have any error, (places, seeds).
+      whole: the mask of the runs that have everything that the sweep would store.
+      missing: what the other runs lack, in words.
+      variables: the names of the file's variables that a sweep wrote.
     """
 
     def __init__(self, path: Path, request: Frame) -> None:
@@ -47,14 +51,14 @@ class StoredRuns:
             self.frame = replace(
                 frame, defaults={**request.defaults, **frame.defaults}, metrics=metrics
             )
-            lack = self._lack_of_every_run(request)
+            missing = self._missing_from_every_run(request)
             self.present, whole = self._masks()
-        self.whole, self.lack = whole & (not lack), lack or "some of its numbers"
+        self.whole, self.missing = whole & (not missing), missing or "some of its numbers"
 
     def pieces(self) -> Iterator[Piece]:
         """The whole runs, in pieces that fit in memory."""
         order, names = np.argsort(self.frame.times), {*self.variables} - {"ran"}
-        with self._results:  # which xarray opens again
+        with self._results:  # xarray reopens the file when it is read
             for block, places, seeds in self._blocks():
                 if not (whole := self.whole[np.ix_(places, seeds)]).any():
                     continue
@@ -66,6 +70,7 @@ class StoredRuns:
                 yield Piece(self.frame.labels(places, seeds), Runs(**fields, metrics=metrics))
 
     def _untrusted_change(self, request: Frame) -> str | None:
+        """An edit after which the file no longer shows which run is which, in words."""
         results = self._results
         if "error" not in results:
             return "lacks the variable 'error'"
@@ -86,7 +91,7 @@ class StoredRuns:
                 return f"its variable {name!r} {how} the dimension {dim!r}"
         return None
 
-    def _lack_of_every_run(self, request: Frame) -> str | None:
+    def _missing_from_every_run(self, request: Frame) -> str | None:
         for name in self._needed:
             if name not in self._results:
                 return f"the variable {name!r}"
@@ -124,7 +129,7 @@ class StoredRuns:
             yield dict(zip(self._axes, block, strict=True)), places, seeds
 
     def _read(self, name: str, block: Mapping[str, slice], size: Sequence[int]) -> np.ndarray:
-        """A variable over (places, seeds), and then over the records or the weights."""
+        """A variable over (places, seeds), and then over its own dimensions."""
         values = read_block(self._results[name].variable, block, [*self._axes, self._time])
         last = self.frame.curves.get(name, (-1,) if name == "weights" else ())
         return values.reshape(*size, *last)

@@ -33,18 +33,18 @@ def recheck(work: Work, folder: "Folder", hashes: Hashes, stored: Hashes, comput
     if not (opaque or any(old_keys.values())):
         return False
     frame = work.frame()
-    holdings = folder.holdings(frame, hashes)
-    growing = holdings.unmerged or not holdings.done[frame.wanted].all()
+    contents = folder.contents(frame, hashes)
+    growing = contents.unmerged or not contents.done[frame.wanted].all()
     # Earlier hashes of users' code do not compare with ours, so it may be other code.
     unknown = any(not old <= hashes.keys() for old in old_keys.values())
     older = {name for name, old in old_keys.items() if old and (growing or unknown)}
 
     for name in sorted(older | opaque):
-        for axes, seeds in _stored_grids(name, holdings.labels()):
+        for axes, seeds in _stored_grids(name, contents.labels()):
             part = work.for_learner(name, axes, seeds)
             frame = part.frame()
             before, now = _Summary(frame), _Summary(frame)
-            done = folder.holdings(frame, hashes, before.add).done
+            done = folder.contents(frame, hashes, before.add).done
             compute(part, frame, done if name in older else done & (done.cumsum(1) == 1), now.add)
             if (wrong := now.differs_from(before, hashes.get("the error") == "regret")).any():
                 raise ValueError(

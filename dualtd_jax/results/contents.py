@@ -1,4 +1,4 @@
-"""The runs that a folder holds, in `results.nc` and in pieces."""
+"""Which runs a folder holds, in `results.nc` and in pieces that are not yet merged."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -11,11 +11,17 @@ from dualtd_jax.results import additions, growth, share, storage
 from dualtd_jax.results.frame import Frame, Labels, Piece
 from dualtd_jax.results.stored_runs import StoredRuns
 
-Masked = tuple[Labels, np.ndarray | bool]  # some settings and seeds, and which of those runs
+Masked = tuple[Labels, np.ndarray | bool]  # some settings and seeds, and a mask of their runs
 
 
-class Holdings:
-    """`done` masks the request's runs that are here, and `grown` has room for every run."""
+class Contents:
+    """A folder's runs, compared with those that a sweep requests.
+
+    Attributes:
+      done: the mask of the requested runs that are stored, (places, seeds).
+      grown: a frame with room for every run, whether stored or requested.
+      unmerged: whether `results.nc` must be written again even if no run is added.
+    """
 
     def __init__(self, results: Path, pieces: Sequence[Path], request: Frame) -> None:
         heads = list(share.heads(pieces))
@@ -38,7 +44,7 @@ class Holdings:
         return [labels for labels, _ in self._masks]
 
     def additions(self) -> additions.Additions:
-        """What else `results.nc` holds. Raises ValueError if replacing it would lose anything."""
+        """The user's additions to `results.nc`. Raises ValueError if growth would lose anything."""
         storage.require_replaceable(self._results)
         if not (stored := self._stored):
             return additions.Additions()
@@ -48,7 +54,7 @@ class Holdings:
             lost = _union(self.grown, [_masked(stored.frame, partial)])
             if count := (lost & ~_union(self.grown, [asked, *self._masks])).sum():
                 raise ValueError(
-                    f"{self._results} was saved again without {stored.lack}, so {count:,} runs "
+                    f"{self._results} was saved again without {stored.missing}, so {count:,} runs "
                     "that are not in this sweep cannot be kept; add them to the sweep to have "
                     "them computed again, or move the file away"
                 )
@@ -81,7 +87,7 @@ def _masked(frame: Frame, runs: np.ndarray) -> Masked:
 
 def _union(frame: Frame, masks: Iterable[Masked]) -> np.ndarray:
     """The mask of the frame's runs that are in any of these, (places, seeds)."""
-    union = np.zeros(np.add(frame.size, 1), bool)  # the last row and column are for the rest
+    union = np.zeros(np.add(frame.size, 1), bool)  # index −1 takes the runs outside the frame
     for labels, runs in masks:
         places, seeds = np.broadcast_arrays(*np.ix_(*frame.locate(labels)))
         union[places[runs], seeds[runs]] = True  # an older folder may hold a setting twice
