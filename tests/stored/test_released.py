@@ -21,12 +21,13 @@ def assert_close(actual, expected):
 
 
 @pytest.mark.parametrize("name", sorted(cases.SWEEPS.keys() - {"unfinished"}))
-def test_a_folder_opens_whole_and_grows(name, tmp_path):
+def test_a_folder_opens_whole_and_grows(name, tmp_path, capsys):
     sweep, folder = cases.SWEEPS[name], shutil.copytree(cases.HERE / name, tmp_path / name)
     released = xarray.load_dataset(folder / "results.nc")
     assert_has_runs(sweep(out=folder), released, xarray.testing.assert_equal)
 
-    sweep(grown=True, out=folder)
+    sweep(grown=True, out=folder, progress=True)
+    assert f"of which {released['ran'].sum().item()} are stored" in capsys.readouterr().err
     grown = xarray.load_dataset(folder / "results.nc")
     assert grown["ran"].sum() == 1.5 * released["ran"].sum()
     assert_has_runs(grown, released, xarray.testing.assert_equal)
