@@ -11,7 +11,7 @@ import numpy as np
 import optax
 
 import dualtd_jax as dtd
-from dualtd_jax.experiments.learners import RULES
+from dualtd_jax.experiments import rules
 from peers.workload import Workload
 
 CHECKED_SEEDS = 200  # more would only make the comparison with a peer slow
@@ -49,7 +49,7 @@ def _learner(work: Workload):
     if not work.linear:
         return kind(work.problem)
     options = (
-        {"optimizer": optax.adam(1.0)} if work.rule == "adam" else {"rule": RULES[work.rule]()}
+        {"optimizer": optax.adam(1.0)} if work.rule == "adam" else {"rule": rules.named(work.rule)}
     )
     return kind(work.features, *[work.project] * work.dual, **options)
 

@@ -17,6 +17,7 @@ import numpy as np
 from dualtd_jax import __version__, bench, exact, experiments
 from dualtd_jax.core import checks
 from dualtd_jax.exact import traps
+from dualtd_jax.experiments import rules
 from dualtd_jax.problems import Problem
 from dualtd_jax.problems.pairs import offers
 from dualtd_jax.reporting import text
@@ -24,6 +25,20 @@ from dualtd_jax.sweeps import execution
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 _FOLDER = click.Path(file_okay=False, path_type=Path)
+
+
+def _import_rules(context: click.Context, _: click.Parameter, files: tuple[Path, ...]) -> None:
+    context.with_resource(rules.importing(files))
+
+
+_IMPORT = click.option(
+    "--import",
+    type=_FILE,
+    multiple=True,
+    expose_value=False,
+    callback=_import_rules,
+    help="Run this Python file, so that the experiment can name its rules. May be repeated.",
+)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
@@ -87,7 +102,7 @@ def solve(
         values = np.asarray(best.values if best else exact.values(model, gamma)) + 0.0
     columns = {"state": model.state_labels, "value": map("{:.15g}".format, values)}
     if best:
-        # Among equally good actions, the first of each state's could go round for ever.
+        # Taking the first of each state's best actions could give a policy that never terminates.
         actions = model.action_labels[traps.ways_out(model, best.policy > 0)]
         columns["action"] = np.where(model.terminal, "", actions.astype(object))
     whose = "an optimal policy" if optimal else _policy_name(model, policy)
@@ -122,6 +137,7 @@ def _policy_name(problem: Problem, file: Path | None) -> str:
     metavar="HOST:PORT",
     help="Elsewhere, the address of process 0. --shard then gives this process's number.",
 )
+@_IMPORT
 @click.option("--dry-run", is_flag=True, help="Check the experiment, print its size and stop.")
 def sweep(
     experiment: Path,
@@ -176,6 +192,7 @@ def merge(folder: Path) -> None:
     multiple=True,
     help="Draw this discount. May be repeated.  [default: up to four]",
 )
+@_IMPORT
 def report(folder: Path, out: Path | None, metric: str, gamma: tuple[float, ...]) -> None:
     """Write figures, tables and a page from the results in FOLDER."""
     from dualtd_jax.reporting.report import report as write
@@ -221,7 +238,7 @@ def _join_processes(coordinator: str | None, share: tuple[int, int] | None) -> N
 def main(arguments: list[str] | None = None) -> int:
     """Run the command, and report bad input in one line with exit status 2."""
     if arguments is None:
-        # The process is ours. Searching its libraries for garbage takes a tenth of a short command.
+        # As a program of its own, it collects garbage less often, saving a tenth of a short run.
         gc.set_threshold(100_000)
         atexit.register(gc.freeze)
         sys.setswitchinterval(1e-4)  # or the compiler's thread waits 5 ms for each of its calls

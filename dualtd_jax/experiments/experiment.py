@@ -9,7 +9,7 @@ import numpy as np
 
 from dualtd_jax.core import checks
 from dualtd_jax.core.hyper import BASIC_SETTINGS, meant_setting
-from dualtd_jax.experiments import keys, learners, problems
+from dualtd_jax.experiments import keys, learners, problems, rules
 from dualtd_jax.files.logs import load_log
 from dualtd_jax.files.reading import read_text
 from dualtd_jax.problems import Problem
@@ -19,7 +19,6 @@ from dualtd_jax.sweeps.sweep_log import Replays
 from dualtd_jax.sweeps.work import Work
 
 MOST_IN_A_RANGE = 10**6
-AXES = *BASIC_SETTINGS, *learners.EXTRA_SETTINGS
 _FOR_A_PROBLEM = (
     "problem",
     "seeds",
@@ -70,19 +69,22 @@ class Experiment:
                 self._problem, self._fresh = problems.read(
                     _checked(given["problem"], None), path.parent
                 )
-        with checks.naming("[grid]"):
-            self._axes = _DEFAULT_AXES | _axes(given.get("grid", {}))
         with checks.naming("[learners]"):
             if not (tables := keys.table(given.get("learners", {}))):
                 raise ValueError('there are none; add a table [learners.NAME] with kind = "td"')
-        self._learners = {}
+        recipes, self._learners = {}, {}
         for name, table in tables.items():
             with checks.naming(f"learner {name!r}"):
                 if not name.strip():
                     raise ValueError("its name is empty; give it one")
-                recipe = learners.read(_checked(table, None), path.parent)
+                recipes[name] = learners.read(_checked(table, None), path.parent)
+        # The grids come after the rules, as a missing rule explains its unknown settings.
+        with checks.naming("[grid]"):
+            self._axes = _DEFAULT_AXES | _axes(given.get("grid", {}))
+        for name, table in tables.items():
+            with checks.naming(f"learner {name!r}"):
                 with checks.naming("grid"):
-                    self._learners[name] = recipe, _axes(table.get("grid", {}))
+                    self._learners[name] = recipes[name], _axes(table.get("grid", {}))
                 if (
                     "optimizer" in table
                     and (self._axes | self._learners[name][1])["step_size"] is None
@@ -154,9 +156,13 @@ def _checked(given: Any, known: Any) -> dict[str, Any]:
     given = keys.table(given)
     for key in (key for key in given if key not in (known or ())):
         if meant := meant_setting(key):
-            cure = f"did you mean {meant!r}?" if known == AXES else f"write grid.{meant} = ..."
+            cure = (
+                f"did you mean {meant!r}?"
+                if known and meant in known
+                else f"write grid.{meant} = ..."
+            )
             raise ValueError(f"there is no key {key!r} here; {cure}")
-        if key in learners.EXTRA_SETTINGS and known is None and "kind" in given:
+        if key in rules.extra_settings() and known is None and "kind" in given:
             raise ValueError(f"there is no key {key!r} here; write grid.{key} = ...")
         if key in _FOR_A_PROBLEM[1:]:
             raise ValueError(f"there is no key {key!r} here; put it above the file's first table")
@@ -167,7 +173,7 @@ def _checked(given: Any, known: Any) -> dict[str, Any]:
 
 def _axes(given: Any) -> dict[str, Any]:
     axes: dict[str, Any] = {}
-    for name, values in _checked(given, AXES).items():
+    for name, values in _checked(given, [*BASIC_SETTINGS, *rules.extra_settings()]).items():
         if isinstance(values, dict):
             with checks.naming(name):
                 axes[name] = _range(values)

@@ -1,4 +1,4 @@
-"""The tables `[learners.NAME]`."""
+"""Reading the tables `[learners.NAME]` of an experiment file."""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,19 +11,19 @@ import optax
 
 from dualtd_jax import bases, features
 from dualtd_jax.core import checks
-from dualtd_jax.experiments import keys
+from dualtd_jax.experiments import keys, rules
 from dualtd_jax.files.problems import load_features, one_array
+from dualtd_jax.learners.contract import Learner
 from dualtd_jax.learners.control import dual_q_learning, dual_sarsa, q_learning, sarsa
 from dualtd_jax.learners.dual import dual_td
+from dualtd_jax.learners.incremental import Optimizer, Schedule
 from dualtd_jax.learners.linear import td
 from dualtd_jax.learners.tables import dual_tabular_td, successor_td, tabular_td
 from dualtd_jax.problems import Problem
-from dualtd_jax.rules.rule import built_in_rules
+from dualtd_jax.sources.log import Log
 
 _CONTROL = sarsa, q_learning, dual_sarsa, dual_q_learning
 KINDS = {x.__name__: x for x in (tabular_td, dual_tabular_td, successor_td, td, dual_td, *_CONTROL)}
-RULES = built_in_rules()
-EXTRA_SETTINGS = "epsilon", *sorted({x for rule in RULES.values() for x in rule.extra_settings})
 OPTIMIZERS = {name: getattr(optax, name) for name in ("sgd", "adam", "adamw", "adagrad", "rmsprop")}
 FEATURES = {
     name: getattr(features, name)
@@ -37,7 +37,7 @@ _TIMINGS = {"step": "step", "episode": "episode", "end": "end", "never": None, "
 _KEYS = "kind", "grid", "features", "bases", "project", "rule", "optimizer", "schedule", "weights"
 
 
-def inverse_time(transition_steps: float, init_value: float = 1, power: float = 1) -> Any:
+def inverse_time(transition_steps: float, init_value: float = 1, power: float = 1) -> Schedule:
     """init_value / (1 + t/transition_steps)^power, which optax lacks."""
     return lambda count: init_value / (1 + count / float(transition_steps)) ** float(power)
 
@@ -53,19 +53,21 @@ SCHEDULES = {
 
 
 class Recipe(NamedTuple):
-    build: Callable[[Any, int], Any]  # from a problem or a log, and a seed
-    fresh: bool  # whether the seed matters
+    """How to build a learner, or its features, once the problem or the log has been read."""
+
+    build: Callable[[Any, int], Any]  # takes the problem or the log, and a seed
+    fresh: bool  # whether each seed gets a new random draw
 
 
 def read(given: dict[str, Any], folder: Path) -> Recipe:
-    if "kind" not in given:  # perhaps mistyped
+    if "kind" not in given:  # the key may be misspelt
         checks.require_known("key", given, _KEYS)
     kind = keys.choice("kind", given.get("kind"), KINDS)
     dual, acts = kind in (dual_td, dual_sarsa, dual_q_learning), kind in _CONTROL
     inputs = ["features", "bases"] if dual else ["features"] * (acts or kind is td)
     options = keys.arguments(kind, given, ["problem", "features"], ["kind", "grid", *inputs])
     if "rule" in options:
-        options["rule"] = keys.choice("rule", options["rule"], RULES)()
+        options["rule"] = rules.named(options["rule"])
     if "optimizer" in options:
         with checks.naming("optimizer"):
             options["optimizer"] = _optimizer(options["optimizer"])
@@ -78,16 +80,17 @@ def read(given: dict[str, Any], folder: Path) -> Recipe:
         raise ValueError("bases make the features; remove one of the two")
     key = "features" if "features" in given or not dual else "bases"
     source = None
-    if key in given or (inputs and not acts):  # control has a table unless told otherwise
+    if key in given or (inputs and not acts):  # control uses a table by default
         with checks.naming(key):
             source = _features(key, given.get(key, {}), folder)
 
-    def build(problem: Any, seed: int) -> Any:
+    def build(problem: Problem | Log, seed: int) -> Learner:
         if acts and not isinstance(problem, Problem):
             raise ValueError("control needs a problem to act in; write [problem] in place of [log]")
         arguments = [problem] * (acts or source is None)
         if source is not None:
-            arguments.append(source.build(problem.over_pairs() if acts and dual else problem, seed))
+            of_pairs = acts and dual and isinstance(problem, Problem) and problem.over_pairs()
+            arguments.append(source.build(of_pairs or problem, seed))
         if not isinstance(weights := options.get("weights"), int | float):
             return kind(*arguments, **options)
         shape = jax.eval_shape(kind(*arguments).init).weights.shape
@@ -96,7 +99,7 @@ def read(given: dict[str, Any], folder: Path) -> Recipe:
     return Recipe(build, source is not None and source.fresh)
 
 
-def _features(key: str, given: Any, folder: Path) -> Recipe:
+def _features(key: str, given: object, folder: Path) -> Recipe:
     if isinstance(given, str):
         given = {"file" if Path(given).suffix else "name": given}
     given = keys.table(given)
@@ -113,7 +116,7 @@ def _features(key: str, given: Any, folder: Path) -> Recipe:
         arguments = keys.arguments(draw, given, ["problem", "source"], ["name", "file", "fresh"])
         fresh = keys.is_fresh(given, draw)
 
-    def build(problem: Any, seed: int) -> Any:
+    def build(problem: Problem | Log, seed: int) -> np.ndarray:
         from_a_model = "file" not in given and (key == "features" or draw is bases.random)
         if from_a_model and not isinstance(problem, Problem):
             raise ValueError('a log has no model to draw from; write features = "FILE.csv"')
@@ -133,7 +136,7 @@ def _from_file(path: Path) -> Callable[[Problem], bases.Bases]:
     return load
 
 
-def _optimizer(given: Any) -> Any:
+def _optimizer(given: object) -> Optimizer:
     given = keys.table({"name": given} if isinstance(given, str) else given)
     build = keys.choice("name", given.get("name"), OPTIMIZERS)
     if "learning_rate" in given:
@@ -147,7 +150,7 @@ def _optimizer(given: Any) -> Any:
     return build(1.0, **arguments)
 
 
-def _schedule(given: Any) -> Any:
+def _schedule(given: object) -> Schedule:
     given = keys.table(given)
     build = keys.choice("name", given.get("name"), SCHEDULES)
     first = 0.0 if build is optax.warmup_cosine_decay_schedule else 1.0

@@ -204,9 +204,14 @@ def load_state(
             like = own.init(observation=observation, streams=int(streams))
         expected = _by_name(like)
         # Only float32 has a residue, and a state may be saved in one precision and used in another.
-        residue = arrays.pop(".residue", np.zeros_like(arrays.get(".weights", 0)))
         if ".residue" in expected:
-            arrays[".residue"] = residue
+            arrays.setdefault(".residue", expected[".residue"])
+        else:
+            arrays.pop(".residue", None)
+        if ".statistics[0]" in arrays and ".statistics.steps" in expected:
+            # The rule was saved with the generic default step size, and now inherits that of TD(λ).
+            arrays = {name: x for name, x in arrays.items() if not name.startswith(".statistics")}
+            arrays |= {name: x for name, x in expected.items() if name.startswith(".statistics")}
         shapes = [{name: np.shape(x) for name, x in both.items()} for both in (arrays, expected)]
         for name, _ in sorted(shapes[0].items() ^ shapes[1].items(), reverse=True)[:1]:
             raise ValueError(

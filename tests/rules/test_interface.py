@@ -36,6 +36,18 @@ def test_a_subclass_behaves_like_its_parent(problem, features, steps, name, tabu
     jax.tree.map(np.testing.assert_array_equal, behaviour(Same()), behaviour(parent()))
 
 
+def test_a_state_saved_with_the_generic_default_step_loads(features, steps, tmp_path):
+    class Generic(dtd.TD):
+        direction_is_trace = False
+
+    hyper, learner = dtd.Hyper(GAMMA, 0.6, 0.05), dtd.td(features)
+    dtd.save_state(
+        tmp_path / "state.npz", dtd.learn(dtd.td(features, rule=Generic()), steps, hyper)
+    )
+    loaded = dtd.load_state(tmp_path / "state.npz", learner)
+    jax.tree.map(np.testing.assert_allclose, loaded, dtd.learn(learner, steps, hyper))
+
+
 def test_claims_lapse_when_the_step_changes():
     class Flushing(dtd.Rule):
         def flush(self, memory, weights, sample, hyper):
