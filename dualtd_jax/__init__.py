@@ -18,6 +18,7 @@ from dualtd_jax.learners.dual import dual_td
 from dualtd_jax.learners.incremental import Incremental
 from dualtd_jax.learners.linear import td
 from dualtd_jax.learners.network import Network
+from dualtd_jax.learners.policies import EpsilonGreedy, Policy, Softmax
 from dualtd_jax.learners.projections import project_hyperplane, project_simplex
 from dualtd_jax.learners.state import LearnerState
 from dualtd_jax.learners.tables import dual_tabular_td, successor_td, tabular_td
@@ -33,7 +34,8 @@ from dualtd_jax.rules.td import TD
 from dualtd_jax.rules.traces import EmphaticTD, ReplacingTD, TrueOnlineTD
 from dualtd_jax.run.learn import learn
 from dualtd_jax.run.metrics import occupancy_error
-from dualtd_jax.run.simulate import ControlRun, Run, simulate
+from dualtd_jax.run.results import ControlRun, Run
+from dualtd_jax.run.simulate import simulate
 from dualtd_jax.sources.log import Log
 from dualtd_jax.sources.model import estimate_model
 from dualtd_jax.sources.stream import sample
@@ -55,6 +57,7 @@ __all__ = [
     "ControlRun",
     "Controller",
     "EmphaticTD",
+    "EpsilonGreedy",
     "Hyper",
     "Increment",
     "Incremental",
@@ -62,11 +65,13 @@ __all__ = [
     "LearnerState",
     "Log",
     "Network",
+    "Policy",
     "Problem",
     "ReplacingTD",
     "Rule",
     "Run",
     "Sample",
+    "Softmax",
     "StandardForm",
     "Transition",
     "TrueOnlineTD",

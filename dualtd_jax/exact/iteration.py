@@ -14,7 +14,7 @@ from dualtd_jax.exact import backups, traps
 from dualtd_jax.exact.backups import backed_up, evaluated, read_out
 from dualtd_jax.exact.linear import NEGLIGIBLE
 from dualtd_jax.exact.solutions import discounted_sum, mean_rewards
-from dualtd_jax.learners.choices import are_greedy, first_greedy
+from dualtd_jax.learners.policies import are_greedy, first_greedy
 from dualtd_jax.problems.pairs import offers, pair_rewards
 from dualtd_jax.problems.problem import Problem
 from dualtd_jax.problems.reachability import reachable

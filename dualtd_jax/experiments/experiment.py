@@ -27,6 +27,7 @@ _FOR_A_PROBLEM = (
     "max_steps",
     "dtype",
     "error",
+    "metrics",
     "record_every",
     "keep_weights",
 )
@@ -126,6 +127,7 @@ class Experiment:
             dtype,
             given.get("error", "rms"),
             given.get("keep_weights", False),
+            given.get("metrics"),
         )
 
     def _replays(self) -> Replays:

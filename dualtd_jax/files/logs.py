@@ -16,8 +16,7 @@ from dualtd_jax.files.contents import Contents, are_names, filled_down
 from dualtd_jax.files.labels import MISSING, examples, listed, numbered, own_labels, places_of
 from dualtd_jax.files.reading import read_arrays
 from dualtd_jax.files.sheets import Sheet
-from dualtd_jax.learners.adapter import as_learner
-from dualtd_jax.learners.controller import is_controller
+from dualtd_jax.learners.adapter import as_given, as_learner
 from dualtd_jax.learners.state import LearnerState, step_shape
 from dualtd_jax.problems import Problem
 from dualtd_jax.problems.labels import distinct_texts
@@ -197,10 +196,10 @@ def load_state(
         if log is not None:
             log.require_numbered_like(labels, "the saved state", cure)
         actions = arrays.pop(_ACTIONS, None)
-        if log is not None and is_controller(learner):
+        if log is not None and learner.acts:
             log.require_action_labels(actions, "the saved state", cure, complete=False)
         if (streams := arrays.pop(_STREAMS, None)) is not None and isinstance(like, LearnerState):
-            own = getattr(learner, "original", learner)
+            own = as_given(learner)
             like = own.init(observation=observation, streams=int(streams))
         expected = _by_name(like)
         # Only float32 has a residue, and a state may be saved in one precision and used in another.

@@ -3,19 +3,27 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax.tree_util import Partial
+from jax.tree_util import Partial, PyTreeDef
 
-from dualtd_jax.core import pytrees
+from dualtd_jax.core import checks, pytrees
+from dualtd_jax.core.bits import Words
+from dualtd_jax.core.hyper import Hyper
 from dualtd_jax.core.isolation import isolated
-from dualtd_jax.core.labelled import require_same_order
 from dualtd_jax.core.programs import is_ours
 from dualtd_jax.core.snapshots import fingerprint, snapshot
+from dualtd_jax.core.types import Array, PyTree
+from dualtd_jax.learners.agent import Agent, Choice
 from dualtd_jax.learners.contract import Learner, as_users_learner
 from dualtd_jax.problems import Problem
+from dualtd_jax.problems.pairs import offers
+
+# A `Learner`, or any object with `init`, `update` and `values`. `as_learner` checks it.
+LearnerLike: TypeAlias = object
 
 
 def as_learner(learner: Any) -> Learner:
@@ -23,11 +31,9 @@ def as_learner(learner: Any) -> Learner:
     leaves, structure = jax.tree.flatten(learner)
     # Python ints are sizes far more often than numbers to trace.
     traced = [isinstance(leaf, jax.Array | np.ndarray | np.number | float) for leaf in leaves]
-    can_be_signed = getattr(type(learner), "with_signature", None) not in (
-        None,
-        Learner.with_signature,
-    )
-    if can_be_signed and all(traced):
+    signs = getattr(type(learner), "with_signature", Learner.with_signature)
+    has_own_act = callable(act := getattr(learner, "act", None)) and not is_ours(act)
+    if signs is not Learner.with_signature and all(traced) and not has_own_act:
         return learner
     for method in ("init", "update", "values"):
         if not callable(getattr(learner, method, None)):
@@ -35,7 +41,12 @@ def as_learner(learner: Any) -> Learner:
                 f"learner is a {type(learner).__name__}, which has no method {method}; "
                 "pass a learner, such as dtd.td(features)"
             )
-    return _Adapted(*_parted(structure, leaves, traced))
+    return (_AdaptedAgent if callable(act) else _Adapted)(*_split(structure, leaves, traced))
+
+
+def as_given(learner: Learner) -> Any:
+    """The object that the user passed, which is what the user's own functions get."""
+    return getattr(learner, "original", learner)
 
 
 def as_pytree(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -46,26 +57,22 @@ def as_pytree(function: Callable[..., Any]) -> Callable[..., Any]:
     if type(function) is partial:
         holder = Partial(function.func, *function.args, **function.keywords)
     leaves, structure = jax.tree.flatten(holder)
-    # A `Partial` is the user's word that all of its arguments are data.
+    # By passing a `Partial`, the user declares that all of its arguments are data.
     is_data = isinstance(function, Partial) and not any(map(callable, leaves))
     traced = [is_data or isinstance(leaf, jax.Array) for leaf in leaves]
-    return _Function(*_parted(structure, leaves, traced))
+    return _Function(*_split(structure, leaves, traced))
 
 
-def _parted(structure: Any, leaves: list[Any], traced: list[bool]) -> tuple[list[Any], "_Static"]:
+def _split(
+    structure: PyTreeDef, leaves: list[object], traced: list[bool]
+) -> tuple[list[Any], "_Static"]:
     numbers = [leaf if keep else None for leaf, keep in zip(leaves, traced, strict=True)]
     others = [None if keep else leaf for leaf, keep in zip(leaves, traced, strict=True)]
     return numbers, _Static(structure, others)
 
 
-def for_problem(learner: Any, problem: Problem) -> Learner:
-    """`as_learner`, ready for the problem's states. Features may leave out a hidden one."""
-    learner = as_learner(learner)
-    require_same_order("the features", learner, problem)
-    features = learner.feature_table()
-    if features is not None and (padded := problem.padded(features)) is not features:
-        learner = learner.with_feature_table(padded)
-    return learner.on_states(problem.states)
+def for_problem(learner: LearnerLike, problem: Problem) -> Learner:
+    return as_learner(learner).on_problem(problem)
 
 
 class _Static:
@@ -73,7 +80,7 @@ class _Static:
 
     __slots__ = ("_key", "leaves", "structure")
 
-    def __init__(self, structure: Any, leaves: list[Any]) -> None:
+    def __init__(self, structure: PyTreeDef, leaves: list[object]) -> None:
         self.structure, self.leaves = structure, snapshot(leaves)
         self._key = structure, fingerprint(self.leaves)
 
@@ -88,12 +95,12 @@ class _Static:
 
 
 def _forwarded(name: str, computes: bool = False) -> Callable[..., Any]:
-    """The user's method of this name, or the default if the name is not theirs to define.
+    """A method that calls the user's own, or the default if the user's learner lacks it.
 
-    One that `computes` returns JAX's arrays.
+    A method that `computes` returns JAX arrays, and so is traced in isolation.
     """
 
-    def method(self: "_Adapted", *args: Any) -> Any:
+    def method(self: "_Adapted", *args: object) -> Any:
         original = self.original
         essential = name in ("init", "update", "values", "finalize") and hasattr(original, name)
         if not essential and not isinstance(original, Learner):
@@ -106,7 +113,9 @@ def _forwarded(name: str, computes: bool = False) -> Callable[..., Any]:
 
 
 @dataclass(frozen=True, eq=False)
-class _Parted:
+class _Split:
+    """A user's object, split into the arrays that JAX traces and the rest."""
+
     numbers: list[Any]
     static: _Static = field(metadata=pytrees.STATIC)
 
@@ -118,14 +127,14 @@ class _Parted:
 
 @pytrees.register
 @dataclass(frozen=True, eq=False)
-class _Function(_Parted):
-    def __call__(self, observation: Any) -> Any:
+class _Function(_Split):
+    def __call__(self, observation: PyTree) -> Any:
         return isolated(self.original, observation)
 
 
 @pytrees.register
 @dataclass(frozen=True, eq=False)
-class _Adapted(_Parted, Learner):
+class _Adapted(_Split, Learner):
     signature: str | None = field(default=None, metadata=pytrees.STATIC)
 
     init = _forwarded("init", computes=True)
@@ -133,6 +142,7 @@ class _Adapted(_Parted, Learner):
     update = _forwarded("update", computes=True)
     values = _forwarded("values", computes=True)
     value = _forwarded("value", computes=True)
+    seeded = _forwarded("seeded", computes=True)
     finalize = _forwarded("finalize", computes=True)
     restarted = _forwarded("restarted", computes=True)
     magnitude = _forwarded("magnitude", computes=True)
@@ -153,7 +163,7 @@ class _Adapted(_Parted, Learner):
         original = self.original
         return as_learner(original.on_states(states)) if isinstance(original, Learner) else self
 
-    def with_feature_table(self, features: Any) -> Learner:
+    def with_feature_table(self, features: Array) -> Learner:
         return as_learner(self.original.with_feature_table(features))
 
     def user_code(self) -> dict[str, Any]:
@@ -161,3 +171,45 @@ class _Adapted(_Parted, Learner):
 
     def with_signature(self, signature: str) -> Self:
         return replace(self, signature=signature)
+
+
+@pytrees.register
+@dataclass(frozen=True, eq=False)
+class _AdaptedAgent(_Adapted, Agent):
+    """A user's learner that has `act` and `action_values`."""
+
+    offered: Any = None  # (S, A), once it has a problem
+
+    def on_problem(self, problem: Problem) -> Learner:
+        if not callable(getattr(self.original, "action_values", None)):
+            raise ValueError(
+                "learner has an act method, and no action_values(state, hyper) to measure it by; "
+                "add that or, to evaluate the problem's own policy, remove act"
+            )
+        agent: Any = Learner.on_problem(self, problem)
+        return replace(agent, offered=offers(problem))
+
+    @property
+    def actions(self) -> int:
+        return self.offered.shape[1]
+
+    def feature_table(self) -> None:
+        return None  # Its errors are measured on `action_values`, whatever those come from.
+
+    def action_values(self, state: PyTree, hyper: Hyper) -> jax.Array:
+        with as_users_learner():
+            values = isolated(self.original.action_values, state, hyper)
+        checks.require_shape("action_values", values, self.offered.shape, "states by actions")
+        return jnp.where(self.offered, values, -jnp.inf)
+
+    def estimates(self, state: PyTree, hyper: Hyper) -> jax.Array:
+        return jnp.where(self.offered, self.action_values(state, hyper), 0).ravel()
+
+    def choose(self, state: PyTree, observation: PyTree, bits: Words, hyper: Hyper) -> Choice:
+        key = jax.random.wrap_key_data(jnp.stack(bits), impl="threefry2x32")
+        with as_users_learner():
+            given = jnp.asarray(isolated(self.original.act, state, observation, key, hyper))
+        checks.require_shape("the action that act returns", given, (), "one number")
+        action = jnp.clip(given, 0, self.actions - 1).astype(jnp.int32)
+        is_valid = (action == given) & jnp.asarray(self.offered)[observation, action]
+        return Choice(action, is_valid=is_valid)

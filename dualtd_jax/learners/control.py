@@ -1,22 +1,27 @@
 """Sarsa(λ) and Q-learning, in primal and dual form, on tables and on features."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from dualtd_jax.core import checks, pytrees
 from dualtd_jax.core.bits import Words
 from dualtd_jax.core.labelled import labels_of, require_same_order
+from dualtd_jax.core.snapshots import snapshot
+from dualtd_jax.core.types import Array, Index, PyTree
 from dualtd_jax.core.vectors import row
 from dualtd_jax.learners.adapter import as_pytree
 from dualtd_jax.learners.controller import Controller, by_pair
 from dualtd_jax.learners.dual import dual_td
-from dualtd_jax.learners.incremental import Schedule
+from dualtd_jax.learners.incremental import Incremental, Schedule
 from dualtd_jax.learners.linear import td
 from dualtd_jax.learners.options import as_built, shared_options
+from dualtd_jax.learners.policies import EpsilonGreedy, Policy
 from dualtd_jax.learners.simplex import checked_timing
 from dualtd_jax.learners.tables import OccupancyTable, require_matrix_fits, tabular_td
 from dualtd_jax.problems import Problem
@@ -24,17 +29,24 @@ from dualtd_jax.problems.labels import Labels
 from dualtd_jax.problems.pairs import offered_actions, pair_rewards
 from dualtd_jax.rules.rule import Rule
 
+if TYPE_CHECKING:
+    from optax import GradientTransformation
+
+Sizes: TypeAlias = Problem | tuple[int | None, int]  # or the numbers of states and of actions
+Features: TypeAlias = ArrayLike | Callable[[PyTree], jax.Array]
+
 
 def sarsa(
-    problem: Problem | tuple[int | None, int],
-    features: Any = None,
+    problem: Sizes,
+    features: Features | None = None,
     *,
     schedule: Schedule | None = None,
     rule: Rule | None = None,
-    optimizer: Any = None,
-    weights: Any = None,
+    optimizer: "GradientTransformation | None" = None,
+    weights: PyTree = None,
+    policy: Policy | None = None,
 ) -> Controller:
-    """Learn q by Sarsa(λ), acting ε-greedily. ε is the extra setting `epsilon`, 0.1 by default.
+    """Learn q by Sarsa(λ), the on-policy control method.
 
     Args:
       problem: a problem, or the numbers of states and of actions. With function features, the
@@ -42,6 +54,7 @@ def sarsa(
       features: None for a table. Else (S, A, k) or (S·A, k), or a JAX function from an observation
         to (A, k). Features of states alone, (S, k) or (k,), get a copy for each action.
       weights: where to start. For a table, (S, A) or one number for all. Default: 0.
+      policy: how it explores. Default: `EpsilonGreedy`, whose ε is the extra setting `epsilon`.
 
     The other arguments are those of `td`.
 
@@ -51,40 +64,40 @@ def sarsa(
     >>> learner.action_values(learner.update(learner.init(), step, hyper), hyper).tolist()
     [[0.0, 0.5], [0.0, 0.0]]
     """
-    return _primal(
-        problem, features, False, weights, schedule=schedule, rule=rule, optimizer=optimizer
-    )
+    pairs = _primal(problem, features, weights, schedule=schedule, rule=rule, optimizer=optimizer)
+    return _controller(problem, features, pairs, policy, greedy=False)
 
 
 def q_learning(
-    problem: Problem | tuple[int | None, int],
-    features: Any = None,
+    problem: Sizes,
+    features: Features | None = None,
     *,
     schedule: Schedule | None = None,
     rule: Rule | None = None,
-    optimizer: Any = None,
-    weights: Any = None,
+    optimizer: "GradientTransformation | None" = None,
+    weights: PyTree = None,
+    policy: Policy | None = None,
 ) -> Controller:
-    """Learn q* by Q-learning, acting ε-greedily. The arguments are those of `sarsa`.
+    """Learn q* by Q-learning. The arguments are those of `sarsa`.
 
     With λ > 0 it is Watkins's Q(λ): an action that is not greedy clears the trace.
     """
-    return _primal(
-        problem, features, True, weights, schedule=schedule, rule=rule, optimizer=optimizer
-    )
+    pairs = _primal(problem, features, weights, schedule=schedule, rule=rule, optimizer=optimizer)
+    return _controller(problem, features, pairs, policy, greedy=True)
 
 
 def dual_sarsa(
-    problem: Problem | tuple[int | None, int],
-    features: Any = None,
+    problem: Sizes,
+    features: Features | None = None,
     project: str | int | None = "step",
     *,
     schedule: Schedule | None = None,
     rule: Rule | None = None,
-    optimizer: Any = None,
-    weights: Any = None,
+    optimizer: "GradientTransformation | None" = None,
+    weights: PyTree = None,
+    policy: Policy | None = None,
 ) -> Controller:
-    """Learn H by Sarsa(λ), and act ε-greedily on q = Hr/(1−γ).
+    """Learn H by Sarsa(λ), and act on q = Hr/(1−γ).
 
     Args:
       features: None for the table H, (S·A, S·A). Else Γ, (S·A, k), from `dual_features` of bases
@@ -95,73 +108,80 @@ def dual_sarsa(
 
     The other arguments are those of `sarsa`.
     """
-    return _dual(
-        problem,
-        features,
-        False,
-        project,
-        weights,
-        schedule=schedule,
-        rule=rule,
-        optimizer=optimizer,
-    )
+    options = {"schedule": schedule, "rule": rule, "optimizer": optimizer}
+    pairs = _dual(problem, features, project, weights, **options)
+    return _controller(problem, features, pairs, policy, greedy=False)
 
 
 def dual_q_learning(
-    problem: Problem | tuple[int | None, int],
-    features: Any = None,
+    problem: Sizes,
+    features: Features | None = None,
     project: str | int | None = "step",
     *,
     schedule: Schedule | None = None,
     rule: Rule | None = None,
-    optimizer: Any = None,
-    weights: Any = None,
+    optimizer: "GradientTransformation | None" = None,
+    weights: PyTree = None,
+    policy: Policy | None = None,
 ) -> Controller:
     """Learn the H of an optimal policy by Q-learning. The arguments are those of `dual_sarsa`."""
-    return _dual(
-        problem, features, True, project, weights, schedule=schedule, rule=rule, optimizer=optimizer
-    )
+    options = {"schedule": schedule, "rule": rule, "optimizer": optimizer}
+    pairs = _dual(problem, features, project, weights, **options)
+    return _controller(problem, features, pairs, policy, greedy=True)
 
 
-def _primal(problem: Any, features: Any, greedy: bool, weights: Any, **options: Any) -> Controller:
+def _primal(
+    problem: Sizes, features: Features | None, weights: PyTree, **options: Any
+) -> Incremental:
     states, actions = _sizes(problem, features)
     if features is not None:
-        pairs: Any = td(_of_pairs(problem, features, copies=True), weights=weights, **options)
-    else:
-        weights = _padded(problem, weights) if np.ndim(weights) == 2 else weights
-        pairs = tabular_td(states * actions, weights=by_pair(weights, states, actions), **options)
-    return _controller(problem, features, pairs, actions, greedy)
+        return td(_of_pairs(problem, features, copies=True), weights=weights, **options)
+    weights = _padded(problem, weights) if np.ndim(weights) == 2 else weights
+    return tabular_td(states * actions, weights=by_pair(weights, states, actions), **options)
 
 
 def _dual(
-    problem: Any, features: Any, greedy: bool, project: Any, weights: Any, **options: Any
-) -> Controller:
+    problem: Sizes,
+    features: Features | None,
+    project: str | int | None,
+    weights: PyTree,
+    **options: Any,
+) -> Incremental:
     (states, actions), project = _sizes(problem, features), checked_timing(project)
     if features is not None:
         of_pairs = _of_pairs(problem, features, copies=False)
-        pairs: Any = dual_td(of_pairs, project, weights=weights, **options)
-    else:
-        if project not in ("step", None):
-            raise ValueError(f"project is {project!r}, and a table is never projected; remove it")
-        require_matrix_fits(states * actions, "pairs of a state and an action")
-        known: Any = None, None
-        if isinstance(problem, Problem):
-            known = pair_rewards(problem).ravel(), problem.terminal.repeat(actions)
-        pairs = PairOccupancies(*shared_options(weights, **options), states * actions, *known)
-        pairs = as_built(pairs)
-    return _controller(problem, features, pairs, actions, greedy)
+        return dual_td(of_pairs, project, weights=weights, **options)
+    if project not in ("step", None):
+        raise ValueError(f"project is {project!r}, and a table is never projected; remove it")
+    require_matrix_fits(states * actions, "pairs of a state and an action")
+    known: Any = None, None
+    if isinstance(problem, Problem):
+        known = pair_rewards(problem).ravel(), problem.terminal.repeat(actions)
+    return as_built(PairOccupancies(*shared_options(weights, **options), states * actions, *known))
 
 
-def _controller(problem: Any, features: Any, pairs: Any, actions: int, greedy: bool) -> Controller:
+def _controller(
+    problem: Sizes,
+    features: Features | None,
+    pairs: Incremental,
+    policy: Policy | None,
+    greedy: bool,
+) -> Controller:
+    if policy is not None and not isinstance(policy, Policy):
+        raise ValueError(
+            f"policy is {policy!r}; pass an instance of a subclass of dtd.Policy, "
+            "such as dtd.Softmax()"
+        )
+    behavior, (_, actions) = snapshot(policy or EpsilonGreedy()), _sizes(problem, features)
     if actions > 1 and getattr(features, "shape", ())[:1] == (pairs.state_count(),):
-        features = None  # any labels that they have are those of pairs
+        features = None  # Any labels that the features have are those of pairs, not of states.
     if not isinstance(problem, Problem):
-        return Controller(pairs, None, actions, greedy, Labels(labels_of(features)))
+        return Controller(pairs, None, actions, greedy, behavior, Labels(labels_of(features)))
     require_same_order("the features", features, problem)
-    return Controller(pairs, offered_actions(problem), actions, greedy, problem.labels)
+    return Controller(pairs, offered_actions(problem), actions, greedy, behavior, problem.labels)
 
 
-def _sizes(problem: Any, features: Any) -> tuple[Any, int]:
+def _sizes(problem: Sizes, features: Features | None) -> tuple[Any, int]:
     if isinstance(problem, Problem):
         return problem.states, problem.actions
     if not isinstance(problem, tuple | list) or len(problem) != 2:
@@ -175,11 +195,11 @@ def _sizes(problem: Any, features: Any) -> tuple[Any, int]:
     return checks.whole_number("the number of states", problem[0], most=most), actions
 
 
-def _padded(problem: Any, rows: Any) -> Any:
+def _padded(problem: Sizes, rows: Array) -> Array:
     return problem.padded(rows) if isinstance(problem, Problem) else rows
 
 
-def _of_pairs(problem: Any, features: Any, copies: bool) -> Any:
+def _of_pairs(problem: Sizes, features: Features, copies: bool) -> Any:
     """Features as a row for each pair, or as a function of an observation and an action."""
     states, actions = _sizes(problem, features)
     if callable(features):
@@ -199,7 +219,7 @@ def _of_pairs(problem: Any, features: Any, copies: bool) -> Any:
     return features.reshape(states * actions, -1)
 
 
-def _for_each_action(features: Any, actions: int) -> Any:
+def _for_each_action(features: Array, actions: int) -> Any:
     """(..., k) as (..., A, A·k), where each action has weights of its own."""
     copies = np.eye(actions, dtype=np.float32)[:, :, None] * features[..., None, None, :]
     return copies.reshape(*features.shape[:-1], actions, -1)
@@ -212,7 +232,7 @@ class _PairFunction:
     actions: int = field(metadata=pytrees.STATIC)
     copies: bool = field(metadata=pytrees.STATIC)
 
-    def __call__(self, pair: tuple[Any, Any]) -> jax.Array:
+    def __call__(self, pair: tuple[PyTree, Index]) -> jax.Array:
         features = jnp.asarray(self.function(pair[0]), float)
         if features.ndim == 1 and self.copies:
             features = _for_each_action(features, self.actions)

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -12,7 +12,6 @@ from dualtd_jax.core.hyper import Hyper
 from dualtd_jax.experiments import Experiment
 from dualtd_jax.reporting.comparison import Best, Comparison
 from dualtd_jax.results import layout
-from dualtd_jax.run.acting import Actor
 from dualtd_jax.run.simulate import simulate
 from dualtd_jax.sweeps import identity
 from dualtd_jax.sweeps.sweep import Simulations
@@ -59,8 +58,7 @@ def replay(work: Simulations, comparison: Comparison, row: Best) -> Learned:
         raise ValueError("its run is too long to make again")
     setting = {axis: getattr(row, axis) for axis in comparison.axes[1:]}
     hyper = Hyper(**{axis: x for axis, x in setting.items() if not np.isnan(x)})
-    learner = learner.original if isinstance(learner, Actor) else learner
-    length = {"episodes": budget.episodes, "total_steps": budget.total_steps}
+    length: dict[str, Any] = {"episodes": budget.episodes, "total_steps": budget.total_steps}
     with jax.enable_x64(True):
         run = simulate(
             problem, learner, hyper, jax.random.key(seed), max_steps=budget.max_steps, **length

@@ -1,11 +1,13 @@
 """A batch: the settings of one learner that one program can run together."""
 
 import math
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from dualtd_jax.learners.contract import weight_shape
 from dualtd_jax.run.task import Task
 
 
@@ -18,11 +20,12 @@ class Batch(NamedTuple):
     @property
     def touched(self) -> int:
         """How many weights a step changes."""
-        shape = np.shape(self.start.weights)
-        one_row = self.task.hyper.traceless and self.task.learner.feature_table() is None
-        return math.prod(shape[one_row:])
+        is_table = self.task.learner.feature_table() is None and hasattr(
+            self.start.weights, "shape"
+        )
+        return math.prod(weight_shape(self.start)[is_table and self.task.hyper.traceless :])
 
-    def precision(self) -> Any:
+    def precision(self) -> AbstractContextManager[object]:
         """The context in which to trace and run the batch."""
         return jax.enable_x64(self.dtype == np.float64)
 

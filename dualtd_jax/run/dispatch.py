@@ -2,26 +2,27 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from dualtd_jax.core import checks
 from dualtd_jax.core.programs import trace
-from dualtd_jax.core.transition import Transition
-from dualtd_jax.run.task import Task
+from dualtd_jax.core.types import PyTree
+from dualtd_jax.run.task import Step, Task
 
 
-def with_derivative_of(plain: Callable[..., Any], fast: Callable[..., Any]) -> Callable[..., Any]:
+def with_derivative_of(
+    plain: Callable[..., PyTree], fast: Callable[..., PyTree]
+) -> Callable[..., PyTree]:
     """`fast`, except under `grad`: JAX cannot reverse a kernel or a loop of unknown length."""
 
     @jax.custom_jvp
-    def both(*args: Any) -> Any:
+    def both(*args: PyTree) -> PyTree:
         return _batch_first(fast(*args), args)
 
     @both.defjvp
-    def derivative(args: Any, tangents: Any) -> tuple[Any, Any]:
+    def derivative(args: PyTree, tangents: PyTree) -> tuple[PyTree, PyTree]:
         results, tangents = jax.jvp(plain, args, tangents)
         return _batch_first(results, args), tangents
 
@@ -29,7 +30,7 @@ def with_derivative_of(plain: Callable[..., Any], fast: Callable[..., Any]) -> C
 
 
 @jax.custom_jvp
-def _batch_first(results: Any, args: Any) -> Any:
+def _batch_first(results: PyTree, args: PyTree) -> PyTree:
     """`results`, which a `vmap` over any of `args` batches along their first axis.
 
     JAX assumes that `vmap` puts the same axes on a function's results and on its JVP rule's.
@@ -41,12 +42,14 @@ _batch_first.defjvp(lambda primals, tangents: (_batch_first(*primals), tangents[
 
 
 @jax.custom_batching.custom_vmap
-def _broadcast(results: Any, args: Any) -> Any:
+def _broadcast(results: PyTree, args: PyTree) -> PyTree:
     return results
 
 
 @_broadcast.def_vmap
-def _broadcast_over_batch(size: int, mapped: Any, results: Any, args: Any) -> tuple[Any, Any]:
+def _broadcast_over_batch(
+    size: int, mapped: PyTree, results: PyTree, args: PyTree
+) -> tuple[PyTree, PyTree]:
     def spread(leaf: jax.Array, is_mapped: bool) -> jax.Array:
         return leaf if is_mapped else jax.lax.broadcast(leaf, (size,))
 
@@ -54,7 +57,9 @@ def _broadcast_over_batch(size: int, mapped: Any, results: Any, args: Any) -> tu
     return results, jax.tree.map(lambda _: True, results)
 
 
-def over_settings_and_keys(run: Callable[..., Any], otherwise: Any) -> Callable[..., Any]:
+def over_settings_and_keys(
+    run: Callable[..., PyTree], otherwise: Callable[..., PyTree]
+) -> Callable[..., PyTree]:
     """`run(problem, task, state, keys)`, whose results are over (settings, keys).
 
     A `vmap` over either lengthens that axis. Any other maps `otherwise`, which does the same.
@@ -62,7 +67,7 @@ def over_settings_and_keys(run: Callable[..., Any], otherwise: Any) -> Callable[
     batched = jax.custom_batching.custom_vmap(run)
 
     @batched.def_vmap
-    def rule(size: int, mapped: Any, *args: Any) -> tuple[Any, Any]:
+    def rule(size: int, mapped: PyTree, *args: PyTree) -> tuple[PyTree, PyTree]:
         problem, task, state, keys = args
         parts = (mapped[0], mapped[1].learner, mapped[2]), mapped[1][1:], mapped[3]
         over = [size > 0 and any(jax.tree.leaves(part)) for part in parts]
@@ -96,6 +101,6 @@ def _split_off(leaf: jax.Array, axis: int, size: int) -> jax.Array:
     return jnp.moveaxis(parts, axis, 0)
 
 
-def closes_over_tracers(task: Task, state: Any, step: Transition) -> bool:
+def closes_over_tracers(task: Task, state: PyTree, step: Step) -> bool:
     """Whether a rule or schedule holds traced numbers, which a custom derivative cannot see."""
     return checks.is_traced(trace(Task.everything, task, state, step).consts)

@@ -1,6 +1,6 @@
 """Learning from transitions that already exist."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -12,17 +12,16 @@ from dualtd_jax.core import checks
 from dualtd_jax.core.hyper import Hyper
 from dualtd_jax.core.sharding import on_any_mesh
 from dualtd_jax.core.transition import Transition
+from dualtd_jax.core.types import PyTree
 from dualtd_jax.core.xla import on_cpu
-from dualtd_jax.learners.adapter import as_learner
+from dualtd_jax.learners.adapter import LearnerLike, as_learner
 from dualtd_jax.learners.contract import Learner
-from dualtd_jax.learners.controller import is_controller
 from dualtd_jax.learners.state import step_shape
 from dualtd_jax.learners.user_code import checked_hyper, signed
 from dualtd_jax.run import scan
 from dualtd_jax.run.dispatch import closes_over_tracers, with_derivative_of
 from dualtd_jax.run.kernels import traced
-from dualtd_jax.run.task import Task
-from dualtd_jax.run.td_errors import Noted, Noting
+from dualtd_jax.run.task import Step, Task
 from dualtd_jax.sources.log import Log
 from dualtd_jax.sources.validation import checked_log
 
@@ -32,10 +31,10 @@ _STEPS_AT_ONCE = 2**20  # JAX copies what it is given, and a part stays in cache
 
 @on_any_mesh
 def learn(
-    learner: Any,
+    learner: LearnerLike,
     steps: Transition | Log,
     hyper: Hyper,
-    state: Any = None,
+    state: PyTree = None,
     *,
     td_errors: bool = False,
 ) -> Any:
@@ -60,7 +59,7 @@ def learn(
         steps = steps.steps
     steps, count = checked_log(steps, learner.state_count(), streams)
     steps = learner.checked_actions(steps, (count, *streams))
-    if td_errors and (streams or is_controller(learner)):
+    if td_errors and (streams or learner.acts):
         raise ValueError("td_errors needs one stream and a learner of state values; remove it")
     if state is None:
         example = jax.tree.map(lambda x: np.zeros(x.shape[1:], x.dtype), steps.state)
@@ -72,23 +71,23 @@ def learn(
     if learner.user_code():
         one_step = partial(_one_step, keep_trace, td_errors)
         learner = signed(one_step, learner, hyper, state, steps.first())
-    task, errors = Task(Noting(learner) if td_errors else learner, hyper), []
+    task, errors = Task(learner, hyper), []
     for part in [steps] if checks.is_traced((task, state, steps)) else _parts(steps, count):
-        part = jax.tree.map(jnp.asarray, part)
-        if td_errors:
-            noted = Noted(state, jnp.zeros(len(part.reward)))
-            state, found = _learn(task, noted, Noting.timed(part), keep_trace)
-            errors.append(found)
-        else:
-            state = _learn(task, state, part, keep_trace)
+        state, found = _learn(task, state, jax.tree.map(jnp.asarray, part), keep_trace, td_errors)
+        errors.append(found)
         # JAX may read NumPy's arrays in place, and the caller may go on to overwrite them.
         jax.block_until_ready(state)
     return (state, jnp.concatenate(errors)) if td_errors else state
 
 
 def _one_step(
-    keep_trace: bool, td_errors: bool, learner: Learner, hyper: Hyper, state: Any, step: Transition
-) -> Any:
+    keep_trace: bool,
+    td_errors: bool,
+    learner: Learner,
+    hyper: Hyper,
+    state: PyTree,
+    step: Transition,
+) -> PyTree:
     """All the users' code that `_learn` reaches."""
     state = learner.checked_state(state)
     hypers = [hyper, hyper.with_traces()] if keep_trace else [hyper]
@@ -102,38 +101,25 @@ def _parts(steps: Transition, count: int) -> Iterator[Transition]:
         yield jax.tree.map(lambda x, span=span: x[span] if x.ndim else x, steps)
 
 
-@partial(jax.jit, static_argnames="keep_trace")
-def _learn(task: Task, state: Any, steps: Transition, keep_trace: bool) -> Any:
+@partial(jax.jit, static_argnames=("keep_trace", "td_errors"))
+def _learn(
+    task: Task, state: PyTree, steps: Transition, keep_trace: bool, td_errors: bool
+) -> tuple[PyTree, Any]:
     state, count = task.learner.checked_state(state), len(steps.reward)
+    fold: Callable[..., PyTree] = partial(scan.over_log, td_errors=td_errors)
+    suits = on_cpu() and count >= _FEWEST_STEPS_FOR_A_KERNEL and steps.reward.ndim == 1
+    suits = suits and not closes_over_tracers(task, state, Step(steps.at(0)))
+    if suits and (kernel := traced.learner_of_logs(task, state, steps, td_errors)):
+        fold = with_derivative_of(fold, kernel)
     if not keep_trace:
-        return _fold(task, state, steps, jnp.int32(count))
+        return fold(task, state, steps, jnp.int32(count))
+
     # At λ=0 only the last step leaves a trace, which matters if learning goes on at another λ.
     last = jnp.int32(count - 1)
     if steps.valid.ndim:
         valid = steps.valid.reshape(count, -1).any(1)
         last = jnp.where(valid, jnp.arange(count, dtype=jnp.int32), 0).max()
-    state = _fold(task, state, steps, last)
-    return task._replace(hyper=task.hyper.with_traces()).update(state, steps.at(last))
-
-
-def _fold(task: Task, state: Any, steps: Transition, stop: jax.Array) -> Any:
-    """The state after the steps before `stop`."""
-    suits = on_cpu() and len(steps.reward) >= _FEWEST_STEPS_FOR_A_KERNEL and steps.reward.ndim == 1
-    suits = suits and not closes_over_tracers(task, state, steps.at(0))
-    kernel = suits and traced.learner_of_logs(task, state, steps, stop)
-    return (with_derivative_of(by_scan, kernel) if kernel else by_scan)(task, state, steps, stop)
-
-
-def by_scan(task: Task, state: Any, steps: Transition, stop: jax.Array) -> Any:
-    leaves, structure = jax.tree.flatten(steps)
-
-    def step(carry: Any, own: list[Any]) -> tuple[Any, None]:
-        (state, time), both = carry, zip(leaves, own, strict=True)
-        taken = jax.tree.unflatten(structure, (a if b is None else b for a, b in both))
-        return (
-            task.update(state, taken._replace(valid=taken.valid & (time < stop))),
-            time + 1,
-        ), None
-
-    per_step = [leaf if leaf.ndim else None for leaf in leaves]
-    return scan.in_stretches(step, (state, jnp.int32(0)), per_step)[0][0]
+    state, errors = fold(task, state, steps, last)
+    if td_errors:
+        errors = errors.at[last].set(task.td_error(state, steps.at(last)))
+    return task._replace(hyper=task.hyper.with_traces()).update(state, steps.at(last)), errors

@@ -1,8 +1,8 @@
-"""The errors on offer besides the weighted RMS. Each is prepared exactly, then judged by."""
+"""Metrics. Each prepares an exact reference on the host, and measures the learner during a run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -13,16 +13,17 @@ from dualtd_jax.bases import Bases
 from dualtd_jax.core import checks, pytrees
 from dualtd_jax.core.hyper import Hyper
 from dualtd_jax.core.isolation import isolated
+from dualtd_jax.core.types import Array, PyTree, Scalar
 from dualtd_jax.core.vectors import safe_root
 from dualtd_jax.exact import limits, theory
 from dualtd_jax.exact.moves import is_dense
 from dualtd_jax.exact.precision import in_float64
 from dualtd_jax.exact.solutions import mean_rewards, outcome_chances
 from dualtd_jax.exact.traces import following
-from dualtd_jax.learners.dual import DualLinear
-from dualtd_jax.learners.tables import OccupancyTable, SuccessorTable
+from dualtd_jax.learners.adapter import as_given
+from dualtd_jax.learners.contract import Learner
 from dualtd_jax.problems import Problem
-from dualtd_jax.run.acting import acts
+from dualtd_jax.run import episodes
 from dualtd_jax.run.regret import Layout, Regret, regret_numbers
 
 NAMES = {
@@ -42,90 +43,99 @@ CONTROL_NAMES = {
 _HUGE = 2.0**24
 
 
-class Case(NamedTuple):
+class Solved(NamedTuple):
+    """A problem and its solution at one setting, from which a metric is prepared."""
+
     problem: Problem
     learner: Any
     hyper: Hyper
     values: Any  # v, or q* by pair, with 0 where sampling cannot reach
     distribution: Any
     features: Any  # the learner's table of them, or None
-    seen: Any  # a mask of the states or pairs that errors cover
+    covered: Any  # a mask of the states or pairs that errors cover
 
     @classmethod
     def of(
-        cls, problem: Problem, learner: Any, hyper: Hyper, values: Any, distribution: Any
-    ) -> "Case":
-        seen = distribution > 0 if acts(learner) else problem.reachable & ~problem.terminal
-        return cls(problem, learner, hyper, values, distribution, learner.feature_table(), seen)
+        cls, problem: Problem, learner: Learner, hyper: Hyper, values: Array, distribution: Array
+    ) -> "Solved":
+        covered = distribution > 0 if learner.acts else problem.reachable & ~problem.terminal
+        return cls(problem, learner, hyper, values, distribution, learner.feature_table(), covered)
 
 
 @pytrees.register
 @dataclass(frozen=True, eq=False)
 class Prepared:
-    """`judge(numbers, learner, state, hyper, scale)` is the error of a finalized state."""
+    """`measure(numbers, learner, state, hyper, scale)` is the metric of a finalized state."""
 
     numbers: Any
-    judge: Callable[..., jax.Array] = field(metadata=pytrees.STATIC)
+    measure: Callable[..., jax.Array] = field(metadata=pytrees.STATIC)
 
     @property
     def is_own(self) -> bool:
-        return isinstance(self.judge, _Own)
+        return isinstance(self.measure, _Own)
 
 
 @pytrees.register
 @dataclass(frozen=True, eq=False)
-class Measure:
+class Metric:
+    """A metric as it was asked for."""
+
     kind: Any = field(metadata=pytrees.STATIC)  # a name, or the user's function
     bases: Bases | None = None
     sampled: bool = field(default=False, metadata=pytrees.STATIC)
     layout: Layout | None = field(default=None, metadata=pytrees.STATIC)  # for the regret
 
     @classmethod
-    def of(cls, error: Any) -> "Measure":
-        if not isinstance(error, Measure) and not callable(error):
-            checks.require_known("error", [error], NAMES | CONTROL_NAMES)
-        return error if isinstance(error, Measure) else cls(error)
+    def of(cls, given: "Kind", what: str) -> "Metric":
+        if not isinstance(given, Metric) and not callable(given):
+            checks.require_known(what, [given], NAMES | CONTROL_NAMES)
+        return given if isinstance(given, Metric) else cls(given)
 
-    def name(self, control: bool) -> str:
+    @property
+    def is_own(self) -> bool:
+        return callable(self.kind)
+
+    def title(self, control: bool) -> str:
         return "Error" if callable(self.kind) else (CONTROL_NAMES if control else NAMES)[self.kind]
 
-    def sized(self, problem: Problem) -> "Measure":
-        """The measure with what it can learn only from a problem that is not traced."""
+    def sized(self, problem: Problem) -> "Metric":
+        """The metric with the sizes that only a problem which is not traced can tell."""
         return replace(self, layout=Layout.of(problem)) if self.kind == "regret" else self
 
-    def check(self, problem: Problem, learner: Any) -> None:
-        names, kind = (CONTROL_NAMES, "control") if acts(learner) else (NAMES, "prediction")
+    def check(self, problem: Problem, learner: Learner, what: str) -> None:
+        names, kind = (CONTROL_NAMES, "control") if learner.acts else (NAMES, "prediction")
         if not callable(self.kind) and self.kind not in names:
-            raise ValueError(f"error is {self.kind!r}; for {kind}, choose from {', '.join(names)}")
+            raise ValueError(f"{what} is {self.kind!r}; for {kind}, choose from {', '.join(names)}")
         if self.kind == "limit":
             limits.require_known_limit(learner)
-        elif self.kind == "occupancy" and not isinstance(learner, OccupancyTable):
-            if not isinstance(learner, DualLinear) or self.bases is None:
+        elif self.kind == "occupancy" and not learner.learns_matrix:
+            if not learner.is_dual or self.bases is None:
                 raise ValueError(
                     "the error of M needs a dual table, or in Python, error=occupancy_error(bases)"
                 )
+            features: Any = learner.feature_table()
             shape = jax.eval_shape(self.bases.apply, problem.expected_reward).shape
-            checks.require_shape("features", learner.features, shape, "those of the bases")
+            checks.require_shape("features", features, shape, "those of the bases")
             if not self.sampled and not checks.is_traced((problem, learner, self)):
                 with jax.ensure_compile_time_eval():
                     own = np.asarray(self.bases.apply(problem.expected_reward))
-                if not np.allclose(learner.features, own, 0, 1e-4 * np.abs(own).max()):
+                if not np.allclose(features, own, 0, 1e-4 * np.abs(own).max()):
                     raise ValueError(
                         "its features are not the Γ of these bases; pass its own bases, "
                         "with sampled=True if its Γ is an estimate"
                     )
 
-    def prepared(self, case: Case, max_steps: int) -> Prepared | None:
-        """A JAX function. The weighted RMS needs nothing more than the case."""
-        problem, learner, hyper, values, distribution, features, seen = case
+    def prepared(self, name: str, solved: Solved, max_steps: int) -> Prepared | None:
+        """A JAX function. It gives None for the weighted RMS error, which every run has."""
+        problem, learner, hyper, values, distribution, features, covered = solved
         with jax.default_matmul_precision("highest"):
             match self.kind:
                 case "rms":
                     return None
                 case "unweighted":
-                    return Prepared((values, seen / seen.sum()), _root_mean_square)
+                    return Prepared((values, covered / covered.sum()), _root_mean_square)
                 case "max":
-                    return Prepared((values, 1.0 * seen), _largest)
+                    return Prepared((values, 1.0 * covered), _largest)
                 case "limit":
                     limit = _values_in_the_limit(problem, learner, hyper, max_steps)
                     return Prepared((limit, distribution), _root_mean_square)
@@ -134,25 +144,58 @@ class Measure:
                 case "occupancy":
                     return _occupancy(problem, learner, hyper.gamma, distribution, self.bases)
                 case "regret":
-                    return self.for_regret(problem, hyper.gamma, values, seen, max_steps)
-        return Prepared(values, _Own(self.kind))
+                    return self.for_regret(problem, hyper.gamma, values, covered, max_steps)
+        return Prepared(values, _Own(name, self.kind))
 
     def for_regret(
-        self, problem: Problem, gamma: Any, optimal: jax.Array, seen: jax.Array, max_steps: int
+        self,
+        problem: Problem,
+        gamma: Scalar,
+        optimal: jax.Array,
+        covered: jax.Array,
+        max_steps: int,
     ) -> Prepared:
         layout = self.layout or Layout.of(problem)
-        numbers = regret_numbers(problem, gamma, optimal, seen, layout, max_steps)
+        numbers = regret_numbers(problem, gamma, optimal, covered, layout, max_steps)
         return Prepared(numbers, Regret(layout.band))
 
 
-def occupancy_error(bases: Bases, sampled: bool = False) -> Measure:
+Kind: TypeAlias = str | Callable[..., Array] | Metric
+Kinds: TypeAlias = str | Iterable[str] | Mapping[str, Kind]
+
+
+def read_metrics(error: Kind, metrics: Kinds | None) -> dict[str, Metric]:
+    """The arguments `error` and `metrics` as one mapping, where the first is named "error"."""
+    if not isinstance(metrics, Mapping):
+        is_list = isinstance(metrics, Iterable) and not isinstance(metrics, str)
+        names: Any = list(metrics) if is_list else [] if metrics is None else [metrics]  # type: ignore[arg-type]
+        if not all(isinstance(name, str) for name in names):
+            raise ValueError("metrics holds more than names; pass a mapping, as {'mine': function}")
+        metrics = {name: name for name in names}
+    for name in metrics:
+        if not isinstance(name, str) or name in ("error", *episodes.NAMES):
+            raise ValueError(f"a metric cannot be named {name!r}; give it another name")
+    others = {name: Metric.of(given, "metric") for name, given in metrics.items()}
+    return {"error": Metric.of(error, "error"), **others}
+
+
+def check_metrics(metrics: Mapping[str, Metric], problem: Problem, learner: Learner) -> None:
+    """Raise ValueError for a metric that does not apply to this learner."""
+    for name, metric in metrics.items():
+        metric.check(problem, learner, "error" if name == "error" else "a metric")
+
+
+def occupancy_error(bases: Bases, sampled: bool = False) -> Metric:
     """The error of M = Σ wᵢΥ⁽ⁱ⁾, for `error=`. A dual linear learner has only its bases' Γ."""
     if not isinstance(bases, Bases):
         raise ValueError(f"bases is a {type(bases).__name__}; pass the learner's bases")
-    return Measure("occupancy", bases, sampled)
+    return Metric("occupancy", bases, sampled)
 
 
-def root_of_squares(gaps: jax.Array, weights: Any, scale: Any, floor: Any = 0.0) -> jax.Array:
+def root_of_squares(
+    gaps: jax.Array, weights: Scalar, scale: Scalar, floor: Scalar = 0.0
+) -> jax.Array:
+    """√(Σ weights·gaps² + floor²)."""
     # In units of the scale, the squares cannot overflow before the run counts as diverged.
     # Beside a huge penalty, those of ordinary gaps would underflow, so the unit is then smaller.
     scale = jnp.where(scale > _HUGE, scale * (1 / _HUGE), scale)
@@ -160,17 +203,23 @@ def root_of_squares(gaps: jax.Array, weights: Any, scale: Any, floor: Any = 0.0)
     return scale * safe_root((weights * gaps * gaps).sum() + (floor / scale) ** 2)
 
 
-def _root_mean_square(numbers: Any, learner: Any, state: Any, hyper: Hyper, scale: Any) -> Any:
+def _root_mean_square(
+    numbers: PyTree, learner: Learner, state: PyTree, hyper: Hyper, scale: Scalar
+) -> jax.Array:
     values, weights = numbers
-    return root_of_squares(learner.values(state, hyper) - values, weights, scale)
+    return root_of_squares(learner.estimates(state, hyper) - values, weights, scale)
 
 
-def _largest(numbers: Any, learner: Any, state: Any, hyper: Hyper, scale: Any) -> Any:
-    values, seen = numbers
-    return (seen * jnp.abs(learner.values(state, hyper) - values)).max()
+def _largest(
+    numbers: PyTree, learner: Learner, state: PyTree, hyper: Hyper, scale: Scalar
+) -> jax.Array:
+    values, covered = numbers
+    return (covered * jnp.abs(learner.estimates(state, hyper) - values)).max()
 
 
-def _within_span(numbers: Any, learner: Any, state: Any, hyper: Hyper, scale: Any) -> Any:
+def _within_span(
+    numbers: PyTree, learner: Learner, state: PyTree, hyper: Hyper, scale: Scalar
+) -> jax.Array:
     """An error that is the length of an affine function of the weights."""
     features, target, floor = numbers
     gaps = learner.with_feature_table(features).values(state, hyper) - target
@@ -187,7 +236,9 @@ def _values_in_the_limit(problem: Problem, learner: Any, hyper: Hyper, max_steps
 
 
 @in_float64
-def _bellman(problem: Problem, features: Any, gamma: Any, distribution: jax.Array) -> Prepared:
+def _bellman(
+    problem: Problem, features: Array | None, gamma: Scalar, distribution: jax.Array
+) -> Prepared:
     reward = mean_rewards(problem)
     if features is not None:
         features = jnp.asarray(features, float)
@@ -201,7 +252,9 @@ def _bellman(problem: Problem, features: Any, gamma: Any, distribution: jax.Arra
     return Prepared((moves, reward, distribution), _residual)
 
 
-def _residual(numbers: Any, learner: Any, state: Any, hyper: Hyper, scale: Any) -> Any:
+def _residual(
+    numbers: PyTree, learner: Learner, state: PyTree, hyper: Hyper, scale: Scalar
+) -> jax.Array:
     (moves, reward, weights), values = numbers, learner.values(state, hyper)
     if isinstance(moves, tuple):
         ahead = jax.ops.segment_sum(moves[2] * values[moves[1]], moves[0], len(values))
@@ -212,11 +265,11 @@ def _residual(numbers: Any, learner: Any, state: Any, hyper: Hyper, scale: Any) 
 
 @in_float64
 def _occupancy(
-    problem: Problem, learner: Any, gamma: Any, distribution: jax.Array, bases: Bases | None
+    problem: Problem, learner: Learner, gamma: Scalar, distribution: jax.Array, bases: Bases | None
 ) -> Prepared:
-    solve = exact.successor_representation if type(learner) is SuccessorTable else exact.occupancy
+    solve = exact.occupancy if learner.is_dual else exact.successor_representation
     truth = jnp.where(problem.reachable[:, None], solve(problem, gamma), 0)
-    if isinstance(learner, OccupancyTable) or bases is None:
+    if learner.learns_matrix or bases is None:
         return Prepared((truth, distribution), _between_matrices)
     # Each entry of M is a state of a larger problem, on which the bases are features.
     features, weights = bases.matrices().reshape(-1, truth.size).T, distribution.repeat(len(truth))
@@ -226,32 +279,57 @@ def _occupancy(
     return Prepared(((1 - gamma) * (basis.T * weights) @ features, inside, floor), _within_span)
 
 
-def _between_matrices(numbers: Any, learner: Any, state: Any, hyper: Hyper, scale: Any) -> Any:
+def _between_matrices(
+    numbers: PyTree, learner: Learner, state: PyTree, hyper: Hyper, scale: Scalar
+) -> jax.Array:
     truth, weights = numbers
     return root_of_squares(state.weights - truth, weights[:, None], 1.0)
 
 
 @dataclass(frozen=True)
 class _Own:
-    function: Callable[..., Any]
+    name: str
+    function: Callable[..., Array]
 
-    def __call__(self, values: Any, learner: Any, state: Any, hyper: Hyper, scale: Any) -> Any:
-        return own_error(self.function, learner, state, hyper, values)
-
-
-def own_error(
-    function: Callable[..., Any], learner: Any, state: Any, hyper: Any, values: Any
-) -> Any:
-    if acts(learner):
-        state, values = state.learned, values.reshape(-1, learner.original.actions)
-    return own_number("error", function, learner, state, hyper, values)
+    def __call__(
+        self, values: Array, learner: Learner, state: PyTree, hyper: Hyper, scale: Scalar
+    ) -> jax.Array:
+        return own_metric(self.name, self.function, learner, state, hyper, values)
 
 
-def own_number(name: str, function: Callable[..., Any], learner: Any, *args: Any) -> jax.Array:
+def own_metric(
+    name: str,
+    function: Callable[..., Array],
+    learner: Learner,
+    state: PyTree,
+    hyper: Hyper,
+    values: Array,
+) -> jax.Array:
+    """A user's metric. The error is one number, and any other may be a vector."""
+    if learner.acts:
+        values = values.reshape(-1, learner.actions)  # type: ignore[attr-defined]
+    if name == "error":
+        return own_number(name, function, learner, state, hyper, values)
+    found = _traced(f"the metric {name!r}", function, learner, state, hyper, values)
+    if not isinstance(found, jax.Array | np.ndarray | np.generic | float | int) or (
+        np.ndim(found) > 1 or not np.size(found)
+    ):
+        shapes = jax.tree.map(np.shape, found)
+        raise ValueError(f"the metric {name!r} has shape {shapes}; return a number or a vector")
+    return jnp.asarray(found, float)
+
+
+def own_number(
+    name: str, function: Callable[..., Array], learner: Learner, *args: PyTree
+) -> jax.Array:
     """The one number that a user's function gives for a learner."""
-    try:
-        found = isolated(function, getattr(learner, "original", learner), *args)
-    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
-        raise ValueError(f"{name} cannot be traced; write it with jax.numpy") from error
+    found = _traced(name, function, learner, *args)
     checks.require_shape(f"the {name}", found, (), "one number")
     return jnp.asarray(found, float)
+
+
+def _traced(what: str, function: Callable[..., Array], learner: Learner, *args: PyTree) -> Array:
+    try:
+        return isolated(function, as_given(learner), *args)
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+        raise ValueError(f"{what} cannot be traced; write it with jax.numpy") from error

@@ -1,16 +1,19 @@
-"""What a running tile tells the outside: its progress and, now and then, its whole state."""
+"""The one loop on the host, which paces a job, reports its progress and saves checkpoints."""
 
 import hashlib
 import time
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
 
+from dualtd_jax.core.types import Array, PyTree
 from dualtd_jax.run.threads import Report
 
 SECONDS_BETWEEN_CHECKPOINTS = 20.0
+_SECONDS_BETWEEN_REPORTS = 0.05
+_MOST_ROUNDS_AT_ONCE = 2**30
 
 
 class Checkpoint(Protocol):
@@ -20,58 +23,77 @@ class Checkpoint(Protocol):
 
 
 class CheckpointError(OSError):
-    """The disk's fault, and not the device's."""
+    """A failure of the disk, which must not be taken for one of the device."""
+
+
+class Job(NamedTuple):
+    """Some runs that advance in rounds until they have made so many `records` in all."""
+
+    program: Callable[[], str]  # A checkpoint serves only the program that saved it.
+    state: PyTree  # all the arrays that change
+    # From the state and a number of rounds, to the next state and all the records made so far.
+    advance: Callable[[PyTree, int], tuple[PyTree, int]]
+    records: int
+    # From the first state and a checkpoint's arrays, to the state that goes on from there.
+    restore: Callable[[PyTree, PyTree], PyTree] = lambda _, saved: saved
+    to_host: Callable[[Array], np.ndarray] = np.asarray
+
+
+def in_place(state: PyTree, saved: PyTree) -> PyTree:
+    """`Job.restore` for native code, which holds the addresses of its arrays."""
+    jax.tree.map(np.copyto, state, saved)
+    return state
 
 
 class Monitor:
-    """A job resumes once, naming its program, and then offers to keep the same pytree of arrays."""
-
     def __init__(
         self, report: Report = lambda _: None, checkpoint: Checkpoint | None = None
     ) -> None:
         self.report, self._checkpoint = report, checkpoint
-        self._key, self._kept_at = "", time.monotonic()
 
-    def resumed(self, program: str | Callable[[], str], state: Any) -> Any:
-        """The state that the same program last kept for this tile, or else `state` itself."""
-        if self._checkpoint is None:
-            return state
-        leaves, structure = jax.tree.flatten(state)
-        text = program() if callable(program) else program
-        text += repr([(leaf.shape, str(leaf.dtype)) for leaf in leaves])
-        self._key = hashlib.sha256(text.encode()).hexdigest()
-        kept = self._checkpoint.load(self._key)
-        return state if kept is None else jax.tree.unflatten(structure, map(_like, kept, leaves))
+    def run(self, job: Job) -> PyTree:
+        """Finish a job, from its checkpoint if there is one, and return its last state."""
+        state, key = job.state, ""
+        if self._checkpoint:
+            leaves, structure = jax.tree.flatten(state)
+            text = job.program() + repr([(leaf.shape, str(leaf.dtype)) for leaf in leaves])
+            key = hashlib.sha256(text.encode()).hexdigest()
+            if (saved := self._checkpoint.load(key)) is not None:
+                state = job.restore(state, jax.tree.unflatten(structure, map(_like, saved, leaves)))
 
-    def resume_in_place(self, program: Callable[[], str], memory: Any) -> None:
-        if (kept := self.resumed(program, memory)) is not memory:
-            jax.tree.map(np.copyto, memory, kept)
+        rounds, reported, saved_at = 1, 0, time.monotonic()
+        while True:
+            started = time.monotonic()
+            state, recorded = job.advance(state, rounds)
+            if time.monotonic() - started < _SECONDS_BETWEEN_REPORTS / 2:
+                rounds = min(2 * rounds, _MOST_ROUNDS_AT_ONCE)
+            self.report(recorded - reported)
+            if (reported := recorded) == job.records:
+                return state
+            if self._checkpoint and time.monotonic() - saved_at >= SECONDS_BETWEEN_CHECKPOINTS:
+                arrays = [_as_bytes(job.to_host(_plain(x))) for x in jax.tree.leaves(state)]
+                try:
+                    self._checkpoint.save(key, arrays)
+                except OSError as error:
+                    raise CheckpointError(*error.args) from error
+                saved_at = time.monotonic()
 
-    def keep(self, state: Any, to_host: Callable[[Any], np.ndarray] = np.asarray) -> None:
-        if self._checkpoint and time.monotonic() - self._kept_at >= SECONDS_BETWEEN_CHECKPOINTS:
-            arrays = [_as_bytes(to_host(_plain(leaf))) for leaf in jax.tree.leaves(state)]
-            try:
-                self._checkpoint.save(self._key, arrays)
-            except OSError as error:
-                raise CheckpointError(*error.args) from error
-            self._kept_at = time.monotonic()
 
-
-def _is_key(leaf: Any) -> bool:
+def _is_key(leaf: Array) -> bool:
     return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
-def _plain(leaf: Any) -> Any:
+def _plain(leaf: Array) -> Array:
     return jax.random.key_data(leaf) if _is_key(leaf) else leaf
 
 
 def _as_bytes(array: np.ndarray) -> np.ndarray:
-    """NumPy's files know only NumPy's own types."""
+    """NumPy's files cannot hold JAX's own types, such as bfloat16."""
     return np.ravel(array).view(np.uint8)
 
 
-def _like(content: np.ndarray, leaf: Any) -> Any:
-    array = content.view(_plain(leaf).dtype).reshape(_plain(leaf).shape)
+def _like(content: np.ndarray, leaf: Array) -> Array:
+    array: Any = content.view(_plain(leaf).dtype).reshape(_plain(leaf).shape)
     return (
         jax.random.wrap_key_data(array, impl=jax.random.key_impl(leaf)) if _is_key(leaf) else array
     )

@@ -1,5 +1,6 @@
-"""What a run is judged by, as JAX functions: exact values, their weights and their scale."""
+"""One run's exact reference, as JAX functions: the true values, their weights and their scale."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -7,12 +8,12 @@ import jax.numpy as jnp
 
 from dualtd_jax import exact
 from dualtd_jax.core.hyper import Hyper
+from dualtd_jax.core.types import Array, Scalar
 from dualtd_jax.exact import control
 from dualtd_jax.exact.precision import in_float64
 from dualtd_jax.learners.contract import Learner
 from dualtd_jax.problems import Problem
-from dualtd_jax.run.acting import acts
-from dualtd_jax.run.metrics import Case, Measure
+from dualtd_jax.run.metrics import Metric, Solved
 from dualtd_jax.run.task import Reference
 
 # In a trap, an estimate rightly falls by a reward at each step. With a scale of this many rewards,
@@ -21,20 +22,30 @@ _REWARDS_IN_A_TRAP = 1e4
 
 
 def exact_reference(
-    problem: Problem, learner: Learner, hyper: Hyper, measure: Measure, max_steps: int
+    problem: Problem, learner: Learner, hyper: Hyper, metrics: Mapping[str, Metric], max_steps: int
 ) -> tuple[Reference, jax.Array | None]:
     """One run's reference and, if its learner acts, the optimal value of the start."""
-    if not acts(learner):
+    regrets = {name: metric for name, metric in metrics.items() if metric.kind == "regret"}
+    if not learner.acts:
         values = jnp.where(problem.reachable, exact.values(problem, hyper.gamma), 0)
         scale = jnp.maximum(jnp.abs(values).max(), largest_sampled_reward(problem))
         weights = exact.state_distribution(problem, max_steps)
         reference, best = Reference(values, weights, scale, jnp.zeros(())), None
-    elif measure.kind == "regret":
-        return _with_regret(problem, hyper.gamma, measure, max_steps)
+    elif regrets:
+        reference, best = _with_regrets(problem, hyper.gamma, regrets, max_steps)
     else:
         reference, best = optimal_reference(problem, hyper.gamma)
-    case = Case.of(problem, learner, hyper, reference.values, reference.weights)
-    return reference._replace(other=measure.prepared(case, max_steps)), best
+    solved = Solved.of(problem, learner, hyper, reference.values, reference.weights)
+    prepared = {
+        name: reference.metrics[name] if name in regrets else x.prepared(name, solved, max_steps)
+        for name, x in metrics.items()
+    }
+    return reference._replace(metrics=prepared), best
+
+
+def check_discount(problem: Problem, learner: Learner, gamma: Scalar) -> None:
+    """Raise ValueError if the problem has no exact solution at these discounts."""
+    (control.check_optimal_discount if learner.acts else Problem.check_discount)(problem, gamma)
 
 
 @jax.jit
@@ -56,17 +67,18 @@ def largest_sampled_reward(problem: Problem) -> Any:
     return _largest_reward(problem, (problem.reachable[:, None] & (sampled > 0)).ravel())
 
 
-def _largest_reward(problem: Problem, pairs: Any) -> Any:
+def _largest_reward(problem: Problem, pairs: Array) -> Any:
     """The largest size of a reward of the pairs in a flat mask, for NumPy and JAX alike."""
     state, action, _, _, reward, _ = problem.outcomes
     return abs(reward).max(initial=0, where=pairs[state * problem.actions + action])
 
 
 @in_float64
-def _with_regret(
-    problem: Problem, gamma: jax.Array, measure: Measure, max_steps: int
+def _with_regrets(
+    problem: Problem, gamma: jax.Array, regrets: Mapping[str, Metric], max_steps: int
 ) -> tuple[Reference, jax.Array]:
-    """The regret adds up small differences of q*, so they are taken before it is rounded."""
+    """The regret adds up small differences of q*, so they are taken before q* is rounded."""
     reference, best = optimal_reference(problem, gamma)
-    other = measure.for_regret(problem, gamma, reference.values, reference.weights > 0, max_steps)
-    return reference._replace(other=other), best
+    given = problem, gamma, reference.values, reference.weights > 0, max_steps
+    prepared = {name: metric.for_regret(*given) for name, metric in regrets.items()}
+    return reference._replace(metrics={**prepared}), best

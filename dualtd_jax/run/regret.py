@@ -1,7 +1,7 @@
 """The regret of a learner's greedy policy, in operations that kernels can hold."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,8 @@ from jax import lax
 
 from dualtd_jax.core import checks
 from dualtd_jax.core.hyper import Hyper
+from dualtd_jax.core.types import PyTree, Scalar
+from dualtd_jax.learners.agent import Agent
 from dualtd_jax.problems import Problem
 
 MOST_SUCCESSORS = 10**8  # pairs × the most outcomes that one of them has
@@ -59,7 +61,12 @@ class RegretNumbers(NamedTuple):
 
 
 def regret_numbers(
-    problem: Problem, gamma: Any, optimal: jax.Array, finite: jax.Array, layout: Layout, steps: int
+    problem: Problem,
+    gamma: Scalar,
+    optimal: jax.Array,
+    finite: jax.Array,
+    layout: Layout,
+    steps: int,
 ) -> RegretNumbers:
     """Given q*, and the mask of the pairs that can be taken and where it is finite."""
     state, action, next_state, probability, reward, terminated = problem.outcomes
@@ -98,11 +105,11 @@ class Regret:
     band: int | None
 
     def __call__(
-        self, numbers: RegretNumbers, actor: Any, state: Any, hyper: Hyper, scale: Any
+        self, numbers: RegretNumbers, agent: Agent, state: PyTree, hyper: Hyper, scale: Scalar
     ) -> jax.Array:
         table, initial, stake, patience = lax.stop_gradient(numbers)
-        policy, gamma = actor.policy(state, hyper), lax.stop_gradient(hyper.gamma)
-        pairs = jnp.arange(len(policy), dtype=jnp.int32) * actor.original.actions + policy
+        policy, gamma = agent.policy(state, hyper), lax.stop_gradient(hyper.gamma)
+        pairs = jnp.arange(len(policy), dtype=jnp.int32) * (len(table.gaps) // len(policy)) + policy
         steps = Steps(*(x.at[pairs].get(mode="clip") for x in table))
 
         can_end = _leading_to(steps, (steps.ending > 0) | (gamma < 1))

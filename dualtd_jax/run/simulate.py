@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,26 +14,24 @@ from dualtd_jax.core.bits import one_key
 from dualtd_jax.core.hyper import Hyper
 from dualtd_jax.core.programs import is_tracing
 from dualtd_jax.core.sharding import on_any_mesh
+from dualtd_jax.core.types import Array, PyTree
 from dualtd_jax.core.xla import any_in_batch, can_fill_on_host, fill_on_host, on_cpu
 from dualtd_jax.exact import control
+from dualtd_jax.learners.adapter import LearnerLike, for_problem
 from dualtd_jax.learners.contract import Learner
 from dualtd_jax.learners.state import step_shape
 from dualtd_jax.learners.user_code import checked_hyper, signed
 from dualtd_jax.problems.pairs import sampled_by_pair
 from dualtd_jax.problems.problem import Problem, require_problem
 from dualtd_jax.run import scan
-from dualtd_jax.run.acting import Actor, acts, check_discount, example_step, ready_to_run
-from dualtd_jax.run.dispatch import (
-    closes_over_tracers,
-    over_settings_and_keys,
-    with_derivative_of,
-)
-from dualtd_jax.run.divergence import as_reported
+from dualtd_jax.run.dispatch import closes_over_tracers, over_settings_and_keys, with_derivative_of
+from dualtd_jax.run.divergence import NEVER
 from dualtd_jax.run.kernels import traced
-from dualtd_jax.run.metrics import Measure, own_error
-from dualtd_jax.run.reference import exact_reference
-from dualtd_jax.run.task import Reference, Task
-from dualtd_jax.sources import stream
+from dualtd_jax.run.metrics import Kind, Kinds, Metric, check_metrics, own_metric, read_metrics
+from dualtd_jax.run.outputs import Ending, Recording, as_reported, require_good_actions
+from dualtd_jax.run.reference import check_discount, exact_reference
+from dualtd_jax.run.results import ControlRun, Run
+from dualtd_jax.run.task import Reference, Task, example_step
 from dualtd_jax.sources.budget import Budget
 
 # A call of a kernel costs about as much as these steps of one run among many in a scan.
@@ -41,38 +39,22 @@ _FEWEST_STEPS_FOR_A_CALL_EACH = 2**14
 _BLOCKS_BETWEEN_CHECKS = 16  # for Ctrl-C, in a scan
 
 
-class Run(NamedTuple):
-    """What `simulate` returns."""
-
-    state: Any  # finalized
-    error: jax.Array  # (records,); +inf from where the run diverged, or where it is not finite
-    initial_error: jax.Array
-    diverged: jax.Array
-
-
-class ControlRun(NamedTuple):
-    """What `simulate` returns for a learner that chooses its actions."""
-
-    state: Any
-    error: jax.Array
-    initial_error: jax.Array
-    diverged: jax.Array
-    greedy_value: jax.Array  # the last greedy policy's return from the start; −inf if diverged
-    optimal_value: jax.Array  # an optimal policy's
+Loop = Callable[..., PyTree]
 
 
 @on_any_mesh
 def simulate(
     problem: Problem,
-    learner: Any,
+    learner: LearnerLike,
     hyper: Hyper,
     key: jax.Array,
     episodes: int | None = None,
     max_steps: int = 1000,
     *,
     total_steps: int | None = None,
-    state: Any = None,
-    error: Any = "rms",
+    state: PyTree = None,
+    error: Kind = "rms",
+    metrics: Kinds | None = None,
     record_every: int | None = None,
 ) -> Any:
     """Sample and learn, and record the error after each episode.
@@ -84,9 +66,12 @@ def simulate(
       max_steps: where an episode is truncated.
       total_steps: in place of `episodes`, a budget of steps, with up to 1000 errors evenly spaced.
       state: the learner's state to start from. Default: `learner.init()`.
-      error: "rms", the D-weighted RMS error of the values; "unweighted", "max", "bellman", "limit"
-        or "occupancy"; or a JAX function of `(learner, state, hyper, true_values)`. For
-        control, "rms" and "max" are against q*, and "regret" is that of the greedy policy.
+      error: "rms", the D-weighted RMS error of the values, √MSVE; "bellman", √MSPBE;
+        "unweighted", "max", "limit" or "occupancy"; or a JAX function of
+        `(learner, state, hyper, true_values)`. For control, "rms" and "max" are against q*, and
+        "regret" is that of the greedy policy.
+      metrics: more to record beside the error: a list of such names, or a mapping from your own
+        names to names or functions. These functions may return a vector.
       record_every: how many episodes, or steps of `total_steps`, lie between records. The end is
         always recorded.
 
@@ -101,22 +86,26 @@ def simulate(
     """
     require_problem(problem)
     budget = Budget.of(episodes, total_steps, max_steps, record_every)
-    learner, measure = ready_to_run(learner, problem), Measure.of(error)
-    hyper = checked_hyper(learner, hyper, judged := callable(measure.kind))
+    learner, measured = for_problem(learner, problem), read_metrics(error, metrics)
+    has_own_metric = any(metric.is_own for metric in measured.values())
+    hyper = checked_hyper(learner, hyper, has_own_metric)
     check_discount(problem, learner, hyper.gamma)
-    measure.check(problem, learner)
+    check_metrics(measured, problem, learner)
     if step_shape(state):
         raise ValueError("state has parallel streams; pass learner.init(weights=state.weights)")
-    values = np.zeros(problem.policy.size if acts(learner) else problem.states)
-    learner = signed(_whole_run, learner, hyper, state, values, measure, own_error=judged)
-    sampled = sampled_by_pair(problem) if acts(learner) else problem
-    given = sampled, learner, hyper, one_key(key), state, measure.sized(problem), budget
+    values = np.zeros(problem.policy.size if learner.acts else problem.states)
+    learner = signed(_short_run, learner, hyper, state, values, measured, own_metric=has_own_metric)
+    sampled = sampled_by_pair(problem) if learner.acts else problem
+    measured = {name: metric.sized(problem) for name, metric in measured.items()}
     if is_tracing():
-        interrupts.listen()  # for good, as the program may run at any later time
+        interrupts.listen()  # This lasts, as the traced program may run at any later time.
     with interrupts.listening():
-        run = jax.block_until_ready(_simulate(*given))
-    if acts(learner) and not checks.is_traced(run) and hyper.gamma == 1:
-        control.require_bounded(run.optimal_value)
+        given = sampled, learner, hyper, one_key(key), state, measured, budget
+        run, diverged_from = jax.block_until_ready(_simulate(*given))
+    if learner.acts and not checks.is_traced(run):
+        require_good_actions(np.asarray(diverged_from))
+        if hyper.gamma == 1:
+            control.require_bounded(run.optimal_value)
     return run
 
 
@@ -126,60 +115,67 @@ def _simulate(
     learner: Learner,
     hyper: Hyper,
     key: jax.Array,
-    state: Any,
-    measure: Measure,
+    state: PyTree,
+    metrics: dict[str, Metric],
     budget: Budget,
-) -> Run | ControlRun:
-    untrained = jax.tree.map(jnp.asarray, learner.init())
-    reference, optimal_value = exact_reference(problem, learner, hyper, measure, budget.max_steps)
+) -> tuple[Run | ControlRun, jax.Array]:
+    reference, optimal_value = exact_reference(problem, learner, hyper, metrics, budget.max_steps)
     task = Task(learner, hyper, reference)
-    scale, initial_error = task.begin(untrained)
-    task = task.with_scale(scale)
-    if state is None:
-        state, already_diverged = untrained, False
-    else:
-        state = _restarted(learner, state, hyper)
-        reading = task.reading(state)
-        initial_error, already_diverged = reading.alone(), reading.too_large
+    first = task.begin(jax.tree.map(jnp.asarray, learner.init()), key)
+    task = task.with_scale(first.watch.scale)
+    if state is not None:
+        first = task.begin(learner.restarted(learner.checked_state(state), hyper))
+    recorded, entries = task.record(first)
+    already_diverged = recorded.watch.too_large
+    initial_error = jnp.where(already_diverged, jnp.inf, entries["error"])
 
-    run: Callable[..., Any] = partial(_by_scan, budget, _bounded_loop)
-    if not closes_over_tracers(task, state, example_step(learner)):
-        run = with_derivative_of(run, partial(_fastest, budget))
-    state, errors = run(problem, task, state, key)
+    shapes = {name: entry.shape for name, entry in entries.items()}
+    run: Callable[..., PyTree] = partial(_by_scan, budget, _bounded_loop)
+    if not closes_over_tracers(task, first.learned, example_step(task.acts)):
+        recording = Recording(budget, jnp.result_type(float), shapes)
+        run = with_derivative_of(run, partial(_fastest, recording))
+    series, (diverged_from, *_, learned) = run(problem, task, first.learned, key)
 
-    errors, diverged = as_reported(jnp.where(already_diverged, jnp.inf, errors))
-    final = learner.finalize(state)
+    diverged_from = jnp.where(already_diverged, 0, diverged_from)
+    series, diverged = as_reported(series, diverged_from), diverged_from != NEVER
+    final = learner.finalize(learned)
+    fields = final, series.pop("error"), initial_error, diverged
     if optimal_value is None:
-        return Run(final, errors, initial_error, diverged)
-    greedy_value = control.value_of_start(problem, hyper.gamma, task.greedy_actions(state))
+        return Run(*fields, metrics=series), diverged_from
+    greedy_value = control.value_of_start(problem, hyper.gamma, task.learner.policy(final, hyper))
     greedy_value = jnp.where(diverged, -jnp.inf, greedy_value)
-    return ControlRun(final.learned, errors, initial_error, diverged, greedy_value, optimal_value)
+    return ControlRun(*fields, greedy_value, optimal_value, metrics=series), diverged_from
 
 
-def _restarted(learner: Learner, state: Any, hyper: Hyper) -> Any:
-    own = learner.original if isinstance(learner, Actor) else learner
-    state = own.restarted(own.checked_state(state), hyper)
-    return learner.resumed(state) if isinstance(learner, Actor) else state
-
-
-def _whole_run(learner: Learner, hyper: Hyper, state: Any, values: Any, measure: Measure) -> Any:
+def _short_run(
+    learner: Learner, hyper: Hyper, state: PyTree, values: Array, metrics: dict[str, Metric]
+) -> PyTree:
     """All the users' code that `_simulate` reaches, without the exact solution and the loop."""
     untrained = jax.tree.map(jnp.asarray, learner.init())
-    state = untrained if state is None else _restarted(learner, state, hyper)
+    state = untrained if state is None else learner.restarted(learner.checked_state(state), hyper)
     task = Task(learner, hyper, Reference(values, values, values[0]))
-    step = jax.tree.map(jnp.asarray, example_step(learner))
-    own = callable(measure.kind) and own_error(measure.kind, learner, state, hyper, values)
+    step = jax.tree.map(jnp.asarray, example_step(learner.acts))
+    own = [
+        own_metric(name, metric.kind, learner, state, hyper, values)
+        for name, metric in metrics.items()
+        if metric.is_own
+    ]
     return untrained, task.everything(state, step), own
 
 
-def _fastest(budget: Budget, problem: Problem, task: Task, state: Any, key: jax.Array) -> Any:
-    one = problem, task.as_batch(), state, key[None]
-    if not (on_cpu() and traced.simulator(budget, *one)):
+def _fastest(
+    recording: Recording, problem: Problem, task: Task, state: PyTree, key: jax.Array
+) -> PyTree:
+    """A kernel if there is one, which a `vmap` over keys or settings calls only once."""
+    one, budget = (problem, task.as_batch(), state, key[None]), recording.budget
+    if not (on_cpu() and traced.simulator(recording, *one)):
         return _by_scan(budget, _loop_until_done, problem, task, state, key)
 
-    def many(fewest_steps: int, problem: Problem, task: Task, state: Any, keys: jax.Array) -> Any:
+    def many(
+        fewest_steps: int, problem: Problem, task: Task, state: PyTree, keys: jax.Array
+    ) -> PyTree:
         long = task.settings * len(keys) * budget.most_steps >= fewest_steps
-        if long and (kernel := traced.simulator(budget, problem, task, state, keys)):
+        if long and (kernel := traced.simulator(recording, problem, task, state, keys)):
             return kernel(problem, task, state, keys)
         run = partial(_by_scan, budget, _loop_until_done, problem)
         return scan.over_settings(lambda task: jax.vmap(partial(run, task, state))(keys), task)
@@ -189,33 +185,22 @@ def _fastest(budget: Budget, problem: Problem, task: Task, state: Any, key: jax.
 
 
 def _by_scan(
-    budget: Budget, loop: Callable[..., Any], problem: Problem, task: Task, state: Any, key: Any
-) -> tuple[Any, jax.Array]:
-    over_steps: Any = scan.in_stretches if loop is _bounded_loop else lax.scan
+    budget: Budget, loop: Loop, problem: Problem, task: Task, state: PyTree, key: jax.Array
+) -> tuple[dict[str, jax.Array], Ending]:
+    over_steps: Any = scan.checkpointed_scan if loop is _bounded_loop else lax.scan
 
-    def advance(carry: Any) -> Any:
-        drawn, state, readings = carry
-        if acts(task.learner):
-            given = problem, task, stream.block_clock(drawn.blocks, budget), budget
-            position, _, *rest = scan.act(*given, drawn.position, state, readings, over_steps)
-            return stream.Stream(position, drawn.blocks + 1), *rest
-        drawn, block = stream.next_block(problem, drawn, budget)
-        block = jax.tree.map(lambda field: field[0], block)
-        return drawn, *scan.fold(problem, task, state, readings, block, over_steps)
+    def advance(carry: tuple[jax.Array, scan.Progress]) -> tuple[jax.Array, scan.Progress]:
+        return carry[0] + 1, scan.advance(problem, budget, task, *carry, over_steps)
 
-    def unfinished(carry: Any) -> jax.Array:
-        return any_in_batch(carry[0].position.records < budget.records)
+    def unfinished(carry: tuple[jax.Array, scan.Progress]) -> jax.Array:
+        return any_in_batch(carry[1].position.records < budget.records)
 
-    drawn = stream.start(problem, key[None], budget)
-    if acts(task.learner):
-        drawn = drawn._replace(position=jax.tree.map(lambda field: field[0], drawn.position))
-        state = task.arrived(state, drawn.position, None)
-    first = drawn, state, scan.no_readings((budget.records,))
-    _, state, readings = loop(unfinished, advance, first, budget)
-    return state, readings.marked()
+    first = jnp.uint32(0), scan.begin(problem, budget, task, task.begin(state), key)
+    _, progress = loop(unfinished, advance, first, budget)
+    return progress.series, task.end(progress.state, Ending(diverged_from=0, learned=state))
 
 
-def _loop_until_done(unfinished: Any, advance: Any, carry: Any, budget: Budget) -> Any:
+def _loop_until_done(unfinished: Loop, advance: Loop, carry: PyTree, budget: Budget) -> PyTree:
     if not (on_cpu() and can_fill_on_host() and budget.most_blocks > _BLOCKS_BETWEEN_CHECKS):
         return lax.while_loop(unfinished, advance, carry)
 
@@ -225,8 +210,8 @@ def _loop_until_done(unfinished: Any, advance: Any, carry: Any, budget: Budget) 
         interrupts.check(int(interruptions))
         going.fill(True)
 
-    def unfinished_and_wanted(carry: Any) -> jax.Array:
-        going, due = unfinished(carry), any_in_batch(carry[0].blocks % _BLOCKS_BETWEEN_CHECKS == 1)
+    def unfinished_and_wanted(carry: PyTree) -> jax.Array:
+        going, due = unfinished(carry), any_in_batch(carry[0] % _BLOCKS_BETWEEN_CHECKS == 1)
         return going & lax.cond(
             due, partial(fill_on_host, check, going, interruptions), lambda: going
         )
@@ -234,9 +219,11 @@ def _loop_until_done(unfinished: Any, advance: Any, carry: Any, budget: Budget) 
     return lax.while_loop(unfinished_and_wanted, advance, carry)
 
 
-def _bounded_loop(unfinished: Any, advance: Any, carry: Any, budget: Budget) -> Any:
-    @jax.checkpoint  # a gradient then keeps one state per block, not one per step
-    def block(carry: Any, _: None) -> tuple[Any, None]:
+def _bounded_loop(unfinished: Loop, advance: Loop, carry: PyTree, budget: Budget) -> PyTree:
+    """A loop of known length, which JAX can differentiate."""
+
+    @jax.checkpoint  # A gradient then keeps one state per block, and not one per step.
+    def block(carry: PyTree, _: None) -> tuple[PyTree, None]:
         return lax.cond(unfinished(carry), advance, lambda carry: carry, carry), None
 
     return lax.scan(block, carry, length=budget.most_blocks)[0]

@@ -1,4 +1,7 @@
-"""What stays the same through a run: its learner, its setting, and the truth it is judged by."""
+"""One run as pure functions: how it begins, takes a step, makes a record and ends.
+
+The scan, the CPU's kernels and the GPU's kernel are only schedules for calling these.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -6,30 +9,62 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from dualtd_jax.core.bits import Words
 from dualtd_jax.core.hyper import Hyper
 from dualtd_jax.core.transition import Transition
+from dualtd_jax.core.types import Array, Flag, PyTree
 from dualtd_jax.core.xla import full_precision
-from dualtd_jax.run.acting import acts
-from dualtd_jax.run.divergence import Reading
+from dualtd_jax.learners.agent import Choice
+from dualtd_jax.run.divergence import NEVER, Watch
+from dualtd_jax.run.episodes import Episodes
 from dualtd_jax.run.metrics import Prepared, root_of_squares
+from dualtd_jax.run.outputs import BAD_ACTION, Ending
 from dualtd_jax.sources import walk
 
 
-class Reference(NamedTuple):
-    """What an estimate is compared with."""
+class Step(NamedTuple):
+    """What a source gives a run."""
 
-    values: Any
-    weights: Any  # D
-    scale: Any  # the largest true value or reward; `Task.begin` adds the first estimate
-    floor: Any = 0.0  # the part of the error that `values` leaves out
-    features: Any = None  # in place of the learner's own, for reading its estimate
-    other: Prepared | None = None  # an error to record in place of the weighted RMS
+    transition: Transition
+    due: Any = False  # whether a record follows the step
+    eventful: Any = True  # if not, the step is valid, ends no episode and has no record
+    bits: Words | None = None  # with which a learner that acts chooses its next action
+
+
+class RunState(NamedTuple):
+    """What changes during a run. The last four fields are for learners that act."""
+
+    learned: PyTree  # the learner's state
+    watch: Any = None  # a Watch, in a run that makes records
+    choice: Any = None  # the Choice that the next step takes
+    cache: PyTree = None
+    episodes: Any = None
+    chose_badly: Any = None  # whether a user's code has chosen an action that is not offered
+
+
+class Reference(NamedTuple):
+    """The exact solution that a run is compared with."""
+
+    values: Any  # v, or q* by pair
+    weights: Any  # the distribution D that weights the RMS error
+    scale: Any  # the largest true value or reward
+    floor: Any = 0.0  # the part of the RMS error that no weights can remove
+    features: Any = None  # to read the estimate through, in place of the learner's own
+    # What is recorded, by name. None stands for the RMS error.
+    metrics: dict[str, Prepared | None] = {"error": None}  # noqa: RUF012
 
 
 class Task(NamedTuple):
+    """What stays the same through a run."""
+
     learner: Any  # a Learner
     hyper: Hyper
-    reference: Any = None  # a Reference, where errors are wanted
+    reference: Any = None  # a Reference, in a run on a problem; a run on a log has none
+
+    @property
+    def acts(self) -> bool:
+        """Whether the learner chooses the run's actions. On a log, the actions are given."""
+        return self.learner.acts and self.reference is not None
 
     @property
     def settings(self) -> int:
@@ -37,11 +72,11 @@ class Task(NamedTuple):
         return max(leaf.shape[-1] for leaf in jax.tree.leaves((self.hyper, self.reference)))
 
     @property
-    def has_own_error(self) -> bool:
-        other = self.reference and self.reference.other
-        return other is not None and other.is_own
+    def has_own_metric(self) -> bool:
+        metrics = self.reference.metrics.values() if self.reference else ()
+        return any(metric and metric.is_own for metric in metrics)
 
-    def map_settings(self, function: Callable[[Any], Any]) -> "Task":
+    def map_settings(self, function: Callable[[Array], object]) -> "Task":
         """Apply a function to each array that, in a batch's task, ends in an axis of settings."""
         return Task(self.learner, *jax.tree.map(function, (self.hyper, self.reference)))
 
@@ -49,54 +84,142 @@ class Task(NamedTuple):
         """One run's task, as that of a batch with one setting."""
         return self.map_settings(lambda x: x[..., None])
 
-    def update(self, state: Any, step: Transition) -> Any:
-        with full_precision():
-            moved = self.learner.update_unchecked(state, step, self.hyper)
-        return jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), moved, state)
+    def begin(self, learned: PyTree, key: jax.Array | None = None) -> RunState:
+        """A run's first state. Without its key, the run continues an earlier one, whose learner
+        has already been seeded and whose scale is the reference's."""
+        if self.reference is None:
+            return RunState(learned)
+        size = 0.0
+        if key is not None:
+            learned = _typed_like(learned, self.learner.seeded(learned, walk.learner_bits(key)))
+            size = self.learner.magnitude(learned, self.hyper)
+        state = RunState(learned, Watch.begin(self.reference.scale, size))
+        if not self.acts:
+            return state
+        # The first action waits for the first state, so for now only its type matters.
+        choice = jax.eval_shape(self._choose, learned, jnp.int32(0), (jnp.uint32(0),) * 2)
+        return state._replace(
+            choice=jax.tree.map(jnp.zeros_like, choice),
+            cache=self.learner.first_cache(learned),
+            episodes=Episodes.begin(),
+            chose_badly=None if choice.is_valid is None else jnp.bool_(False),
+        )
 
-    def everything(self, state: Any, step: Transition) -> Any:
-        """A step and all that a run reads from the state after it, for tracing."""
-        state = self.update(state, step)
+    def begin_episode(self, state: RunState, observation: jax.Array, bits: Words) -> RunState:
+        """The state of a learner that acts, with an episode's first action."""
+        return state._replace(choice=self._choose(state.learned, observation, bits))
+
+    def step(self, state: RunState, step: Step) -> RunState:
+        if not self.acts:
+            return state._replace(learned=self.update(state.learned, step.transition))
+        action, probability, is_valid = state.choice
+        taken = step.transition._replace(
+            action=action, target_probability=None, behavior_probability=probability
+        )
+        with full_precision():
+            learned, cache, choice = self.learner.choose_and_update(
+                state.learned, state.cache, taken, step.bits, self.hyper
+            )
+        chose_badly = None if is_valid is None else state.chose_badly | (taken.valid & ~is_valid)
+        episodes = state.episodes.after(taken)
+        return _typed_like(
+            state, RunState(learned, state.watch, choice, cache, episodes, chose_badly)
+        )
+
+    def update(self, learned: PyTree, transition: Transition) -> PyTree:
+        with full_precision():
+            moved = self.learner.update_unchecked(learned, transition, self.hyper)
+        return _typed_like(learned, moved)
+
+    def td_error(self, learned: PyTree, step: Transition) -> jax.Array:
+        """r + γv(s′) − v(s) before the step's update, or 0 for padding."""
+        now, then = (
+            self.learner.value(learned, x, self.hyper) for x in (step.state, step.next_state)
+        )
+        error = step.reward + self.hyper.gamma * jnp.where(step.terminated, 0, then) - now
+        return jnp.where(step.valid, error, 0).astype(float)
+
+    def record(self, state: RunState, due: Flag = True) -> tuple[RunState, dict[str, jax.Array]]:
+        """The state after a record, if one is due, and each series' entry by name."""
+        with full_precision():
+            size = self.learner.magnitude(state.learned, self.hyper)
+        entries = self._metrics(state.learned, state.watch.scale)
+        state = state._replace(watch=state.watch.after(size, due))
+        if not self.acts:
+            return state, entries
+        episodes, means = state.episodes.recorded(due)
+        return state._replace(episodes=episodes), entries | means
+
+    def error_alone(self, state: RunState) -> jax.Array:
+        """The error of a state that no record has seen, or +inf if it is too large."""
+        state, entries = self.record(state)
+        return jnp.where(state.watch.too_large, jnp.inf, entries["error"])
+
+    def end(self, state: RunState, wanted: Ending) -> Ending:
+        """What the run leaves behind, in those fields of `wanted` that are not None."""
+        ending = Ending(learned=None if wanted.learned is None else state.learned)
+        if wanted.diverged_from is None:
+            return ending
+        diverged_from, final = state.watch.diverged_from, self.learner.finalize(state.learned)
+        if state.chose_badly is not None:  # A run that has diverged may choose anything.
+            at_fault = state.chose_badly & (diverged_from == NEVER)
+            diverged_from = jnp.where(at_fault, BAD_ACTION, diverged_from)
+        if wanted.greedy_actions is not None:
+            ending = ending._replace(greedy_actions=self.learner.policy(final, self.hyper))
+        if wanted.weights is not None:
+            ending = ending._replace(weights=_padded(final.weights, wanted.weights.shape[-1]))
+        return ending._replace(diverged_from=diverged_from)
+
+    def everything(self, learned: PyTree, step: Step) -> PyTree:
+        """A run of one step, which reaches all the users' code that a longer run does."""
+        state = self.step(self.begin(learned, jnp.zeros(2, jnp.uint32)), step)
         if self.reference is None:
             return state
-        greedy = self.greedy_actions(state) if acts(self.learner) else None
-        return state, self.learner.finalize(state), self.reading(state), greedy
-
-    def begin(self, state: Any) -> tuple[jax.Array, jax.Array]:
-        """The scale that a run from `state` is judged by, and its error before any learning."""
-        scale = jnp.maximum(self.reference.scale, self.learner.magnitude(state, self.hyper))
-        scale = jax.lax.stop_gradient(jnp.where(scale > 0, scale, 1))
-        return scale, self.with_scale(scale).reading(state).alone()
-
-    def final_weights(self, state: Any) -> jax.Array:
-        return self.learner.finalize(state).weights
-
-    def arrived(self, state: Any, position: walk.Position, clock: walk.Clock | None) -> Any:
-        """An actor's state at the start of the episode that follows this step, or of the run."""
-        words = walk.first_words(position, clock)
-        return self.learner.arrived(state, position.state, words, self.hyper)
-
-    def greedy_actions(self, state: Any) -> jax.Array:
-        return self.learner.policy(state, self.hyper)
+        greedy = self.learner.policy(state.learned, self.hyper) if self.acts else None
+        return self.record(state), self.learner.finalize(state.learned), greedy
 
     def with_scale(self, scale: jax.Array) -> "Task":
         return self._replace(reference=self.reference._replace(scale=scale))
 
-    def reading(self, state: Any) -> Reading:
-        """The error if the experiment ended now, and whether the run would have diverged."""
-        learner, (values, weights, scale, floor, features, other) = self.learner, self.reference
+    def _choose(self, learned: PyTree, observation: jax.Array, bits: Words) -> Choice:
+        with full_precision():
+            return self.learner.choose(learned, observation, bits, self.hyper)
+
+    def _metrics(self, learned: PyTree, scale: jax.Array) -> dict[str, jax.Array]:
+        """Each metric as it would be if the experiment ended now."""
+        learner, (values, weights, _, floor, features, metrics) = self.learner, self.reference
         reader = learner if features is None else learner.with_feature_table(features)
         with full_precision():
-            final = learner.finalize(state)
-            estimate = reader.values(final, self.hyper)
-            magnitude = learner.magnitude(state, self.hyper)
-        if estimate.shape != values.shape:
-            raise ValueError(
-                f"learner.values returned shape {estimate.shape}; "
-                f"return {values.shape}, a value for each of the problem's states"
-            )
-        error = root_of_squares(estimate - values, weights, scale, floor)
-        if other is not None:
-            with full_precision():
-                error = other.judge(other.numbers, learner, final, self.hyper, scale)
-        return Reading.of(error, magnitude, scale)
+            final = learner.finalize(learned)
+            estimate = reader.estimates(final, self.hyper)
+            if estimate.shape != values.shape:
+                raise ValueError(
+                    f"learner.values returned shape {estimate.shape}; "
+                    f"return {values.shape}, a value for each of the problem's states"
+                )
+            rms = root_of_squares(estimate - values, weights, scale, floor)
+            found = {
+                name: rms if x is None else x.measure(x.numbers, learner, final, self.hyper, scale)
+                for name, x in metrics.items()
+            }
+        # In results, an error of NaN means that the run was not made.
+        found["error"] = jnp.where(jnp.isfinite(found["error"]), found["error"], jnp.inf)
+        return {name: x.astype(float) for name, x in found.items()}
+
+
+def example_step(acts: bool) -> Step:
+    """A step with the fields that a run on a problem has, for tracing a learner."""
+    step = Transition(0, 0.0, 0, action=0, target_probability=1.0, behavior_probability=1.0)
+    return Step(step, bits=walk.example_bits() if acts else None)
+
+
+def _typed_like(old: PyTree, new: PyTree) -> PyTree:
+    """A loop needs its state to keep its types, and users' code may promote them."""
+    return jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), new, old)
+
+
+def _padded(weights: PyTree, width: int) -> jax.Array:
+    parts = [leaf.ravel().astype(float) for leaf in jax.tree.leaves(weights)]
+    if missing := width - sum(map(len, parts)):
+        parts.append(jnp.full(missing, jnp.nan, float))
+    return jnp.concatenate(parts)

@@ -1,8 +1,7 @@
 """Running jobs side by side, with progress, so that an error or Ctrl-C stops them all."""
 
 import threading
-import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, ThreadPoolExecutor, wait
 from functools import cache
 from itertools import chain, cycle, islice
@@ -13,8 +12,6 @@ from dualtd_jax.core.xla import local_devices
 
 Report = Callable[[int], None]  # is told how many more errors have been recorded
 Job = Callable[[Report], None]
-
-_SECONDS_BETWEEN_REPORTS = 0.05
 
 
 @cache
@@ -58,13 +55,3 @@ def run_all(jobs: Iterable[Job], workers: int, report: Report = lambda _: None) 
         finally:
             stop.set()
             pool.shutdown(cancel_futures=True)
-
-
-def paced(first: int) -> Iterator[int]:
-    """Amounts of work, doubled until the caller comes back for more only now and then."""
-    amount = first
-    while True:
-        started = time.perf_counter()
-        yield amount
-        if time.perf_counter() - started < _SECONDS_BETWEEN_REPORTS / 2:
-            amount *= 2

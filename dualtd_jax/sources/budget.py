@@ -33,7 +33,11 @@ class Budget:
 
     @classmethod
     def of(
-        cls, episodes: int | None, total_steps: int | None, max_steps: int, record_every: Any = None
+        cls,
+        episodes: int | None,
+        total_steps: int | None,
+        max_steps: int,
+        record_every: int | None = None,
     ) -> "Budget":
         every = None if record_every is None else checks.whole_number("record_every", record_every)
         max_steps = checks.whole_number("max_steps", max_steps)

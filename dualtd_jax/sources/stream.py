@@ -1,7 +1,6 @@
-"""Runs drawn by XLA, a block of steps at a time."""
+"""Sampling a problem in plain JAX, a block of steps at a time."""
 
 from functools import partial
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,25 +9,12 @@ from jax import lax
 from dualtd_jax.core.bits import one_key
 from dualtd_jax.core.sharding import on_any_mesh
 from dualtd_jax.core.transition import Transition
-from dualtd_jax.core.xla import any_in_batch
+from dualtd_jax.core.types import PyTree
 from dualtd_jax.problems.problem import Problem, require_problem
 from dualtd_jax.sources import walk
 from dualtd_jax.sources.budget import Budget
 
 MOST_SAMPLED_STEPS = 2**29
-
-
-class Stream(NamedTuple):
-    position: walk.Position  # of arrays (runs,)
-    blocks: jax.Array  # drawn so far
-
-
-class Block(NamedTuple):
-    """The next steps of some runs, along the first axis of every field."""
-
-    codes: jax.Array  # (runs, size), for `walk.decode`
-    length: jax.Array  # the steps after this many are padding
-    first_record: jax.Array
 
 
 @on_any_mesh
@@ -62,20 +48,15 @@ def sample(
 
 @partial(jax.jit, static_argnames="budget")
 def _sample(problem: Problem, key: jax.Array, budget: Budget) -> Transition:
-    _, blocks = lax.scan(
-        lambda stream, _: next_block(problem, stream, budget),
-        start(problem, key[None], budget),
-        length=budget.most_blocks,
-    )
-    steps = walk.decode(problem, blocks.codes.reshape(-1)[: budget.most_steps])
-    valid = jnp.arange(budget.most_steps, dtype=jnp.int32) < blocks.length.sum(dtype=jnp.int32)
+    def block(position: walk.Position, number: jax.Array) -> tuple[walk.Position, PyTree]:
+        position, *drawn = next_block(problem, budget, position, number)
+        return position, drawn
+
+    numbers = jnp.arange(budget.most_blocks, dtype=jnp.uint32)
+    _, drawn = lax.scan(block, walk.start(problem, budget.limits, key), numbers)
+    codes, valid = (field.reshape(-1)[: budget.most_steps] for field in drawn)
+    steps = walk.decode(problem, codes)
     return jax.tree.map(lambda field: jnp.where(valid, field, jnp.zeros_like(field)), steps)
-
-
-def start(problem: Problem, keys: jax.Array, budget: Budget) -> Stream:
-    """A stream for each row of key words, (runs, 2)."""
-    position = jax.vmap(partial(walk.start, problem, budget.limits))(keys)
-    return Stream(position, jnp.zeros((), jnp.uint32))
 
 
 def block_clock(blocks: jax.Array, budget: Budget) -> walk.Clock:
@@ -84,23 +65,16 @@ def block_clock(blocks: jax.Array, budget: Budget) -> walk.Clock:
     return blocks >> (33 - size.bit_length()), blocks * size + jnp.arange(size, dtype=jnp.uint32)
 
 
-def next_block(problem: Problem, stream: Stream, budget: Budget) -> tuple[Stream, Block]:
-    """Walk all the runs together: one chain alone would wait on memory at every step."""
-    size, (high, lows) = budget.block_size, block_clock(stream.blocks, budget)
+def next_block(
+    problem: Problem, budget: Budget, position: walk.Position, number: jax.Array
+) -> tuple[walk.Position, jax.Array, jax.Array]:
+    """The position after a block, its steps' codes, and the mask of those within the run."""
+    high, lows = clock = block_clock(number, budget)
 
-    def step(carry: tuple[walk.Position, jax.Array], drawn: tuple) -> tuple[tuple, jax.Array]:
-        (position, length), (low, words) = carry, drawn
-        move = walk.move(problem, position, low, walk.draw(problem, position, words))
+    def step(position: walk.Position, drawn: PyTree) -> tuple[walk.Position, jax.Array]:
+        return walk.advance(problem, budget.limits, position, (high, drawn[0]), drawn[1])
 
-        def settled() -> tuple[tuple, jax.Array]:
-            after, code, last = walk.settle(problem, budget.limits, position, move, (high, low))
-            return (after, jnp.where(last, (low % size + 1).astype(jnp.int32), length)), code
-
-        plain = (position._replace(state=move.next_state), length), move.outcome
-        return lax.cond(any_in_batch(move.eventful), settled, lambda: plain)
-
-    first_record = stream.position.records
-    length = size * (first_record < budget.records).astype(jnp.int32)
-    words = walk.words(stream.position, (high, lows[:, None]))
-    (position, length), codes = lax.scan(step, (stream.position, length), (lows, words))
-    return Stream(position, stream.blocks + 1), Block(codes.T, length, first_record)
+    position, codes = lax.scan(step, position, (lows, walk.step_bits(position.key, clock)))
+    times = jnp.arange(budget.block_size, dtype=jnp.int32)
+    last_record = jnp.where(walk.is_due(codes), times, -1).max()
+    return position, codes, (position.records < budget.records) | (times <= last_record)

@@ -1,6 +1,6 @@
-"""One step of a run, which is a stream of steps that restarts itself.
+"""Sampling one step of a problem. When an episode ends, the next begins within the same stream.
 
-A step's random words depend only on the key and the step's number, so a trajectory is the same
+A step's random bits depend only on the key and the step's number, so a trajectory is the same
 whatever the block size, the precision, the device and the other streams drawn beside it.
 """
 
@@ -12,13 +12,14 @@ import numpy as np
 
 from dualtd_jax.core.bits import Words, threefry
 from dualtd_jax.core.transition import Transition
+from dualtd_jax.core.xla import any_in_batch
 from dualtd_jax.problems.alias import lookup
 from dualtd_jax.problems.problem import Problem
 from dualtd_jax.sources.budget import Limits
 
 Clock = tuple[Any, Any]  # the high and low words of a step's number
 
-# The top bits of the clock say what its words are for, so that no two uses share any.
+# The clock's top bits say what the random bits are for, so that no two uses share any.
 _RESTART, _FIRST_START, _CHOICE = np.uint32(1 << 31), np.uint32(1 << 30), np.uint32(1 << 29)
 # A step's code is its outcome, plus these flags.
 _ENDED, _DUE = np.int32(-(1 << 31)), np.int32(1 << 30)
@@ -31,7 +32,7 @@ class Position(NamedTuple):
     state: jax.Array
     deadline: jax.Array  # the low word of the step that truncates this episode
     next_record: Any  # likewise, or None to record after each episode
-    records: jax.Array  # errors that have come due
+    records: jax.Array  # that have come due so far
     episodes: Any  # that have ended, or None unless only some are followed by a record
 
 
@@ -39,7 +40,9 @@ class Move(NamedTuple):
     outcome: jax.Array
     next_state: jax.Array
     ended: jax.Array
-    eventful: jax.Array  # if not, the outcome is the step's code and only the state changes
+    eventful: (
+        jax.Array
+    )  # whether an episode ends or a record is due; if not, only the state changes
 
 
 def start(problem: Problem, limits: Limits, words: jax.Array) -> Position:
@@ -52,20 +55,42 @@ def start(problem: Problem, limits: Limits, words: jax.Array) -> Position:
     return Position(key, state, limits.max_steps - 1, next_record, records, episodes)
 
 
-def words(position: Position, clock: Clock) -> Words:
-    return threefry(position.key, clock)
-
-
-def all_words(acts: bool, key: Words, clock: Clock) -> tuple[jax.Array, ...]:
-    """A step's `words` and, if its learner `acts`, two more for choosing the next action."""
+def step_bits(key: Words, clock: Clock, acts: bool = False) -> tuple[jax.Array, ...]:
+    """Two random words for a step's outcome and, if the learner acts, two for its next action."""
     choice = threefry(key, (clock[0] | _CHOICE, clock[1])) if acts else ()
     return *threefry(key, clock), *choice
 
 
-def first_words(position: Position, clock: Clock | None) -> Words:
+def first_action_bits(position: Position, clock: Clock | None) -> Words:
     """For choosing the first action of the episode that follows this step, or of the run."""
     high, low = (_FIRST_START, np.uint32(0)) if clock is None else (clock[0] | _RESTART, clock[1])
     return threefry(position.key, (high | _CHOICE, low))
+
+
+def learner_bits(key: jax.Array) -> Words:
+    """For the learner's own use, in the run with these key words."""
+    return threefry((key[0], key[1]), (_FIRST_START, np.uint32(1)))
+
+
+def example_bits() -> Any:
+    return np.uint32(0), np.uint32(0)
+
+
+def advance(
+    problem: Problem,
+    limits: Limits,
+    position: Position,
+    clock: Clock,
+    bits: Words,
+    action: jax.Array | None = None,
+) -> tuple[Position, jax.Array]:
+    """The next position, and the step's code. Kernels schedule the same three stages themselves."""
+    moved = move(problem, position, clock[1], draw(problem, position, bits, action))
+    return jax.lax.cond(
+        any_in_batch(moved.eventful),
+        lambda: settle(problem, limits, position, moved, clock)[:2],
+        lambda: (position._replace(state=moved.next_state), moved.outcome),
+    )
 
 
 def cell(problem: Problem, position: Position, word: jax.Array) -> jax.Array:
@@ -74,13 +99,15 @@ def cell(problem: Problem, position: Position, word: jax.Array) -> jax.Array:
     return sampler.cell(lookup(sampler.handles, position.state), word)
 
 
-def draw(problem: Problem, position: Position, words: Words, action: Any = None) -> jax.Array:
+def draw(
+    problem: Problem, position: Position, bits: Words, action: jax.Array | None = None
+) -> jax.Array:
     """An outcome. With an action, the problem is one from `sampled_by_pair`."""
     if action is not None:
         position = position._replace(state=position.state * problem.actions + action)
         if problem.outcome_sampler.cells is None:
             return position.state
-    return problem.outcome_sampler.item(cell(problem, position, words[0]), words[1])
+    return problem.outcome_sampler.item(cell(problem, position, bits[0]), bits[1])
 
 
 def move(problem: Problem, position: Position, low: jax.Array, outcome: jax.Array) -> Move:
@@ -125,6 +152,10 @@ def is_due(codes: jax.Array) -> jax.Array:
     return codes & _DUE != 0
 
 
+def has_ended(codes: jax.Array) -> jax.Array:
+    return codes < 0
+
+
 def is_eventful(codes: jax.Array) -> jax.Array:
     return codes & (_ENDED | _DUE) != 0
 
@@ -139,7 +170,7 @@ def decode(problem: Problem, codes: jax.Array) -> Transition:
     if problem.behavior is not None:
         behavior = lookup(problem.behavior, state, action)
         ratio = target / behavior
-    truncated = (codes < 0) & ~terminated
+    truncated = has_ended(codes) & ~terminated
     step = Transition(state, reward, next_state, terminated, truncated, action, None, ratio)
     return step._replace(target_probability=target, behavior_probability=behavior)
 
@@ -148,5 +179,5 @@ def _is_due(position: Position, ended: jax.Array, low: jax.Array) -> jax.Array:
     return ended if position.next_record is None else position.next_record == low
 
 
-def _draw_start(problem: Problem, words: Words) -> jax.Array:
-    return problem.start_sampler.draw(problem.start_sampler.handles[0], words)
+def _draw_start(problem: Problem, bits: Words) -> jax.Array:
+    return problem.start_sampler.draw(problem.start_sampler.handles[0], bits)

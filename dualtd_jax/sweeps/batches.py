@@ -1,7 +1,6 @@
 """Dividing a sweep's settings into batches, by precision and by the program that they need."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
 
 import jax
 import numpy as np
@@ -9,62 +8,66 @@ import numpy as np
 from dualtd_jax.core import checks
 from dualtd_jax.core.hyper import Hyper, TracelessHyper
 from dualtd_jax.core.pytrees import in_current_precision
-from dualtd_jax.core.transition import Transition
+from dualtd_jax.core.types import Array, Flag, PyTree
 from dualtd_jax.learners.contract import Learner
 from dualtd_jax.learners.user_code import signed
-from dualtd_jax.run.acting import example_step
 from dualtd_jax.run.batch import Batch
-from dualtd_jax.run.metrics import Measure
-from dualtd_jax.run.task import Task
+from dualtd_jax.run.metrics import Metric, Prepared
+from dualtd_jax.run.task import Reference, Step, Task, example_step
 from dualtd_jax.sources.budget import Budget
+from dualtd_jax.sources.walk import example_bits
 from dualtd_jax.sweeps.grid import Grid
-from dualtd_jax.sweeps.truth import Truth, Yardstick
+from dualtd_jax.sweeps.truth import Truth, TruthInSpan
 from dualtd_jax.translator.native import aligned_copy
 
 _NUMBERS_AT_ONCE = 2**24
 
 
 def batches(
-    truth: Truth, grid: Grid, budget: Budget, dtype: Any, measure: Measure
+    truth: Truth, grid: Grid, budget: Budget, dtype: np.dtype | None, metrics: Mapping[str, Metric]
 ) -> Iterator[Batch]:
     """A sweep's batches, in this precision or, for None, in the one that each setting needs."""
+    only_rms = all(metric.kind == "rms" for metric in metrics.values())
     for name, entry in grid.entries.items():
         learner, (settings, places) = entry.learner, grid.settings(name)
-        yardstick = Yardstick(truth, learner.feature_table())
+        in_span = TruthInSpan(truth, learner.feature_table())
         double = np.full(len(places), dtype == np.float64)
         if dtype is None:
             least = learner.least_step_size(settings, budget.most_steps, truth.distribution)
-            double = yardstick.stalls_in_float32(
-                settings.gamma, least, budget.most_steps, floored=measure.kind == "rms"
-            )
+            double = in_span.stalls_in_float32(settings.gamma, least, budget.most_steps, only_rms)
             double |= learner.prefers_float64()
         for precision, among in ("float32", ~double), ("float64", double):
             for hyper, chosen in by_kind_of_step(learner, settings, among):
                 gamma = hyper.gamma if np.ptp(hyper.gamma) else hyper.gamma[:1]
-                task = Task(learner, hyper, yardstick.reference(gamma))
+                task = Task(learner, hyper, in_span.reference(gamma))
                 batch = Batch(task, None, places[chosen], np.dtype(precision))
                 with checks.naming(f"learner {name!r}"):
-                    parts = [batch] if measure.kind == "rms" else _measured(batch, truth, measure)
-                yield from (
-                    batch_of(x.task, x.places, x.dtype, example_step(learner)) for x in parts
-                )
+                    parts = _with_metrics(batch, truth, metrics)
+                step = example_step(learner.acts)
+                yield from (batch_of(x.task, x.places, x.dtype, step) for x in parts)
 
 
-def _measured(batch: Batch, truth: Truth, measure: Measure) -> list[Batch]:
-    """The batch with another error's numbers, in parts if each setting's copy would be too much."""
+def _with_metrics(batch: Batch, truth: Truth, metrics: Mapping[str, Metric]) -> list[Batch]:
+    """The batch with its metrics' numbers, in parts if a copy for each setting is too much."""
     learner, hyper, _ = batch.task
+    to_prepare = {name: metric for name, metric in metrics.items() if metric.kind != "rms"}
+
+    def with_numbers(batch: Batch, prepared: Mapping[str, Prepared]) -> Batch:
+        reference = batch.task.reference._replace(metrics={**dict.fromkeys(metrics), **prepared})
+        return batch._replace(task=batch.task._replace(reference=reference))
+
+    if not to_prepare:
+        return [with_numbers(batch, {})]
     # Only a limit depends on more than γ.
-    names = [x for x in vars(hyper) if x != "step_size"] if measure.kind == "limit" else ["gamma"]
-    names.sort(key=lambda name: name not in ("gamma", "lam"))
-    columns = [np.broadcast_to(getattr(hyper, name), len(batch.places)) for name in names]
+    has_limit = any(metric.kind == "limit" for metric in metrics.values())
+    axes = [x for x in vars(hyper) if x != "step_size"] if has_limit else ["gamma"]
+    axes.sort(key=lambda axis: axis not in ("gamma", "lam"))
+    columns = [np.broadcast_to(getattr(hyper, axis), len(batch.places)) for axis in axes]
     distinct, which = np.unique(np.column_stack(columns), axis=0, return_inverse=True)
     prepared = [
-        truth.prepared(measure, learner, dict(zip(names, x, strict=True))) for x in distinct
+        {name: truth.prepared(name, x, learner, setting) for name, x in to_prepare.items()}
+        for setting in (dict(zip(axes, values, strict=True)) for values in distinct)
     ]
-
-    def with_numbers(batch: Batch, other: Any) -> Batch:
-        reference = batch.task.reference._replace(other=other)
-        return batch._replace(task=batch.task._replace(reference=reference))
 
     def by_setting(*copies: np.ndarray) -> np.ndarray:
         shared = all(np.array_equal(copy, copies[0]) for copy in copies)
@@ -79,7 +82,7 @@ def _measured(batch: Batch, truth: Truth, measure: Measure) -> list[Batch]:
 
 
 def by_kind_of_step(
-    learner: Learner, settings: Hyper, among: Any = True
+    learner: Learner, settings: Hyper, among: Flag = True
 ) -> Iterator[tuple[Hyper, np.ndarray]]:
     """The settings in groups, each with its mask. For a table, λ=0 is a far cheaper step."""
     traceless = (settings.lam == 0) & (learner.feature_table() is None or not settings.lam.any())
@@ -89,10 +92,10 @@ def by_kind_of_step(
             yield kind.unchecked(**own), chosen
 
 
-def batch_of(task: Task, places: np.ndarray, dtype: np.dtype, step: Transition) -> Batch:
+def batch_of(task: Task, places: np.ndarray, dtype: np.dtype, step: Step) -> Batch:
     """The task in this precision, with its first state. `step` is like those that it will take."""
 
-    def cast(leaf: Any) -> Any:
+    def cast(leaf: Array) -> Array:
         if isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.extended):
             return leaf
         leaf = np.asarray(leaf)
@@ -101,24 +104,29 @@ def batch_of(task: Task, places: np.ndarray, dtype: np.dtype, step: Transition) 
     task = jax.tree.map(cast, task)
     learner, hyper, reference = task.map_settings(lambda x: x[..., 0])
     with jax.enable_x64(dtype == np.float64):
-        learner = signed(_whole_run, learner, hyper, reference, step, own_error=task.has_own_error)
-        start = jax.jit(_first_state)(learner, step.state)
+        learner = signed(
+            _short_run, learner, hyper, reference, step, own_metric=task.has_own_metric
+        )
+        start = jax.jit(_first_state)(learner, step.transition.state)
     return Batch(task._replace(learner=learner), start, places, dtype)
 
 
-def _whole_run(learner: Learner, hyper: Hyper, reference: Any, step: Transition) -> Any:
-    state, task = _first_state(learner, step.state), Task(learner, hyper, reference)
+def _short_run(learner: Learner, hyper: Hyper, reference: Reference | None, step: Step) -> PyTree:
+    """All the users' code that the batch's runs reach."""
+    observation = step.transition.state
+    state, task = _first_state(learner, observation), Task(learner, hyper, reference)
     if reference is not None:
         return task.everything(state, step)
-    # On a log, a judge reads the learner one observation at a time.
-    final, observations = learner.finalize(state), jax.tree.map(lambda x: x[None], step.state)
-    judged = (
-        learner.value(final, step.state, hyper),
+    # On a log, the learner is scored one observation at a time.
+    state = learner.seeded(state, example_bits())
+    final, observations = learner.finalize(state), jax.tree.map(lambda x: x[None], observation)
+    value, size = (
+        learner.value(final, observation, hyper),
         learner.magnitude_at(state, observations, hyper),
     )
-    return task.update(state, step), final, judged
+    return task.everything(state, step), final, value, size
 
 
-def _first_state(learner: Learner, observation: Any) -> Any:
+def _first_state(learner: Learner, observation: PyTree) -> PyTree:
     state = learner.init_for(observation)
     return jax.tree.map(in_current_precision, learner.uncompensated(state))

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -35,7 +35,7 @@ _LIBRARY_BYTES = 4 * 10**8  # Python with JAX, LLVM and xarray loaded
 
 
 def results_of(
-    work: Work, progress: bool | str, out: str | PathLike[str] | None, shard: Any
+    work: Work, progress: bool | str, out: str | PathLike[str] | None, shard: tuple[int, int] | None
 ) -> "xarray.Dataset":
     frame = work.frame()
     if out is None:
@@ -59,7 +59,7 @@ def merge(out: str | PathLike[str]) -> Path:
 def store(
     work: Work,
     out: Path,
-    shard: Any,
+    shard: tuple[int, int] | None,
     progress: bool | str,
     say: Callable[[str], None],
     attrs: dict[str, Any] | None = None,
@@ -130,7 +130,7 @@ def _summary(work: Work, frame: Frame, own: np.ndarray, pending: np.ndarray, dis
     )
 
 
-def read_shard(shard: Any) -> tuple[int, int]:
+def read_shard(shard: Sequence[int]) -> tuple[int, int]:
     """Shares may be counted from 0 or from 1, as job arrays are: the nth of n is the 0th."""
     checks.require_shape("shard", shard, (2,), "such as (0, 8) for the first of eight")
     count = checks.whole_number("the number of shards", shard[1], most=MOST_SHARDS)

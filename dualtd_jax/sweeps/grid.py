@@ -4,14 +4,19 @@ import difflib
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from dualtd_jax.core import checks
 from dualtd_jax.core.hyper import BASIC_SETTINGS, Hyper, check_step_size, meant_setting
 from dualtd_jax.learners.contract import Learner
 from dualtd_jax.results.frame import RESERVED
+
+# One learner, or a mapping from names to learners, to functions that build them, or to pairs of
+# either and its own axes. `Grid.of` checks it.
+Learners: TypeAlias = object
 
 _DEFAULT = np.array([np.nan])
 # A mistyped argument of `sweep` arrives as an axis.
@@ -42,7 +47,7 @@ class Grid:
     shared: tuple[str, ...] = ()  # the axes that were given for all learners
 
     @classmethod
-    def of(cls, learners: Any, shared: Mapping[str, Any]) -> "Grid":
+    def of(cls, learners: Learners, shared: Mapping[str, ArrayLike | None]) -> "Grid":
         """The grid of learners as they were given, which `prepared` makes ready to run."""
         if not isinstance(learners, Mapping):
             learners = {"learner": learners}
@@ -83,7 +88,7 @@ class Grid:
         return Hyper(**defaults | given), places.ravel()
 
 
-def seed_list(seeds: Any) -> np.ndarray:
+def seed_list(seeds: ArrayLike) -> np.ndarray:
     """Seeds given as a count or as a list of distinct numbers."""
     if np.ndim(seeds) == 0:
         return np.arange(checks.whole_number("seeds", seeds, most=2**26))
@@ -93,7 +98,7 @@ def seed_list(seeds: Any) -> np.ndarray:
     return numbers.astype(np.int64)
 
 
-def _entry(name: str, given: Any, shared: Mapping[str, Any]) -> Entry:
+def _entry(name: str, given: Any, shared: Mapping[str, ArrayLike | None]) -> Entry:
     has_grid = type(given) in (tuple, list) and len(given) == 2 and isinstance(given[1], Mapping)
     learner, own = given if has_grid else (given, {})
     with checks.naming(f"learner {name!r}"):
@@ -147,7 +152,7 @@ def _all_coordinates(entries: dict[str, Entry]) -> dict[str, np.ndarray]:
     return {name: _union([axes.get(name, _DEFAULT) for axes in every]) for name in names}
 
 
-def _coordinates(name: str, values: Any) -> np.ndarray:
+def _coordinates(name: str, values: ArrayLike | None) -> np.ndarray:
     if values is None:
         if name != "step_size":
             raise ValueError(f"{name} is missing; pass a number from 0 to 1, or a list of them")

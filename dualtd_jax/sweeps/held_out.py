@@ -1,8 +1,8 @@
-"""Which steps of a log are learned from, and how a learner is judged on the rest."""
+"""Which steps of a log are learned from, and how a learner is scored on the rest."""
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +10,10 @@ import numpy as np
 
 from dualtd_jax.core import checks
 from dualtd_jax.core.transition import Transition
+from dualtd_jax.core.types import Array, PyTree
 from dualtd_jax.core.xla import full_precision
 from dualtd_jax.run import scan
-from dualtd_jax.run.divergence import Reading
+from dualtd_jax.run.divergence import Watch
 from dualtd_jax.run.metrics import own_number
 from dualtd_jax.run.task import Task
 from dualtd_jax.sources.log import Log
@@ -21,6 +22,8 @@ from dualtd_jax.sweeps.targets import Targets
 
 MOST_FOLDS = 100
 _WATCHED = 256  # observations whose values show a divergence, whatever is held out
+
+Score: TypeAlias = Callable[..., Array]  # of a learner, its state and its settings
 
 
 class Split(NamedTuple):
@@ -45,7 +48,7 @@ class Split(NamedTuple):
 
 
 def splits(
-    log: Log, gammas: np.ndarray, held_out: Log | None, folds: Any, score: Any
+    log: Log, gammas: np.ndarray, held_out: Log | None, folds: int | None, score: Score | None
 ) -> list[Split]:
     for name, given in ("log", log), ("held_out", log if held_out is None else held_out):
         if not isinstance(given, Log):
@@ -56,7 +59,7 @@ def splits(
     on_policy, largest = log.steps._replace(ratio=1.0), np.abs(log.steps.reward).max()
     scale = np.maximum([np.abs(discounted_returns(on_policy, x)[0]).max() for x in gammas], largest)
 
-    def judged_by(steps: Transition, hidden: range) -> Split:
+    def scored_on(steps: Transition, hidden: range) -> Split:
         completed = bool(cut_off(steps).any())
         return Split(log, hidden, gammas, Targets.of(steps, gammas), scale, completed)
 
@@ -71,13 +74,13 @@ def splits(
             )
         shape = len(held_out), *log.steps.state.shape[1:]
         checks.require_shape("held_out's state", held_out.steps.state, shape, "like the log's")
-        return [judged_by(held_out.steps, range(0))]
+        return [scored_on(held_out.steps, range(0))]
     folds = checks.whole_number(
         "folds", 5 if folds is None else folds, 2, min(MOST_FOLDS, len(log))
     )
     bounds = _bounds(log, folds)
     parts = map(range, bounds, bounds[1:])
-    return [judged_by(_stretch(log, x), x) for x in parts]
+    return [scored_on(_stretch(log, x), x) for x in parts]
 
 
 def _bounds(log: Log, folds: int) -> list[int]:
@@ -92,44 +95,57 @@ def _stretch(log: Log, part: range) -> Transition:
     return steps._replace(truncated=steps.truncated | (np.arange(len(part)) == len(part) - 1))
 
 
-class Judge:
-    """The errors of a batch's states, which have its settings as their first axis."""
+class Scorer:
+    """Scores a batch's states, which have its settings as their first axis."""
 
-    def __init__(self, task: Task, first_states: Any, split: Split, score: Any) -> None:
+    def __init__(self, task: Task, split: Split, score: Score | None) -> None:
         at = np.searchsorted(split.gammas, np.broadcast_to(task.hyper.gamma, task.settings))
         observations, *targets = split.targets
         targets = jax.tree.map(lambda x: x[..., at].T, targets)
         watched = split.log.steps.state[:: len(split.log) // _WATCHED + 1]
-        self._judge = partial(
-            _judged, score, *jax.device_put((task, watched, observations, targets))
+        self._scale = split.scale[at]
+        self._scored = partial(
+            _scored, score, *jax.device_put((task, watched, observations, targets))
         )
-        reading, size = self._judge(first_states, split.scale[at])
-        scale = np.maximum(split.scale[at], size)
-        self._scale = np.where(scale > 0, scale, 1)
-        self.initial_error = np.fmin(reading.error, np.inf)
 
-    def readings(self, states: Any) -> Reading:
-        return self._judge(states, self._scale)[0]
+    def begin(self, states: PyTree) -> tuple[Watch, jax.Array]:
+        """The watch for divergence, and the errors before any learning."""
+        errors, sizes = self._scored(states)
+        return _begin_watch(self._scale, sizes), errors
+
+    def record(self, watch: Watch, states: PyTree) -> tuple[Watch, jax.Array]:
+        errors, sizes = self._scored(states)
+        return _watch_after(watch, sizes), errors
 
 
-def checked_score(score: Callable[..., Any]) -> Callable[..., jax.Array]:
+_begin_watch, _watch_after = jax.jit(jax.vmap(Watch.begin)), jax.jit(Watch.after)
+
+
+def checked_score(score: Score) -> Callable[..., jax.Array]:
     """A new function for each sweep, so that JAX reads the score's globals afresh."""
     return partial(own_number, "score", score)
 
 
 @partial(jax.jit, static_argnums=0)
-def _judged(
-    score: Any, task: Task, watched: Any, observations: Any, targets: Any, states: Any, scale: Any
-) -> Any:
-    def one(task: Task, targets: Any, state: Any, scale: jax.Array) -> tuple[Reading, jax.Array]:
+def _scored(
+    score: Score | None,
+    task: Task,
+    watched: Array,
+    observations: Array,
+    targets: list[Array],
+    states: PyTree,
+) -> tuple[jax.Array, jax.Array]:
+    """Each state's error, and its size."""
+
+    def one(task: Task, targets: list[Array], state: PyTree) -> tuple[jax.Array, jax.Array]:
         learner, hyper, (means, weights, variance) = task.learner, task.hyper, targets
         final, values = learner.finalize(state), jax.vmap(learner.value, (None, 0, None))
-        size = learner.magnitude_at(state, watched, hyper)
         if score is not None:
             error = score(learner, final, hyper)
         else:
             error = jnp.sqrt(weights @ (values(final, observations, hyper) - means) ** 2 + variance)
-        return Reading.of(error, size, scale), size
+        size = learner.magnitude_at(state, watched, hyper)
+        return jnp.where(jnp.isfinite(error), error, jnp.inf), size
 
     with full_precision():
-        return scan.over_settings(one, task, targets, states, scale)
+        return scan.over_settings(one, task, targets, states)

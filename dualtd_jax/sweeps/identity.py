@@ -6,8 +6,7 @@ survive an upgrade. Users' code is known by the JAX program that it traces to, w
 that it has captured.
 """
 
-from collections.abc import Callable, Collection, Mapping
-from functools import partial
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -17,12 +16,13 @@ from jax.extend.core import ClosedJaxpr
 from dualtd_jax.core.hyper import Hyper, TracelessHyper
 from dualtd_jax.core.programs import afresh, callbacks, digest, trace
 from dualtd_jax.core.transition import Transition
+from dualtd_jax.core.types import PyTree
 from dualtd_jax.learners.contract import Learner
 from dualtd_jax.problems import Problem
-from dualtd_jax.run.acting import Actor, acts
-from dualtd_jax.run.metrics import own_error
+from dualtd_jax.run.metrics import Metric
 from dualtd_jax.run.task import Task
 from dualtd_jax.sources.log import Log
+from dualtd_jax.sources.walk import example_bits
 from dualtd_jax.sweeps.grid import Entry
 
 # This number begins the names of hashes. Raise it when the package traces users' code to other
@@ -83,31 +83,28 @@ def of_learner(name: str, entry: Entry, step: Transition, has_states: bool) -> d
 
 
 def _of_built_in(keys: Keys, learner: Any) -> dict[str, str] | None:
-    own = learner.original.pairs if isinstance(learner, Actor) else learner
-    if learner.user_code().keys() - {"schedule"} or not (identity := own.stored_identity()):
+    if learner.user_code().keys() - {"schedule"} or not (identity := learner.stored_identity()):
         return None
     (kind, attributes), hashes = identity, {keys.code: "built in"}
     attributes["schedule"] = None
-    if own.schedule is not None:
+    if learner.schedule is not None:
         with afresh():
-            schedule = trace(own.schedule, np.int32(0))
+            schedule = trace(learner.schedule, np.int32(0))
         attributes["schedule"] = digest(schedule)
         hashes |= {keys.callback: "yes"} if callbacks(schedule) else {}
-    if isinstance(learner, Actor):
-        attributes["greedy"] = learner.original.greedy
     return hashes | {keys.kind: digest(kind, attributes)}
 
 
-def of_error(
-    name: str, function: Callable[..., Any], learner: Learner, problem: Problem
+def of_metric(metric: Metric) -> str:
+    """A user's function is told apart by its program, which is hashed with each learner."""
+    if metric.bases is not None:
+        return digest(jax.tree.leaves(metric.bases))
+    return "a function" if metric.is_own else metric.kind
+
+
+def of_programs(
+    name: str, programs: Mapping[str, list[ClosedJaxpr]], *data: PyTree
 ) -> dict[str, str]:
-    hyper = Hyper(0.5, 0.5, 0.5).with_defaults(learner.setting_defaults())
-    values = np.zeros(problem.policy.size if acts(learner) else problem.states)
-    given = learner, jax.eval_shape(learner.init), hyper, values
-    return of_programs(name, {"the error of ": [trace(partial(own_error, function), *given)]})
-
-
-def of_programs(name: str, programs: Mapping[str, list[ClosedJaxpr]], *data: Any) -> dict[str, str]:
     """The hashes of a learner's programs, named by role, together with `data` that they read."""
     keys = keys_of(name)
     hashes = {f"{_REVISION}: {role}{keys.kind}": digest(data, x) for role, x in programs.items()}
@@ -117,15 +114,15 @@ def of_programs(name: str, programs: Mapping[str, list[ClosedJaxpr]], *data: Any
 
 def _a_step(learner: Learner, hyper: Hyper, step: Transition) -> Any:
     state = jax.tree.map(jax.numpy.asarray, learner.init_for(step.state))
+    state = learner.seeded(state, example_bits())
+    if learner.acts:
+        step = step._replace(next_action=0)
     state = Task(learner, hyper).update(state, step)
     return state, learner.value(learner.finalize(state), step.state, hyper)
 
 
-def _with_values(learner: Learner, hyper: Hyper, step: Transition) -> Any:
+def _with_values(learner: Any, hyper: Hyper, step: Transition) -> Any:
     state, value = _a_step(learner, hyper, step)
-    return (
-        state,
-        value,
-        learner.values(learner.finalize(state), hyper),
-        learner.magnitude(state, hyper),
-    )
+    choice = learner.acts and learner.choose(state, step.state, example_bits(), hyper)
+    estimates = learner.estimates(learner.finalize(state), hyper)
+    return state, value, estimates, learner.magnitude(state, hyper), choice

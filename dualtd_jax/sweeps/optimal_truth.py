@@ -6,6 +6,7 @@ import jax
 import numpy as np
 from jax import lax
 
+from dualtd_jax.core.types import Array
 from dualtd_jax.exact import control
 from dualtd_jax.problems import Problem
 from dualtd_jax.problems.pairs import sampled_by_pair
@@ -36,9 +37,7 @@ class OptimalTruth(Truth):
     def sampled(self) -> Problem:
         return sampled_by_pair(self.problem)
 
-    def slowness(
-        self, features: np.ndarray, sizes: np.ndarray, directions: np.ndarray
-    ) -> np.ndarray:
+    def slowness(self, features: Array, sizes: np.ndarray, directions: np.ndarray) -> np.ndarray:
         """It follows the policy, which is not known in advance."""
         return np.full(len(self.gammas), np.inf)
 

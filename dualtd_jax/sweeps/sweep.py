@@ -9,21 +9,29 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
+from jax.extend.core import ClosedJaxpr
+from numpy.typing import ArrayLike, DTypeLike
 
-from dualtd_jax.core.programs import digest
-from dualtd_jax.learners.contract import Learner
+from dualtd_jax.core.hyper import Hyper
+from dualtd_jax.core.programs import trace
+from dualtd_jax.learners.adapter import as_given, for_problem
+from dualtd_jax.learners.contract import Learner, weight_shape
 from dualtd_jax.problems.problem import Problem, require_problem
-from dualtd_jax.results.frame import require_within_limits
-from dualtd_jax.run.acting import acts, check_discount, example_step, ready_to_run
-from dualtd_jax.run.metrics import Measure
+from dualtd_jax.results.frame import require_free_metric_names, require_within_limits
+from dualtd_jax.run.episodes import NAMES as EPISODE_SERIES
+from dualtd_jax.run.metrics import Kind, Kinds, Metric, check_metrics, own_metric, read_metrics
+from dualtd_jax.run.outputs import Recording
+from dualtd_jax.run.reference import check_discount
+from dualtd_jax.run.task import example_step
 from dualtd_jax.run.tiling import Tile, covering
 from dualtd_jax.sources.budget import Budget
 from dualtd_jax.sweeps import execution, identity
-from dualtd_jax.sweeps.grid import Entry, Grid, seed_list
+from dualtd_jax.sweeps.batches import batches
+from dualtd_jax.sweeps.grid import Entry, Grid, Learners, seed_list
 from dualtd_jax.sweeps.optimal_truth import OptimalTruth
-from dualtd_jax.sweeps.paths import Paths, Recording
+from dualtd_jax.sweeps.paths import Paths
 from dualtd_jax.sweeps.truth import Truth
-from dualtd_jax.sweeps.work import Job, Work, read_dtype, size_in_bytes
+from dualtd_jax.sweeps.work import TileJob, Work, read_dtype, size_in_bytes
 
 if TYPE_CHECKING:
     import xarray
@@ -33,23 +41,24 @@ _OF_A_SEED = re.compile(r"(.*) of seed ([0-9]+)")
 
 def sweep(
     problem: Problem | Callable[[int], Problem],
-    learners: Any,
+    learners: Learners,
     *,
-    gamma: Any = None,
-    lam: Any = 0.0,
-    step_size: Any = None,
-    seeds: Any = 30,
+    gamma: ArrayLike | None = None,
+    lam: ArrayLike = 0.0,
+    step_size: ArrayLike | None = None,
+    seeds: ArrayLike = 30,
     episodes: int | None = None,
     max_steps: int = 1000,
     total_steps: int | None = None,
-    error: Any = "rms",
+    error: Kind = "rms",
+    metrics: Kinds | None = None,
     record_every: int | None = None,
     keep_weights: bool = False,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
     progress: bool | str = False,
     out: str | PathLike[str] | None = None,
     shard: tuple[int, int] | None = None,
-    **settings: Any,
+    **settings: ArrayLike | None,
 ) -> "xarray.Dataset":
     """Run every learner at every setting for every seed, on all local devices.
 
@@ -61,7 +70,7 @@ def sweep(
       gamma, lam, step_size: the grid's axes, each a number or a list. Without a step size, each
         learner uses its default.
       seeds: a count, or a list. Seed i is `simulate` with `jax.random.key(i)`.
-      episodes, max_steps, total_steps, error, record_every: as in `simulate`.
+      episodes, max_steps, total_steps, error, metrics, record_every: as in `simulate`.
       keep_weights: whether to return each run's final `weights`, flat and padded with NaN.
       dtype: float32 or float64. Default: JAX's precision, but float64 where float32 could stall.
       progress: whether to show a progress bar, or its label.
@@ -75,7 +84,8 @@ def sweep(
       `error`, over learner, gamma, lam, step_size, seed and episode (or step); and without the
       last, `diverged`, `ran`, `updates`, `initial_error`, `precision` and `kernel`. An error is
       +inf once its run has diverged, and NaN where a learner's own grid left the run out.
-      Control adds `greedy_value` and `optimal_value`, as in `ControlRun`.
+      Each metric is a variable like `error`. Control adds `episode_return` and `episode_length`,
+      and `greedy_value` and `optimal_value` as in `ControlRun`.
 
     >>> import dualtd_jax as dtd
     >>> problem = dtd.problems.random_mdp(states=10)
@@ -86,41 +96,46 @@ def sweep(
     """
     budget = Budget.of(episodes, total_steps, max_steps, record_every)
     axes = {"gamma": gamma, "lam": lam, "step_size": step_size, **settings}
-    work = Simulations(problem, learners, axes, seeds, budget, dtype, error, keep_weights)
+    work = Simulations(problem, learners, axes, seeds, budget, dtype, error, keep_weights, metrics)
     return execution.results_of(work, progress, out, shard)
 
 
 class Simulations(Work):
     def __init__(
         self,
-        problem: Any,
-        learners: Any,
-        axes: Mapping[str, Any],
-        seeds: Any,
+        problem: Problem | Callable[[int], Problem],
+        learners: Learners,
+        axes: Mapping[str, ArrayLike | None],
+        seeds: ArrayLike,
         budget: Budget,
-        dtype: Any,
-        error: Any = "rms",
+        dtype: DTypeLike | None,
+        error: Kind = "rms",
         keep_weights: bool = False,
+        metrics: Kinds | None = None,
     ) -> None:
         if not callable(problem):
             require_problem(problem)
-        self._asked, self.measure = Grid.of(learners, axes), Measure.of(error)
+        self._asked, self.metrics = Grid.of(learners, axes), read_metrics(error, metrics)
+        self._error, self._others = self.metrics["error"], dict(list(self.metrics.items())[1:])
+        require_free_metric_names(self._others, self._asked.coordinates)
+        self.series: dict[str, tuple[int, ...]] = {}
         seeds = seed_list(seeds)
         self.budget, self._problem, self.width = budget, problem, 0
         self._fresh = {name for name, x in self._asked.entries.items() if _builds(x.learner)}
         self._first = _, grid = self._draw(int(seeds[0]))
-        self.acts = any(acts(entry.learner) for entry in grid.entries.values())
+        self.acts = any(entry.learner.acts for entry in grid.entries.values())
         attrs: dict[str, Any] = {"max_steps": budget.max_steps}
-        if self.acts or self.measure.kind != "rms":
-            attrs["error_name"] = self.measure.name(self.acts)
+        if self.acts or self._error.kind != "rms":
+            attrs["error_name"] = self._error.title(self.acts)
+        series = self.series | dict.fromkeys(EPISODE_SERIES * self.acts, ())
         super().__init__(grid, seeds, budget.records, attrs, read_dtype(dtype))
+        self.series = series
         if keep_weights not in (True, False):
             raise ValueError(f"keep_weights is {keep_weights!r}; pass true or false")
         if keep_weights:
             self.width = _most_weights(self._first[1])
-            require_within_limits(
-                math.prod(grid.shape) * len(self.seeds), budget.records + self.width
-            )
+        numbers = budget.records * (1 + sum(map(math.prod, series.values()))) + self.width
+        require_within_limits(math.prod(grid.shape) * len(self.seeds), numbers)
 
     def drawn(self, seed: int) -> tuple[Problem, Grid]:
         """The seed's problem, and the grid with the seed's learners."""
@@ -129,9 +144,11 @@ class Simulations(Work):
     def problem(self) -> Problem:
         return self._first[0]
 
-    def for_learner(self, name: str, axes: Mapping[str, Any], seeds: np.ndarray) -> Work:
+    def for_learner(
+        self, name: str, axes: Mapping[str, ArrayLike | None], seeds: np.ndarray
+    ) -> Work:
         learners, axes = {name: self._asked.entries[name].learner}, {"step_size": None, **axes}
-        given = seeds, self.budget, self.dtype, self.measure
+        given = seeds, self.budget, self.dtype, self._error, False, self._others
         return Simulations(self._problem, learners, axes, *given)
 
     def time(self) -> tuple[str, np.ndarray]:
@@ -140,18 +157,19 @@ class Simulations(Work):
     def description(self) -> dict[str, Any]:
         described = super().description()
         for name, entry in self._first[1].entries.items():
-            kind = type(getattr(entry.learner, "original", entry.learner)).__name__
+            kind = type(as_given(entry.learner)).__name__
             described["learners"][name] |= {"kind": kind, "fresh": name in self._fresh}
         return {"problem": repr(self.problem()), **self._length(), **described}
 
     def hashes(self, seeds: Sequence[int], stored: Collection[str] = ()) -> dict[str, str]:
         hashes = {"the budget": ", ".join(f"{k}={v}" for k, v in self._length().items())}
         hashes["dtype"] = "chosen for each setting" if self.dtype is None else self.dtype.name
-        own, hashes["the number of weights kept"] = callable(self.measure.kind), str(self.width)
-        hashes["the error"] = "a function" if own else self.measure.kind
+        hashes["the number of weights kept"] = str(self.width)
+        hashes["the error"] = identity.of_metric(self._error)
+        if self._others:
+            kinds = (f"{name}: {identity.of_metric(x)}" for name, x in self._others.items())
+            hashes["the metrics"] = ", ".join(sorted(kinds))
         hashes["the task"] = "control" if self.acts else "prediction"
-        if self.measure.bases is not None:
-            hashes["the error"] = digest(jax.tree.leaves(self.measure.bases))
         # Whatever is drawn for each seed is also compared on one seed that is already stored.
         witnesses = {x[1]: int(x[2]) for x in map(_OF_A_SEED.fullmatch, stored) if x}
 
@@ -161,9 +179,9 @@ class Simulations(Work):
                 found["the problem"] = identity.of_problem(problem)
             for name, entry in grid.entries.items():
                 if (name in self._fresh) == fresh:
-                    found |= identity.of_learner(name, entry, example_step(entry.learner), True)
-                    if own:
-                        found |= identity.of_error(name, self.measure.kind, entry.learner, problem)
+                    step = example_step(self.acts).transition
+                    found |= identity.of_learner(name, entry, step, has_states=True)
+                    found |= identity.of_programs(name, self._own_programs(entry.learner, problem))
             return found
 
         hashes |= of(*self._first, fresh=False)
@@ -177,10 +195,9 @@ class Simulations(Work):
         states = [size_in_bytes(jax.eval_shape(learner.init)) for learner in learners]
         return size_in_bytes((self.problem(), learners)), max(states)
 
-    def jobs(self, pending: np.ndarray, begun: Sequence[Tile] | None) -> Iterator[Job]:
+    def jobs(self, pending: np.ndarray, begun: Sequence[Tile] | None) -> Iterator[TileJob]:
         truth, every = None, np.arange(len(self.seeds))
         workers = 1 if self._fresh and len(self.seeds) >= self.workers else self.workers
-        recording = Recording(self.budget, self.dtype, self.measure, self.width)
         for group in every[:, None] if self._fresh else [every]:
             if not (left := pending[:, group]).any():
                 continue
@@ -188,13 +205,41 @@ class Simulations(Work):
             if truth is None or truth.problem is not problem:
                 kind = OptimalTruth if self.acts else Truth
                 truth = kind(problem, grid.coordinates["gamma"], self.budget.max_steps)
-            paths = Paths(truth, grid, recording, len(group), workers)
+            recording = Recording(
+                self.budget,
+                np.dtype(self.dtype or np.float32),
+                {"error": (), **self.series},
+                problem.states * self.acts,
+                self.width,
+            )
+            made = list(batches(truth, grid, self.budget, self.dtype, self.metrics))
+            paths = Paths(truth, grid, made, recording, len(group), workers)
             tiles = [x for x in begun or () if np.isin(x.seeds, group).all() and paths.can_run(x)]
             for tile in tiles:
                 left[np.ix_(tile.places, tile.seeds - group[0])] = False
             for places, seeds in covering(left):
                 tiles += paths.cut(Tile(places, group[seeds]), briefly=begun is not None)
             yield from ((x, partial(paths.run, x.places, self.seeds[x.seeds])) for x in tiles)
+
+    def _own_programs(self, learner: Learner, problem: Problem) -> dict[str, list[ClosedJaxpr]]:
+        """The programs of the user's own metrics, by their roles in a message."""
+        roles = {name: f"the metric {name!r} of " for name in self._others}
+        return {
+            roles.get(name, "the error of "): [_traced_metric(name, metric, learner, problem)]
+            for name, metric in self.metrics.items()
+            if metric.is_own
+        }
+
+    def _note_shapes(self, learner: Learner, problem: Problem) -> None:
+        for name, metric in self._others.items():
+            shape = ()
+            if metric.is_own:
+                shape = _traced_metric(name, metric, learner, problem).out_avals[0].shape
+            if self.series.setdefault(name, shape) != shape:
+                raise ValueError(
+                    f"its metric {name!r} has shape {shape}, and another's has "
+                    f"{self.series[name]}; pad them to one length, or sweep the learners apart"
+                )
 
     def _length(self) -> dict[str, Any]:
         names = "episodes" if self.budget.episodes else "total_steps", "max_steps"
@@ -212,13 +257,14 @@ class Simulations(Work):
                     "pass a function such as lambda problem, seed: dtd.tabular_td(problem)"
                 )
             learner = entry.learner(problem, seed) if _builds(entry.learner) else entry.learner
-            learner = ready_to_run(learner, problem)
-            self.measure.check(problem, learner)
+            learner = for_problem(learner, problem)
+            check_metrics(self.metrics, problem, learner)
+            self._note_shapes(learner, problem)
             return learner
 
         grid = self._asked.prepared(prepare)
         first, *others = (entry.learner for entry in grid.entries.values())
-        if any(acts(other) != acts(first) for other in others):
+        if any(other.acts != first.acts for other in others):
             raise ValueError(
                 "some learners predict v and others learn to act, so their errors do not compare; "
                 "give each kind a sweep of its own"
@@ -229,9 +275,18 @@ class Simulations(Work):
         return problem, grid
 
 
+def _traced_metric(name: str, metric: Metric, learner: Learner, problem: Problem) -> ClosedJaxpr:
+    hyper = Hyper(0.5, 0.5, 0.5).with_defaults(learner.setting_defaults())
+    values = np.zeros(problem.policy.size if learner.acts else problem.states)
+    given = learner, jax.eval_shape(learner.init), hyper, values
+    return trace(partial(own_metric, name, metric.kind), *given)
+
+
 def _most_weights(grid: Grid) -> int:
-    return max(jax.eval_shape(x.learner.init).weights.size for x in grid.entries.values())
+    return max(
+        math.prod(weight_shape(jax.eval_shape(x.learner.init))) for x in grid.entries.values()
+    )
 
 
-def _builds(learner: Any) -> bool:
+def _builds(learner: object) -> bool:
     return callable(learner) and not hasattr(learner, "update")

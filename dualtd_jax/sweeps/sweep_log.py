@@ -1,7 +1,7 @@
-"""Many learners and settings on logged data, judged without a model."""
+"""Many learners and settings on logged data, scored without a model."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
 from os import PathLike
 from typing import TYPE_CHECKING, Any
@@ -9,30 +9,33 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from dualtd_jax.core import checks
+from dualtd_jax.core.bits import seed_words
 from dualtd_jax.core.hyper import Hyper
 from dualtd_jax.core.programs import trace
 from dualtd_jax.core.transition import Transition
+from dualtd_jax.core.types import PyTree
 from dualtd_jax.core.xla import on_cpu
 from dualtd_jax.learners.adapter import as_learner
 from dualtd_jax.learners.contract import Learner
-from dualtd_jax.learners.controller import is_controller
 from dualtd_jax.results.frame import Runs
 from dualtd_jax.run import scan
 from dualtd_jax.run.batch import Batch
-from dualtd_jax.run.divergence import Reading, as_reported
+from dualtd_jax.run.divergence import NEVER, with_divergence
 from dualtd_jax.run.kernels import cpu, cpu_log
-from dualtd_jax.run.learn import by_scan
-from dualtd_jax.run.monitor import Monitor
-from dualtd_jax.run.task import Task
+from dualtd_jax.run.kernels.cpu_layout import Layout
+from dualtd_jax.run.monitor import Job, Monitor
+from dualtd_jax.run.task import Step, Task
 from dualtd_jax.run.tiling import Tile
+from dualtd_jax.sources import walk
 from dualtd_jax.sources.log import Log
 from dualtd_jax.sweeps import execution, identity
 from dualtd_jax.sweeps.batches import batch_of, by_kind_of_step
-from dualtd_jax.sweeps.grid import Entry, Grid
-from dualtd_jax.sweeps.held_out import Judge, Split, checked_score, splits
-from dualtd_jax.sweeps.work import Job, Work, size_in_bytes
+from dualtd_jax.sweeps.grid import Entry, Grid, Learners
+from dualtd_jax.sweeps.held_out import Score, Scorer, checked_score, splits
+from dualtd_jax.sweeps.work import TileJob, Work, size_in_bytes
 
 if TYPE_CHECKING:
     import xarray
@@ -43,30 +46,30 @@ _UPDATES_BETWEEN_REPORTS = 10**8
 
 def sweep_log(
     log: Log,
-    learners: Any,
+    learners: Learners,
     *,
-    gamma: Any = None,
-    lam: Any = 0.0,
-    step_size: Any = None,
+    gamma: ArrayLike | None = None,
+    lam: ArrayLike = 0.0,
+    step_size: ArrayLike | None = None,
     held_out: Log | None = None,
     folds: int | None = None,
-    score: Callable[[Any, Any, Hyper], Any] | None = None,
+    score: Score | None = None,
     records: int = 50,
     progress: bool | str = False,
     out: str | PathLike[str] | None = None,
     shard: tuple[int, int] | None = None,
-    **settings: Any,
+    **settings: ArrayLike | None,
 ) -> "xarray.Dataset":
-    """Learn from a log at every setting, in float64, and judge each on what it has not seen.
+    """Learn from a log at every setting, in float64, and score each on held-out steps.
 
     The error is the RMS distance between the values and the discounted returns of held-out steps.
     A return that is cut off is completed from other held-out steps that start where it stopped.
 
     Args:
-      held_out: a second log to judge by.
+      held_out: a second log to score on.
       folds: without one, how many parts of `log` are held out in turn. Default: 5.
       score: in place of both, a JAX function of `(learner, state, hyper)`. Lower is better.
-      records: how many times to judge, evenly spaced along the log.
+      records: how many times to score, evenly spaced along the log.
 
     The other arguments and the results are those of `sweep`, with a `seed` for each fold.
 
@@ -85,15 +88,15 @@ class Replays(Work):
     def __init__(
         self,
         log: Log,
-        learners: Any,
-        axes: Mapping[str, Any],
+        learners: Learners,
+        axes: Mapping[str, ArrayLike | None],
         held_out: Log | None = None,
         folds: int | None = None,
-        score: Callable[..., Any] | None = None,
+        score: Score | None = None,
         records: int = 50,
     ) -> None:
         self._log, self._held_out = log, held_out
-        self._judging = held_out, folds, score, records
+        self._scoring = held_out, folds, score, records
         grid = Grid.of(learners, axes)
         self._splits = splits(log, np.sort(grid.coordinates["gamma"]), held_out, folds, score)
         self._score = None if score is None else checked_score(score)
@@ -104,9 +107,11 @@ class Replays(Work):
         super().__init__(grid.prepared(self._prepare), seeds, records, attrs, _FLOAT64)
         self._batches = list(self._new_batches())
 
-    def for_learner(self, name: str, axes: Mapping[str, Any], seeds: np.ndarray) -> Work:
+    def for_learner(
+        self, name: str, axes: Mapping[str, ArrayLike | None], seeds: np.ndarray
+    ) -> Work:
         learners = {name: self.grid.entries[name].learner}
-        return Replays(self._log, learners, {"step_size": None, **axes}, *self._judging)
+        return Replays(self._log, learners, {"step_size": None, **axes}, *self._scoring)
 
     def time(self) -> tuple[str, np.ndarray]:
         return "step", self._stops
@@ -137,7 +142,7 @@ class Replays(Work):
     def held_bytes(self) -> tuple[int, int]:
         return size_in_bytes(self._log.steps), max(size_in_bytes(x.start) for x in self._batches)
 
-    def jobs(self, pending: np.ndarray, begun: Sequence[Tile] | None) -> Iterator[Job]:
+    def jobs(self, pending: np.ndarray, begun: Sequence[Tile] | None) -> Iterator[TileJob]:
         for fold, split in enumerate(self._splits):
             steps = jax.tree.map(np.asarray, split.training_steps())
             for batch in self._batches:
@@ -152,7 +157,7 @@ class Replays(Work):
                     most = cpu.LIMIT.runs(batch, run_bytes, len(self._log))
                     workers = math.ceil(self.workers / len(self._splits))
                     tiles += Tile(places, np.array([fold])).split(most, 1, workers)
-                yield from ((x, partial(self._run, batch, x.places, split, steps)) for x in tiles)
+                yield from ((x, partial(self._run, batch, x.places, fold, steps)) for x in tiles)
 
     def _prepare(self, entry: Entry) -> Learner:
         learner = as_learner(entry.learner)
@@ -163,7 +168,7 @@ class Replays(Work):
                     raise ValueError("the log holds observations; use features that are a function")
                 if (largest := max(log.steps.state.max(), log.steps.next_state.max())) >= count:
                     raise ValueError(f"it has {count} states, and the log reaches state {largest}")
-        if is_controller(learner) and self._score is None:
+        if learner.acts and self._score is None:
             raise ValueError("a log's returns cannot judge control; pass score=")
         learner.checked_actions(self._log.steps, (len(self._log),))
         return learner
@@ -173,43 +178,59 @@ class Replays(Work):
             settings, places = self.grid.settings(name)
             for hyper, chosen in by_kind_of_step(entry.learner, settings):
                 task = Task(entry.learner, hyper)
-                yield batch_of(task, places[chosen], _FLOAT64, self._log.steps.first())
+                yield batch_of(task, places[chosen], _FLOAT64, Step(self._log.steps.first()))
 
     def _run(
-        self, batch: Batch, places: np.ndarray, split: Split, steps: Transition, monitor: Monitor
+        self, batch: Batch, places: np.ndarray, fold: int, steps: Transition, monitor: Monitor
     ) -> Runs:
-        order = np.argsort(batch.places)
+        order, split = np.argsort(batch.places), self._splits[fold]
         settings = order[np.searchsorted(batch.places, places, sorter=order)]
-        states = jax.tree.map(lambda x: np.repeat(np.asarray(x)[None], len(places), 0), batch.start)
-        shape, clock = (len(places), len(self._stops)), np.zeros((), np.int64)
-        readings = Reading(np.zeros(shape), np.zeros(shape, bool))
         with batch.precision():
-            task = batch.part(settings).task
-            judge = Judge(task, states, split, self._score)
-            kernel = cpu_log.folder(batch, settings, states, steps) if on_cpu() else None
-            fold = kernel or partial(_fold_by_scan, task, states, steps)
-            monitor.resume_in_place(lambda: "log", (states, readings, clock))
+            task, stops = batch.part(settings).task, self._stops
+            start = _seeded(task.learner, batch.start, seed_words(np.array([fold]))[0])
+            states = jax.tree.map(lambda x: np.repeat(np.asarray(x)[None], len(places), 0), start)
+            scorer, lanes = (
+                Scorer(task, split, self._score),
+                Layout.best_for(batch, 1, False).settings,
+            )
+            kernel = on_cpu() and cpu_log.Kernel.of(batch.task, batch.start, steps, lanes)
             stride = max(_UPDATES_BETWEEN_REPORTS // (len(places) * batch.touched), 1)
-            for record in range(np.searchsorted(self._stops, clock, "right"), len(self._stops)):
-                while (stop := min(clock + stride, self._stops[record])) > clock:
-                    monitor.report(0)
-                    monitor.keep((states, readings, clock))
-                    fold(int(clock), int(stop))
-                    clock[...] = stop
-                readings.error[:, record], readings.too_large[:, record] = judge.readings(states)
-                monitor.report(len(places))
-        errors, diverged = as_reported(readings.marked()[:, None])
+
+            def advance(memory: PyTree, _: int) -> tuple[PyTree, int]:
+                states, errors, watch, clock = memory
+                record = int(np.searchsorted(stops, clock, "right"))
+                first, stop = int(clock), int(min(clock + stride, stops[record]))
+                if kernel:
+                    kernel.fold(batch.task, settings, states, steps, first, stop)
+                else:
+                    _fold_by_scan(task, states, steps, first, stop)
+                if is_due := stop == stops[record]:
+                    watch, errors[:, record] = scorer.record(watch, states)
+                return (states, errors, watch, np.int64(stop)), len(places) * int(record + is_due)
+
+            watch, initial_error = scorer.begin(states)
+            memory = states, np.zeros((len(places), len(stops))), watch, np.int64(0)
+            _, errors, watch, _ = monitor.run(Job(lambda: "log", memory, advance, memory[1].size))
+            diverged_from = np.asarray(watch.diverged_from)[:, None]
         updates = np.broadcast_to(steps.valid, len(self._log)).sum()
-        per_run = judge.initial_error[:, None], updates, np.int8(64), np.bool_(bool(kernel))
-        return Runs(errors, *per_run, diverged=diverged)
+        per_run = np.asarray(initial_error)[:, None], updates, np.int8(64), np.bool_(bool(kernel))
+        errors = with_divergence(errors[:, None], diverged_from)
+        return Runs(errors, *per_run, diverged=diverged_from != NEVER)
 
 
-def _fold_by_scan(task: Task, states: Any, steps: Transition, first: int, stop: int) -> None:
+@jax.jit
+def _seeded(learner: Learner, state: PyTree, key: jax.Array) -> PyTree:
+    return learner.seeded(state, walk.learner_bits(key))
+
+
+def _fold_by_scan(task: Task, states: PyTree, steps: Transition, first: int, stop: int) -> None:
     part = jax.tree.map(lambda x: x[first:stop] if x.ndim else x, steps)
     jax.tree.map(np.copyto, states, _scanned(task, states, part))
 
 
 @jax.jit
-def _scanned(task: Task, states: Any, steps: Transition) -> Any:
+def _scanned(task: Task, states: PyTree, steps: Transition) -> Any:
     count = jnp.int32(len(steps.reward))
-    return scan.over_settings(lambda task, state: by_scan(task, state, steps, count), task, states)
+    return scan.over_settings(
+        lambda task, state: scan.over_log(task, state, steps, count)[0], task, states
+    )

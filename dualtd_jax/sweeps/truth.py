@@ -8,9 +8,11 @@ import jax
 import numpy as np
 
 from dualtd_jax.core.hyper import Hyper
+from dualtd_jax.core.types import Array, Scalar
 from dualtd_jax.exact import moves, sums, visits
+from dualtd_jax.learners.contract import Learner
 from dualtd_jax.problems import Problem
-from dualtd_jax.run.metrics import Case, Measure, Prepared
+from dualtd_jax.run.metrics import Metric, Prepared, Solved
 from dualtd_jax.run.reference import largest_sampled_reward
 from dualtd_jax.run.task import Reference
 
@@ -20,7 +22,7 @@ _SHARE_OF_ERROR = 1e-2
 _EXTREME = 1e12
 _ENTRIES_AT_ONCE = 2**22
 
-_prepared = jax.jit(Measure.prepared, static_argnums=2)
+_prepared = jax.jit(Metric.prepared, static_argnums=(1, 3))
 
 
 class Truth:
@@ -28,10 +30,10 @@ class Truth:
 
     def __init__(self, problem: Problem, gammas: np.ndarray, max_steps: int) -> None:
         self.problem, self.gammas, self.max_steps = problem, np.sort(gammas), max_steps
-        payments = np.stack([problem.expected_reward, np.ones(problem.states)]) * ~problem.terminal
+        rewards = np.stack([problem.expected_reward, np.ones(problem.states)]) * ~problem.terminal
         with ThreadPoolExecutor(1) as pool:  # SciPy's products release the interpreter
             shares = pool.submit(visits.shares, problem, max_steps)
-            found = sums.discounted_sums(problem, self.gammas, payments)
+            found = sums.discounted_sums(problem, self.gammas, rewards)
         self.distribution = visits.require_settled(shares.result(), max_steps)
         found = sums.require_found(found, self.gammas)
         self.values, horizons = np.where(problem.reachable[:, None], found, 0)
@@ -47,19 +49,23 @@ class Truth:
         """The weights of the error at a place in `gammas`. Only γ=1 may have its own."""
         return self.distribution
 
-    def prepared(self, measure: Measure, learner: Any, setting: dict[str, float]) -> Prepared:
-        """Another error's exact numbers for one setting, in float64."""
+    def prepared(
+        self, name: str, metric: Metric, learner: Learner, setting: dict[str, float]
+    ) -> Prepared:
+        """A metric's exact numbers for one setting, in float64."""
         at = int(np.searchsorted(self.gammas, setting["gamma"]))
         hyper = Hyper.unchecked(**{"lam": 0.0, "step_size": None} | setting)
         with jax.enable_x64(True):
-            case = Case.of(
+            solved = Solved.of(
                 self.problem, learner, hyper, self.values[:, at], self.distribution_at(at)
             )
-            if measure.kind not in ("limit", "occupancy"):  # so that learners share one compilation
-                case = case._replace(learner=None)
-            prepared = jax.device_get(_prepared(measure.sized(self.problem), case, self.max_steps))
+            if metric.kind not in ("limit", "occupancy"):  # so that learners share one compilation
+                solved = solved._replace(learner=None)
+            prepared = jax.device_get(
+                _prepared(metric.sized(self.problem), name, solved, self.max_steps)
+            )
         if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(prepared)):
-            named = " and ".join(f"{name}={value:g}" for name, value in setting.items())
+            named = " and ".join(f"{axis}={value:g}" for axis, value in setting.items())
             raise ValueError(
                 f"at {named} its weights never settle, or do so in states beyond max_steps, "
                 "so it has no known limit; "
@@ -67,10 +73,8 @@ class Truth:
             )
         return prepared
 
-    def slowness(
-        self, features: np.ndarray, sizes: np.ndarray, directions: np.ndarray
-    ) -> np.ndarray:
-        """`Yardstick._slowness` of features with these singular values and directions."""
+    def slowness(self, features: Array, sizes: np.ndarray, directions: np.ndarray) -> np.ndarray:
+        """`TruthInSpan._slowness` of features with these singular values and directions."""
         if not len(sizes):
             return np.zeros(len(self.gammas))
         basis = np.asarray(features) @ (directions.T / sizes)  # orthonormal in D
@@ -93,14 +97,14 @@ class Truth:
         return 1 / float(rate) if rate else np.inf
 
 
-class Yardstick:
-    """The truth as a learner with these features, or with none, can see it.
+class TruthInSpan:
+    """The exact values, split into their projection onto a learner's features and the rest.
 
     With features, the error splits into a floor that no weights get below and a distance within
     the features' span, which takes k² operations to measure where the plain sum takes S·k.
     """
 
-    def __init__(self, truth: Truth, features: Any) -> None:
+    def __init__(self, truth: Truth, features: Array | None) -> None:
         self._truth, self._features = truth, features
         self._reference, self._sizes, self._directions = self._weighted(truth.distribution)
         last = truth.distribution_at(-1)
@@ -138,7 +142,7 @@ class Yardstick:
         return jax.tree.map(partial(np.where, gamma == 1), in_lanes(self._undiscounted), usual)
 
     def stalls_in_float32(
-        self, gamma: np.ndarray, step_size: Any, steps: int, floored: bool
+        self, gamma: np.ndarray, step_size: Scalar, steps: int, floored: bool
     ) -> np.ndarray:
         """Whether float32 rounding could show in the errors of these settings.
 

@@ -7,7 +7,9 @@ from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
+from dualtd_jax.core.types import PyTree
 from dualtd_jax.core.xla import local_devices, on_cpu
 from dualtd_jax.problems import Problem
 from dualtd_jax.results.frame import Frame, Runs, require_within_limits
@@ -16,16 +18,22 @@ from dualtd_jax.run.monitor import Monitor
 from dualtd_jax.run.tiling import Tile
 from dualtd_jax.sweeps.grid import Grid
 
-Job = tuple[Tile, Callable[[Monitor], Runs]]
+TileJob = tuple[Tile, Callable[[Monitor], Runs]]
 
 
 class Work(ABC):
     def __init__(
-        self, grid: Grid, seeds: np.ndarray, records: int, attrs: dict[str, Any], dtype: Any
+        self,
+        grid: Grid,
+        seeds: np.ndarray,
+        records: int,
+        attrs: dict[str, Any],
+        dtype: np.dtype | None,
     ) -> None:
         require_within_limits(math.prod(grid.shape) * len(seeds), records)
         self.grid, self.seeds, self.attrs, self.dtype = grid, seeds, attrs, dtype
         self.width = 0  # of the final weights that are kept
+        self.series: dict[str, tuple[int, ...]] = {}  # beside the error, with one record's shape
         self.workers = threads.cores() if on_cpu() else len(local_devices())
 
     def frame(self) -> Frame:
@@ -42,6 +50,7 @@ class Work(ABC):
             self.width,
             {name: entry.defaults() for name, entry in self.grid.entries.items()},
             folds=self.problem() is None,
+            metrics=self.series,
         )
 
     def description(self) -> dict[str, Any]:
@@ -52,14 +61,20 @@ class Work(ABC):
         }
         counted = np.array_equal(self.seeds, np.arange(len(self.seeds)))
         seeds = len(self.seeds) if counted else self.seeds.tolist()
-        return {"learners": learners, "seeds": seeds, "dtype": self.dtype and self.dtype.name}
+        return {
+            "learners": learners,
+            "seeds": seeds,
+            "dtype": None if self.dtype is None else self.dtype.name,
+        }
 
     def problem(self) -> Problem | None:
         """The first seed's problem. Work on a log has none, and its seeds are folds."""
         return None
 
     @abstractmethod
-    def for_learner(self, name: str, axes: Mapping[str, Any], seeds: np.ndarray) -> "Work":
+    def for_learner(
+        self, name: str, axes: Mapping[str, ArrayLike | None], seeds: np.ndarray
+    ) -> "Work":
         """The same experiment for one of its learners, on other axes and for these seeds."""
 
     @abstractmethod
@@ -78,14 +93,14 @@ class Work(ABC):
         """The size of the inputs, and of the largest state of one run."""
 
     @abstractmethod
-    def jobs(self, pending: np.ndarray, begun: Sequence[Tile] | None) -> Iterator[Job]:
+    def jobs(self, pending: np.ndarray, begun: Sequence[Tile] | None) -> Iterator[TileJob]:
         """Jobs for the mask `pending`, (places, seeds).
 
         `begun` is None unless the results are stored. Its tiles have checkpoints, and stay whole.
         """
 
 
-def read_dtype(dtype: Any) -> Any:
+def read_dtype(dtype: DTypeLike | None) -> np.dtype | None:
     """The precision to run in, or None to choose one for each setting."""
     if dtype is None:
         return np.dtype(np.float64) if jax.enable_x64.value else None
@@ -95,6 +110,6 @@ def read_dtype(dtype: Any) -> Any:
     raise ValueError(f"dtype is {dtype!r}; pass 'float32', 'float64', or None to have it chosen")
 
 
-def size_in_bytes(tree: Any) -> int:
+def size_in_bytes(tree: PyTree) -> int:
     arrays = [leaf for leaf in jax.tree.leaves(tree) if hasattr(leaf, "dtype")]
     return sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)

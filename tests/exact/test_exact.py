@@ -9,7 +9,7 @@ import dualtd_jax as dtd
 import oracle
 from dualtd_jax.core import xla
 from dualtd_jax.exact import linear, moves, visits
-from dualtd_jax.sweeps.truth import Truth, Yardstick
+from dualtd_jax.sweeps.truth import Truth, TruthInSpan
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -272,8 +272,8 @@ def test_a_hundred_thousand_states_need_no_square_array():
     gammas = np.array([0.999])
     tracemalloc.start()
     problem = dtd.problems.garnet(states=100_000, actions=2, branching=3)
-    yardstick = Yardstick(Truth(problem, gammas, 2 * 10**9), dtd.features.random(problem))
-    yardstick.stalls_in_float32(gammas, 0.1, 1000, floored=True)
+    in_span = TruthInSpan(Truth(problem, gammas, 2 * 10**9), dtd.features.random(problem))
+    in_span.stalls_in_float32(gammas, 0.1, 1000, floored=True)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 2e8

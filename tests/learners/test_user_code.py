@@ -314,9 +314,9 @@ def test_a_learner_that_acts_is_not_run_on_the_problems_policy(problem):
         def act(self, state, observation, key, hyper):
             return 0
 
-    with pytest.raises(ValueError, match="act method of its own"):
+    with pytest.raises(ValueError, match="no action_values"):
         dtd.sweep(problem, Acts(), gamma=0.9, episodes=1)
-    with pytest.raises(ValueError, match="act method of its own"):
+    with pytest.raises(ValueError, match="no action_values"):
         dtd.simulate(problem, Acts(), HYPER, KEY, 1)
     with pytest.raises(ValueError, match="cannot judge control"):
         dtd.sweep_log(dtd.Log.from_arrays([0, 1] * 9, 1, terminated=[0, 1] * 9), Acts(), gamma=0.5)

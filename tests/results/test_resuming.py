@@ -16,7 +16,7 @@ import dualtd_jax as dtd
 import host_cupy
 from dualtd_jax.results import folder, results_file, share, storage
 from dualtd_jax.run import monitor, threads
-from dualtd_jax.run.kernels import cpu, cpu_acting, gpu
+from dualtd_jax.run.kernels import cpu, gpu
 from dualtd_jax.run.tiling import Limit
 from dualtd_jax.sweeps import paths
 from learners.test_extending import PlainTable
@@ -130,10 +130,9 @@ class Noisy(dtd.Rule):
 def test_a_long_run_goes_on_from_its_checkpoint(path, problem, features, tmp_path, monkeypatch):
     monkeypatch.setattr(monitor, "SECONDS_BETWEEN_CHECKPOINTS", 0)
     monkeypatch.setattr(threads, "cores", lambda: 1)
-    monkeypatch.setattr(cpu, "paced", lambda first: itertools.repeat(1))
-    monkeypatch.setattr(gpu, "paced", lambda first: itertools.repeat(4096))
+    monkeypatch.setattr(monitor, "_MOST_ROUNDS_AT_ONCE", 1)
+    monkeypatch.setattr(gpu, "_STEPS_IN_A_ROUND", 4096)
     monkeypatch.setattr(paths, "on_cpu", lambda: path in ("kernel", "control"))
-    monkeypatch.setattr(cpu_acting, "paced", lambda first: itertools.repeat(50))
     if path == "scan":
         monkeypatch.setattr(gpu, "cuda_device", lambda: None)
     elif path == "gpu" and gpu.cuda_device() is None:
@@ -144,10 +143,12 @@ def test_a_long_run_goes_on_from_its_checkpoint(path, problem, features, tmp_pat
     grid = {"gamma": 0.9, "lam": 0.5, "step_size": [0.01, 0.02], "learners": learner}
     log = dtd.Log.from_arrays(np.arange(999) % 5, np.cos(np.arange(999)))
 
+    steps = 1000 if path == "control" else 30_000  # Its rounds are far shorter.
+
     def run(**out):
         if path == "log":
             return dtd.sweep_log(log, **grid, held_out=log, records=10, **out)
-        return dtd.sweep(problem, **grid, seeds=2, total_steps=30_000, **out)
+        return dtd.sweep(problem, **grid, seeds=2, total_steps=steps, **out)
 
     saves, save = [], share.Checkpoint.save
 

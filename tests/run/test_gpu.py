@@ -99,9 +99,9 @@ def test_weights_too_many_for_registers_in_several_parts(tabular, sources, monke
 
 def test_other_errors_at_every_third_episode(problem, features, sources):
     learner = dtd.dual_td(features)
-    assert_kernel_matches_scan(
-        problem, learner, sources, error="limit", record_every=3, dtype="float64"
-    )
+    metrics = {"max": "max", "w": lambda learner, state, hyper, values: state.weights}
+    recorded = {"error": "limit", "metrics": metrics, "record_every": 3, "keep_weights": True}
+    assert_kernel_matches_scan(problem, learner, sources, **recorded, dtype="float64")
 
 
 def test_a_users_rule_and_learner(problem, features, sources):

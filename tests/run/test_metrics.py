@@ -1,5 +1,7 @@
 """Each error on offer, beside its definition on the oracle's estimates."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -133,3 +135,57 @@ def test_the_error_of_m_needs_the_learners_own_bases(problem):
     assert dtd.simulate(*given, error=dtd.occupancy_error(own)).error < 1
     with pytest.raises(ValueError, match="not the Γ of these bases"):
         dtd.simulate(*given, error=dtd.occupancy_error(other))
+
+
+def first_weights(learner, state, hyper, true_values):
+    return state.weights[:2]
+
+
+@pytest.mark.parametrize("path", ["kernel", "scan", "simulate"])
+def test_several_metrics_at_once(problem, features, path, monkeypatch, x64):
+    if path == "scan":
+        monkeypatch.setattr(paths, "on_cpu", lambda: False)
+    learner, budget = dtd.td(features), {"episodes": 6, "max_steps": 4}
+    metrics = {"w": first_weights, "worst": "max", "rms": "rms"}
+    if path == "simulate":
+        hyper, keys = dtd.Hyper(0.9, 0.5, 0.1), jax.vmap(jax.random.key)(np.arange(2))
+        one = partial(dtd.simulate, problem, learner, hyper, **budget, metrics=metrics)
+        _, errors, _, _ = runs = jax.vmap(one)(keys)
+        found = {name: x[1] for name, x in (runs.metrics | {"error": errors}).items()}
+    else:
+        grid = {"gamma": [0.5, 0.9], "lam": 0.5, "step_size": [0.1, 1e30], "seeds": 2}
+        results = dtd.sweep(problem, learner, **grid, **budget, metrics=metrics)
+        assert results["w"].dims == (*results["error"].dims, "w_index")
+        assert (results[list(metrics)].sel(step_size=1e30, episode=6).to_array() == np.inf).all()
+        found = results.sel(gamma=0.9, step_size=0.1, seed=1).squeeze()
+
+    steps = jax.device_get(dtd.sample(problem, jax.random.key(1), **budget))
+    weights, trace, expected = np.zeros(3), np.zeros(3), []
+    for step in map(steps.at, np.flatnonzero(steps.valid)):
+        now, ahead = features[step.state], 0.9 * ~step.terminated * features[step.next_state]
+        trace = step.ratio * (0.45 * trace + now)
+        weights = weights + 0.1 * (step.reward + (ahead - now) @ weights) * trace
+        if step.terminated or step.truncated:
+            trace, expected = 0 * trace, [*expected, weights]
+    gaps = np.array(expected) @ features.T - np.asarray(dtd.exact.values(problem, 0.9))
+    np.testing.assert_allclose(found["w"], np.array(expected)[:, :2])
+    np.testing.assert_allclose(found["worst"], np.abs(gaps[:, :5]).max(1))
+    np.testing.assert_array_equal(found["rms"], found["error"])
+
+
+@pytest.mark.parametrize(
+    ("metrics", "message"),
+    [
+        (["belman"], "bellman"),
+        ([first_weights], "pass a mapping"),
+        ({"error": "max"}, "cannot be named"),
+        ({"gamma": "max"}, "gamma"),
+        (["regret"], "for prediction"),
+        ({"M": lambda learner, state, *_: state.weights[None]}, "a number or a vector"),
+        ({"w": lambda learner, state, *_: state.weights}, "pad them"),
+    ],
+)
+def test_bad_metrics_are_refused(problem, features, metrics, message):
+    learners = {"linear": dtd.td(features), "table": dtd.tabular_td(problem)}
+    with pytest.raises(ValueError, match=message):
+        dtd.sweep(problem, learners, gamma=0.9, episodes=1, metrics=metrics)

@@ -151,18 +151,18 @@ def test_two_distributed_processes_resume_after_one_dies(start, expected):
 ON_DEVICES = """
 import jax, numpy as np, dualtd_jax as dtd
 from dualtd_jax.sweeps import paths
-from dualtd_jax.run import scan
+from dualtd_jax.run import scan_tiles
 from dualtd_jax.sweeps import work
 
 paths.on_cpu = work.on_cpu = lambda: False  # as on accelerators: a worker for each device
-used, advance = set(), scan._advance
+used, advance = set(), scan_tiles._advance
 
 def watched(*args):
     results = advance(*args)
-    used.update(results[-1].error.devices())
+    used.update(results.series["error"].devices())
     return results
 
-scan._advance = watched
+scan_tiles._advance = watched
 problem = dtd.problems.random_mdp(states=10)
 arguments = {"gamma": 0.9, "step_size": [0.1, 0.2], "seeds": 7, "episodes": 50}
 spread = dtd.sweep(problem, dtd.tabular_td(10), **arguments)

@@ -1,5 +1,3 @@
-import itertools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +7,7 @@ import xarray
 
 import cases
 import dualtd_jax as dtd
-from dualtd_jax.run import scan, threads
+from dualtd_jax.run import monitor, scan_tiles, threads
 from dualtd_jax.run.kernels import cpu, cpu_walk
 from dualtd_jax.run.tiling import Limit
 from dualtd_jax.sweeps import paths
@@ -48,7 +46,7 @@ def test_scan_in_many_jobs(problem, features, monkeypatch):
     usual = dtd.sweep(problem, learner, **grid)
     monkeypatch.setattr(paths, "on_cpu", lambda: False)
     monkeypatch.setattr(paths.gpu, "cuda_device", lambda: None)
-    monkeypatch.setattr(scan, "_LIMITS", dict.fromkeys(["cpu", "device"], Limit(2000, 1)))
+    monkeypatch.setattr(scan_tiles, "_LIMITS", dict.fromkeys(["cpu", "device"], Limit(2000, 1)))
     pieces = dtd.sweep(problem, learner, **grid)
     assert not pieces["kernel"].any()
     xarray.testing.assert_allclose(pieces.drop_vars("kernel"), usual.drop_vars("kernel"), 1e-4)
@@ -137,7 +135,7 @@ def test_work_follows_the_steps_taken_and_memory_does_not(monkeypatch):
         np.eye(11, k=1)[:, None], np.ones(11), initial=np.eye(11)[0], terminal=np.eye(11)[10]
     )
     calls, run = [], cpu.native.run
-    monkeypatch.setattr(cpu, "paced", lambda first: itertools.repeat(first))
+    monkeypatch.setattr(monitor, "_MOST_ROUNDS_AT_ONCE", 1)
     monkeypatch.setattr(cpu.native, "run", lambda *args: calls.append(run(*args)))
     monkeypatch.setattr(paths, "on_cpu", lambda: True)
     results = dtd.sweep(corridor, dtd.tabular_td(11), gamma=1, seeds=1, episodes=5000)

@@ -1,13 +1,14 @@
 """A batch's numbers as kernels read them: neighbouring settings side by side in memory."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
+from dualtd_jax.core.types import Array
 from dualtd_jax.run.kernels.cache import any_length
 from dualtd_jax.run.task import Task
-from dualtd_jax.translator.code import Index, Ramp
+from dualtd_jax.translator.code import Buffer, Index, Ramp
 
 
 class Bundles(NamedTuple):
@@ -32,7 +33,7 @@ class Bundles(NamedTuple):
     def task_at(self, bundle: Index, lane: Index) -> Task:
         """For bundles of buffers, the task of some lanes."""
 
-        def either(shared: Any, own: Any) -> Any:
+        def either(shared: Buffer, own: Buffer | None) -> Buffer:
             return shared if own is None else own.at(bundle).at(lane, -1)
 
         settings = jax.tree.map(either, self.shared[1:], self.own[1:], is_leaf=lambda x: x is None)
@@ -48,6 +49,6 @@ def in_order(settings: int, lanes: int) -> np.ndarray:
     return np.minimum(np.arange(settings + -settings % lanes), settings - 1).reshape(-1, lanes)
 
 
-def bundled(array: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+def bundled(array: Array, chosen: np.ndarray) -> np.ndarray:
     """(..., settings) as (bundles, ..., lanes)."""
-    return np.ascontiguousarray(np.moveaxis(array[..., chosen], -2, 0))
+    return np.ascontiguousarray(np.moveaxis(np.asarray(array)[..., chosen], -2, 0))

@@ -5,11 +5,14 @@ import warnings
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import cache, lru_cache
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
+import numpy as np
 from jax.extend.backend import register_backend_cache
+from jax.tree_util import PyTreeDef
 
+from dualtd_jax.core.types import PyTree
 from dualtd_jax.run.task import Task
 from dualtd_jax.translator.code import UntranslatableError
 from dualtd_jax.translator.native import Function
@@ -24,19 +27,26 @@ class ScanIsFasterError(Exception):
 @dataclass(frozen=True)
 class Shape:
     shape: tuple[int, ...]
-    dtype: Any
+    dtype: np.dtype
 
 
-def any_length(arrays: Any) -> Any:
+def any_length(arrays: PyTree) -> PyTree:
     """Shapes without the length of the first axis, which a kernel then need not know."""
     return jax.tree.map(lambda array: Shape((1, *array.shape[1:]), array.dtype), arrays)
+
+
+def stand_ins(arrays: PyTree) -> PyTree:
+    """For arrays that may be traced, NumPy arrays of the same shapes that take no memory."""
+    return jax.tree.map(lambda x: np.broadcast_to(x.dtype.type(), x.shape), arrays)
 
 
 def once_per_structure(build: Callable[..., T]) -> Callable[..., T | None]:
     """`build(shapes, *options)` for a pytree of arrays, or None and a warning if that fails."""
 
     @lru_cache(256)
-    def built(structure: Any, shapes: tuple[Shape, ...], x64: bool, *options: Hashable) -> T | None:
+    def built(
+        structure: PyTreeDef, shapes: tuple[Shape, ...], x64: bool, *options: Hashable
+    ) -> T | None:
         arguments = structure.unflatten(shapes)
         try:
             return build(arguments, *options)
@@ -46,7 +56,7 @@ def once_per_structure(build: Callable[..., T]) -> Callable[..., T | None]:
             fall_back(arguments, _reason(error))
         return None
 
-    def for_arrays(arrays: Any, *options: Hashable) -> T | None:
+    def for_arrays(arrays: PyTree, *options: Hashable) -> T | None:
         leaves, structure = jax.tree.flatten(arrays)
         shapes = tuple(Shape(leaf.shape, leaf.dtype) for leaf in leaves)
         return built(structure, shapes, jax.enable_x64.value, *options)
@@ -63,7 +73,7 @@ def have_compiled(task: Task, *functions: Function) -> bool:
     return True
 
 
-def fall_back(arguments: Any, reason: str) -> None:
+def fall_back(arguments: PyTree, reason: str) -> None:
     """Say that the learner of the task among `arguments` gets no kernel."""
     first = next(filter(_is_task, jax.tree.leaves(arguments, _is_task)), None)
     code = first.learner.user_code().values() if first else ()
@@ -81,12 +91,12 @@ register_backend_cache(warn_once, "warn_once")
 
 
 def _reason(error: BaseException) -> str:
-    """The translator notes in each error the operation that it was writing."""
-    operation = getattr(error, "__notes__", ["it"])[0]
+    """The translator notes in each error the operation that it was writing. JAX adds notes too."""
+    operation = next(filter(str.isidentifier, getattr(error, "__notes__", ())), "it")
     if not isinstance(error, UntranslatableError):
         return f"compiling {operation} failed with {error!r}"
     return str(error) if operation in str(error) else f"{error}, in {operation}"
 
 
-def _is_task(node: Any) -> bool:
+def _is_task(node: object) -> bool:
     return isinstance(node, Task)

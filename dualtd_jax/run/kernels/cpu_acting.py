@@ -1,37 +1,33 @@
-"""The CPU's kernel for learners that act. A few runs take turns, each filling the others' waits."""
+"""The CPU's schedule for runs that act. A few take turns, each filling the others' waits."""
 
-import math
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from dualtd_jax.core.types import PyTree
 from dualtd_jax.problems import Problem
 from dualtd_jax.run.batch import Batch
-from dualtd_jax.run.collector import Collector
 from dualtd_jax.run.kernels.bundles import Bundles
 from dualtd_jax.run.kernels.cache import any_length, once_per_structure
-from dualtd_jax.run.kernels.cpu import Fold
+from dualtd_jax.run.kernels.cpu import NO_KEYS, Kernel, with_rewards_as
 from dualtd_jax.run.kernels.cpu_layout import Layout
-from dualtd_jax.run.kernels.walker import Walker, halves
-from dualtd_jax.run.monitor import Monitor
-from dualtd_jax.run.threads import paced
+from dualtd_jax.run.kernels.walker import Shared, Walker, halves
+from dualtd_jax.run.monitor import Job, Monitor, in_place
+from dualtd_jax.run.outputs import Outputs, Recording
 from dualtd_jax.run.tiling import Limit, Tile
 from dualtd_jax.sources import walk
-from dualtd_jax.sources.budget import Budget
 from dualtd_jax.translator import native
 from dualtd_jax.translator.code import BOOL, INT64, Value
 from dualtd_jax.translator.llvm import Assembly
 from dualtd_jax.translator.program import assign, call
 
 _LIMIT = Limit(2**26, 5e8)
-_CHUNK = 64  # steps whose random words are made together
+_CHUNK = 64  # steps whose random bits are made together
 _MOST_SLOTS = 8
 _SLOTS_BYTES = 2**21  # of the runs that take turns, and so must share the cache
-_BY_ROWS = "keys", "runs", "errors", "initial_error", "updates", "actions", "states", "weights"
 
 
 class Cursor(NamedTuple):
@@ -44,79 +40,58 @@ class Cursor(NamedTuple):
 
 
 class Arguments(NamedTuple):
-    problem: Any
-    limits: Any
-    start: Any
-    bundles: Any  # of one setting each
+    shared: Shared  # whose bundles have one setting each
     cursor: Any
-    keys: Any
-    runs: Any  # each one's bundle, seed and row of the results
-    errors: Any  # flat
-    initial_error: Any  # or None, to take the task's scale as it is
-    updates: Any
-    actions: Any
-    states: Any  # the last state of each run, or None
-    weights: Any  # likewise its final weights
+    runs: Any  # each one's bundle, seed and row of the outputs
 
 
 class Plan:
     """Like `cpu.Plan`, but no two runs share a trajectory, so a tile has only one batch."""
 
-    def __init__(
-        self, problem: Problem, budget: Budget, dtype: Any, stored_as: Any, width: int = 0
-    ) -> None:
-        self._problem, self._budget = problem, budget
-        keys = np.zeros((0, 2), np.uint32)
-        self._empty = Collector(0, keys, budget, stored_as, width, problem.states)
-        self._kernels: list[Fold] = []
+    def __init__(self, problem: Problem, recording: Recording, dtype: np.dtype) -> None:
+        self._problem, self._recording = problem, recording
+        self._kernels: list[Kernel] = []
 
-    def kernel_for(self, batch: Batch, seeds: int, states: Any = None) -> Fold | None:
+    def kernel_for(self, batch: Batch, seeds: int) -> Kernel | None:
         first = np.zeros(1, INT64)
-        arguments = self._arguments(batch, first, first, range(0), self._empty, states)
-        by_rows = {name: any_length(getattr(arguments, name)) for name in _BY_ROWS}
+        given = self._arguments(batch, first, first, range(0), NO_KEYS, self._recording.outputs(0))
         with batch.precision():
-            function = _compiled(arguments._replace(bundles=arguments.bundles.shapes(), **by_rows))
-        return Fold(function, batch, Layout()) if function else None
+            shapes = given._replace(shared=given.shared.shapes(), runs=any_length(given.runs))
+            function = _compiled(shapes)
+        return Kernel(function, batch, Layout()) if function else None
 
-    def add(self, fold: Fold) -> None:
-        self._kernels.append(fold)
+    def add(self, kernel: Kernel) -> None:
+        self._kernels.append(kernel)
 
     def cut(self, whole: Tile, workers: int, steps: float = 0) -> Iterator[Tile]:
-        run_bytes = sum(math.prod(x.shape[1:]) * x.itemsize for x in self._empty.by_rows)
         for _, batch, *_ in self._kernels:
             if len(places := whole.places[np.isin(whole.places, batch.places)]):
-                most = _LIMIT.runs(batch, run_bytes, steps)
+                most = _LIMIT.runs(batch, self._recording.run_bytes, steps)
                 for tile in whole._replace(places=places).split(most, most, workers):
-                    yield Tile(*map(np.unique, tile))  # a kernel needs no padding
+                    yield Tile(*map(np.unique, tile))  # A kernel needs no padding.
 
     def run(
         self,
         places: np.ndarray,
         rows: np.ndarray,
         seeds: range,
-        collector: Collector,
+        keys: np.ndarray,
+        outputs: Outputs,
         monitor: Monitor,
-        states: Any = None,
     ) -> None:
         function, batch, *_ = next(x for x in self._kernels if places[0] in x.batch.places)
         settings, indices = batch.find(places)
-        arguments = self._arguments(batch, settings, rows[indices], seeds, collector, states)
+        arguments = self._arguments(batch, settings, rows[indices], seeds, keys, outputs)
         cursor, code = arguments.cursor, function.code
         cursor.slots[...] = np.clip(_SLOTS_BYTES // code.slot_bytes, 1, _MOST_SLOTS)
         bound = function.bound_to(arguments, int(cursor.slots))
 
-        memory = cursor, collector.arrays, collector.actions, bound.lasting, arguments.weights
-        monitor.resume_in_place(code.source, memory)
-        reported = 0
-        for rounds in paced(1):
-            native.run([bound], rounds)
-            monitor.report(int(cursor.recorded) - reported)
-            if (reported := int(cursor.recorded)) == cursor.runs * self._budget.records:
-                break
-            monitor.keep(memory)
-        if arguments.weights is not None:
-            own = arguments.runs[:, 2]
-            collector.keep_weights(own, arguments.weights[own])
+        def advance(memory: PyTree, chunks: int) -> tuple[PyTree, int]:
+            native.run([bound], chunks)
+            return memory, int(cursor.recorded)
+
+        records = int(cursor.runs) * self._recording.budget.records
+        monitor.run(Job(code.source, (cursor, outputs, bound.lasting), advance, records, in_place))
 
     def _arguments(
         self,
@@ -124,28 +99,16 @@ class Plan:
         settings: np.ndarray,
         rows: np.ndarray,
         seeds: range,
-        collector: Collector,
-        states: Any,
+        keys: np.ndarray,
+        outputs: Outputs,
     ) -> Arguments:
-        outcomes = self._problem.outcomes
-        outcomes = outcomes._replace(reward=np.asarray(outcomes.reward, batch.dtype))
         bundle, seed = np.indices((len(settings), len(seeds)), INT64).reshape(2, -1)
         seed += seeds.start
-        shape = len(collector.errors), *np.shape(batch.start.weights)
+        given = with_rewards_as(self._problem, batch.dtype), self._recording.budget.limits
         return Arguments(
-            replace(self._problem, outcomes=outcomes),
-            self._budget.limits,
-            batch.start,
-            Bundles.of(batch.task, settings[:, None]),
+            Shared(*given, batch.start, Bundles.of(batch.task, settings[:, None]), keys, outputs),
             Cursor(*(np.array(x, INT64) for x in (0, len(seed), 0, 0))),
-            collector.keys,
             np.column_stack([bundle, seed, rows[bundle] + seed]),
-            collector.errors.reshape(-1),
-            collector.initial_error if states is None else None,
-            collector.updates,
-            collector.actions,
-            states,
-            np.zeros(shape, batch.dtype) if collector.weights.shape[1] else None,
         )
 
 
@@ -153,7 +116,7 @@ class _Slot(NamedTuple):
     busy: Any
     clock: Any  # steps before this chunk
     run: Any  # its row of `Arguments.runs`
-    words: Any
+    bits: Any
 
 
 @once_per_structure
@@ -182,10 +145,10 @@ def _prepare(code: Assembly, arguments: Arguments, slot: _Slot) -> None:
         fresh = [code.constant(True, bool), 0, arguments.runs.at(begun), begun + 1]
         assign(code, [slot[:3], arguments.cursor.begun], fresh)
     with code.when(code.load(slot.busy)):
-        key = arguments.keys.at(code.load(slot.run, (1,)))
-        words = call(code, _words, key, *halves(code.load(slot.clock)))
-        used = range(2 * (arguments.problem.outcome_sampler.cells is None), len(words))
-        assign(code, [slot.words.at(i) for i in used], [words[i] for i in used])
+        key = arguments.shared.keys.at(code.load(slot.run, (1,)))
+        bits = call(code, _bits, key, *halves(code.load(slot.clock)))
+        used = range(2 * (arguments.shared.problem.outcome_sampler.cells is None), len(bits))
+        assign(code, [slot.bits.at(i) for i in used], [bits[i] for i in used])
 
 
 def _take_turn(
@@ -198,17 +161,16 @@ def _take_turn(
         assign(code, arguments.cursor.recorded, code.load(arguments.cursor.recorded) + 1)
         with code.when(last, rare=True):
             assign(code, slot.busy, code.constant(False, bool))
-            walker.run.keep(arguments.states, arguments.weights, row())
 
-    task = arguments.bundles.task_at(code.load(slot.run, (0,)), 0)
-    key, time = arguments.keys.at(code.load(slot.run, (1,))), code.load(slot.clock) + turn
-    whole = arguments.states is not None or arguments.weights is not None
-    walker = Walker(code, arguments, task, key, row, number, whole, many_steps=False)
+    shared, time = arguments.shared, code.load(slot.clock) + turn
+    task = shared.bundles.task_at(code.load(slot.run, (0,)), 0)
+    key = shared.keys.at(code.load(slot.run, (1,)))
+    walker = Walker(code, shared, task, key, row, number, in_registers=False)
     with code.when(time <= 0, rare=True):
-        walker.begin(arguments.initial_error)
-    walker.step(time, [code.load(slot.words, (i, turn)) for i in range(4)], after_record)
+        walker.begin()
+    walker.step(time, [code.load(slot.bits, (i, turn)) for i in range(4)], after_record)
 
 
-def _words(key: jax.Array, high: jax.Array, low: jax.Array) -> Any:
+def _bits(key: jax.Array, high: jax.Array, low: jax.Array) -> tuple[jax.Array, ...]:
     lows = low + jnp.arange(_CHUNK, dtype=jnp.uint32)
-    return walk.all_words(True, (key[0], key[1]), (high, lows))
+    return walk.step_bits((key[0], key[1]), (high, lows), acts=True)

@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 import jax
 
 from dualtd_jax.run.kernels import cpu_walk
-from dualtd_jax.run.kernels.bundles import first_lanes
+from dualtd_jax.run.kernels.bundles import Bundles, first_lanes
 from dualtd_jax.run.kernels.cache import once_per_structure
 from dualtd_jax.run.kernels.cpu_layout import Layout
 from dualtd_jax.run.kernels.run import Run
+from dualtd_jax.run.kernels.walker import Shared
 from dualtd_jax.run.task import Task
 from dualtd_jax.translator import native
 from dualtd_jax.translator.arithmetic import larger, smaller
@@ -17,18 +18,11 @@ from dualtd_jax.translator.llvm import Assembly
 
 
 class Arguments(NamedTuple):
-    problem: Any
-    limits: Any
-    cursor: Any
+    shared: Shared
+    cursor: Any  # the sampler's
     block: Any
-    start: Any
-    bundles: Any
     bundle_count: Any
-    rows: Any  # (bundles, settings): where each setting's results begin
-    errors: Any  # flat
-    initial_error: Any  # or None, to take the task's scale as it is
-    states: Any  # the last state of each run, or None
-    weights: Any  # likewise its final weights
+    rows: Any  # (bundles, settings): each setting's first row of the outputs
 
 
 @once_per_structure
@@ -67,17 +61,18 @@ class _Lanes:
         # Spare lanes repeat the last run, and so store the same results again.
         seed = smaller(code.value(first_lanes(layout.seeds) + first), count - 1)
         block = jax.tree.map(lambda field: field.at(seed), arguments.block)
+        shared, among_all = arguments.shared, code.load(cursor.first) + code.convert(seed, INT64)
         self.run = Run(
             code,
             first // layout.seeds * code.load(arguments.bundle_count) + bundle,
-            _task(arguments, layout, bundle),
-            arguments.start,
-            (arguments.problem, block),
+            _task(shared.bundles, layout, bundle),
+            shared.start,
+            shared.keys.at(among_all),
+            (shared.problem, block),
             cpu_walk.step_at,
-            whole=arguments.states is not None or arguments.weights is not None,
-            many_steps=layout.turns == 1,
+            shared.outputs,
+            in_registers=layout.turns == 1,
         )
-        among_all = code.load(cursor.first) + code.convert(seed, INT64)
         self.row = code.load(arguments.rows, (bundle, first_lanes(layout.settings))) + among_all
         self.length = code.load(block.length)
         self.fresh, self.finished = code.load(cursor.clock) <= 0, code.load(cursor.unfinished) <= 0
@@ -88,7 +83,7 @@ class _Lanes:
             self.run.resume()
         self.run.advance(self.length, self._record)
         self.run.pause()
-        self._keep_state_if(self.finished)
+        self._end_if(self.finished)
 
     def take_step(self, time: Value) -> None:
         code, run = self.code, self.run
@@ -100,26 +95,23 @@ class _Lanes:
             with code.when(eventful, rare=True):
                 run.step(time, eventful=True)
                 self._record(time)
-                self._keep_state_if(time + 1 >= self.length)  # a run ends with a record
+                self._end_if(time + 1 >= self.length)  # A run's last step has a record.
 
     def _begin_if(self, condition: Value) -> None:
-        initial_error = self.arguments.initial_error
         with self.code.when(condition, rare=True):
-            if error := self.run.begin(measure=initial_error is not None):
-                self.code.store(initial_error, (self.row,), error)
+            self.run.begin(self.row)
 
     def _record(self, time: Value) -> None:
-        records = self.code.load(self.arguments.limits.records)
-        self.run.record(time, self.arguments.errors, self.row, records)
+        self.run.record(time, self.row, self.code.load(self.arguments.shared.limits.records))
 
-    def _keep_state_if(self, condition: Value) -> None:
+    def _end_if(self, condition: Value) -> None:
         with self.code.when(condition, rare=True):
-            self.run.keep(self.arguments.states, self.arguments.weights, self.row)
+            self.run.end(self.row)
 
 
-def _task(arguments: Arguments, layout: Layout, bundle: Value) -> Task:
+def _task(bundles: Bundles, layout: Layout, bundle: Value) -> Task:
     """γ and λ fill only the lanes that differ, and so does whatever follows from them alone."""
-    task = arguments.bundles.task_at(bundle, first_lanes(layout.settings))
-    hyper = arguments.bundles.task_at(bundle, first_lanes(layout.settings // layout.repeats)).hyper
+    task = bundles.task_at(bundle, first_lanes(layout.settings))
+    hyper = bundles.task_at(bundle, first_lanes(layout.settings // layout.repeats)).hyper
     narrow = {"gamma": hyper.gamma, "lam": hyper.lam}
     return task._replace(hyper=hyper.unchecked(**vars(task.hyper) | narrow))

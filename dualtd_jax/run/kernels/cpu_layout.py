@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dualtd_jax.core.hyper import Hyper
+from dualtd_jax.learners.contract import weight_shape
 from dualtd_jax.run.batch import Batch
 from dualtd_jax.run.kernels.bundles import in_order
 from dualtd_jax.translator import native
@@ -21,7 +22,7 @@ class Layout(NamedTuple):
     @classmethod
     def best_for(cls, batch: Batch, seeds: int, on_grid: bool) -> "Layout":
         """For groups of this many seeds. Only `on_grid` do the settings' values count."""
-        shape, settings = np.shape(batch.start.weights), len(batch.places)
+        shape, settings = weight_shape(batch.start), len(batch.places)
         learner = batch.task.learner
         vector = native.vector_bytes() // batch.dtype.itemsize
         linear = learner.feature_table() is not None

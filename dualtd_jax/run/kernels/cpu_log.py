@@ -1,72 +1,102 @@
-"""The CPU's kernel for sweeping a log: it folds some of its steps into many settings' states."""
+"""The CPU's kernel for logs: it folds some of the steps into the states of one or many settings."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from dualtd_jax.core.transition import Transition
-from dualtd_jax.run.batch import Batch
+from dualtd_jax.core.types import PyTree
 from dualtd_jax.run.kernels import trial
 from dualtd_jax.run.kernels.bundles import Bundles, first_lanes, in_order
-from dualtd_jax.run.kernels.cache import any_length, once_per_structure
+from dualtd_jax.run.kernels.cache import any_length, once_per_structure, stand_ins
 from dualtd_jax.run.kernels.cpu_layout import Layout
-from dualtd_jax.run.kernels.run import Run, Step, logged_step
+from dualtd_jax.run.kernels.run import Run, logged_step
+from dualtd_jax.run.outputs import Ending, Outputs
+from dualtd_jax.run.task import Step, Task
 from dualtd_jax.translator import native
 from dualtd_jax.translator.code import INT32
 from dualtd_jax.translator.llvm import Assembly
-from dualtd_jax.translator.program import assign
 
 
-class Arguments(NamedTuple):
+class _Arguments(NamedTuple):
     bundles: Any
-    rows: Any  # (bundles, lanes): each lane's place among the states
-    states: Any  # read, and then overwritten
+    rows: Any  # (bundles, lanes): each lane's setting
+    states: PyTree  # of each setting, which are read and then overwritten
     steps: Any
     numbers: Any  # the count of bundles, the first step, and the step to stop at
+    td_errors: Any  # of one setting, from the first step on, or None
 
 
-def folder(
-    batch: Batch, settings: np.ndarray, states: Any, steps: Transition
-) -> Callable[[int, int], None] | None:
-    """A function that takes the steps from `first` to `stop` in these settings' `states`."""
-    lanes = Layout.best_for(batch, 1, on_grid=False).settings
-    rows = in_order(len(settings), lanes)
-    bundles, numbers = Bundles.of(batch.task, settings[rows]), np.array([len(rows), 0, 0], INT32)
-    with batch.precision():
-        shapes = Arguments(bundles.shapes(), *any_length((rows, states)), steps, numbers)  # type: ignore[call-arg]
+class Kernel(NamedTuple):
+    function: native.Function
+    lanes: int
+
+    @classmethod
+    def of(
+        cls, task: Task, start: PyTree, steps: Transition, lanes: int = 1, td_errors: bool = False
+    ) -> "Kernel | None":
+        """The kernel for a batch's task, if it compiles and passes its trial."""
+        like_task, like_start, like_steps = stand_ins((task, start, steps))
+        states = jax.tree.map(lambda x: x[None], like_start)
+        errors = like_steps.reward if td_errors else None
+        given = _arguments(like_task, np.zeros(1, int), states, like_steps, lanes, 0, 0, errors)
+        shapes = given._replace(
+            bundles=given.bundles.shapes(), rows=any_length(given.rows), states=any_length(states)
+        )
         function = _compiled(shapes, lanes)
-        if not (
-            function
-            and trial.passes([function], batch.task, batch.start, steps.first(), Layout(lanes))
-        ):
-            return None
-    call = function.bound_to(Arguments(bundles, rows, states, steps, numbers), slots=1)
+        works = function and trial.passes(
+            [function], task, start, Step(steps.first()), Layout(lanes)
+        )
+        return cls(function, lanes) if function and works else None
 
-    def fold(first: int, stop: int) -> None:
-        numbers[1:] = first, stop
-        native.run([call])
+    def fold(
+        self,
+        task: Task,
+        settings: np.ndarray,
+        states: PyTree,
+        steps: Transition,
+        first: int,
+        stop: int,
+        td_errors: np.ndarray | None = None,
+    ) -> None:
+        """Take the steps from `first` to `stop` in the states of these of the task's settings."""
+        arguments = _arguments(task, settings, states, steps, self.lanes, first, stop, td_errors)
+        native.run([self.function.bound_to(arguments, slots=1)])
 
-    return fold
+
+def _arguments(
+    task: Task,
+    settings: np.ndarray,
+    states: PyTree,
+    steps: Transition,
+    lanes: int,
+    first: int,
+    stop: int,
+    td_errors: np.ndarray | None,
+) -> _Arguments:
+    rows = in_order(len(settings), lanes)
+    numbers = np.array([len(rows), first, stop], INT32)
+    return _Arguments(Bundles.of(task, settings[rows]), rows, states, steps, numbers, td_errors)
 
 
 @once_per_structure
-def _compiled(shapes: Arguments, lanes: int) -> native.Function:
-    def step_at(source: Any, time: jax.Array) -> Step:
-        steps, numbers = source
-        return logged_step(steps, numbers[1] + time)
+def _compiled(shapes: _Arguments, lanes: int) -> native.Function:
+    def step_at(source: PyTree, time: jax.Array) -> Step:
+        steps, first = source
+        return logged_step(steps, first + time)
 
     code = Assembly(native.vector_bytes(), lanes)
-    bundles, rows, states, steps, numbers = arguments = code.parameters(shapes)
+    bundles, rows, states, steps, numbers, td_errors = arguments = code.parameters(shapes)
     count, first, stop = (code.load(numbers, (i,)) for i in range(3))
+    outputs = Outputs({}, Ending(learned=states), td_errors=td_errors)
     with code.loop(0, count) as bundle:
         lane = first_lanes(lanes)
-        place = code.load(rows, (bundle, lane))
-        own, task = jax.tree.map(lambda x: x.at(place), states), bundles.task_at(bundle, lane)
-        run = Run(code, code.constant(0), task, own, (steps, numbers), step_at, whole=True)
+        row = code.load(rows, (bundle, lane))
+        start, task = jax.tree.map(lambda x: x.at(row), states), bundles.task_at(bundle, lane)
+        run = Run(code, code.constant(0), task, start, None, (steps, first), step_at, outputs)
         run.require_few_library_calls()
-        run.begin(measure=False)
-        run.advance(stop - first, lambda time: None)
-        assign(code, own, run.state)
+        run.begin(row)
+        run.advance(stop - first)
+        run.end(row)
     return native.Function(code, arguments)

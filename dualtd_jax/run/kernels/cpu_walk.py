@@ -9,18 +9,19 @@ import numpy as np
 from dualtd_jax.core.vectors import row
 from dualtd_jax.problems import Problem
 from dualtd_jax.problems.alias import AliasTable
+from dualtd_jax.run import scan
 from dualtd_jax.run.kernels.cache import once_per_structure
-from dualtd_jax.run.kernels.run import Step
+from dualtd_jax.run.task import Step
 from dualtd_jax.sources import walk
 from dualtd_jax.translator import native
 from dualtd_jax.translator.arithmetic import smaller
-from dualtd_jax.translator.code import INT32, INT64, Value
+from dualtd_jax.translator.code import INT32, INT64, Buffer, Value
 from dualtd_jax.translator.llvm import Assembly
 from dualtd_jax.translator.program import Program, assign, call
 
 MOST_SEEDS = 16  # in a group. One chain alone would wait on memory at every step
 _REALS = "reward", "ratio"
-_CHUNK = 32  # steps whose random words are made together
+_CHUNK = 32  # steps whose random bits are made together
 BLOCK = 2048 + _CHUNK  # with a power of two, the seeds' rows would compete for the same cache sets
 
 
@@ -48,7 +49,7 @@ class Block(NamedTuple):
     reals: Any  # its reward and, off policy, its ratio
 
     @classmethod
-    def empty(cls, problem: Problem, dtype: Any) -> "Block":
+    def empty(cls, problem: Problem, dtype: np.dtype) -> "Block":
         steps, reals = (MOST_SEEDS, BLOCK), 1 + (problem.behavior is not None)
         lengths = np.zeros(MOST_SEEDS, INT32)
         return cls(lengths, np.zeros((*steps, 3), INT32), np.zeros((*steps, reals), dtype))
@@ -59,9 +60,10 @@ def step_at(source: tuple[Problem, Block], time: jax.Array) -> Step:
     problem, block = source
     (code, state, next_state), valid = row(block.integers, time), time < block.length
     reals = dict(zip(_REALS, row(block.reals, time), strict=False))
-    step = walk.decode(problem, code)
-    step = step._replace(state=state, next_state=next_state, valid=valid, **reals)
-    return Step(step, walk.is_eventful(code), walk.is_due(code) & valid)
+    step = scan.decoded(problem, code, valid)
+    return step._replace(
+        transition=step.transition._replace(state=state, next_state=next_state, **reals)
+    )
 
 
 class Arguments(NamedTuple):
@@ -90,7 +92,7 @@ class _Writer:
         self.positions = jax.tree.map(
             lambda x: code.lasting(code.constant(0), x.dtype, (MOST_SEEDS,), 1), self.start.results
         )
-        self.words = [code.temporary(np.dtype(np.uint32), (MOST_SEEDS, _CHUNK)) for _ in range(2)]
+        self.bits = [code.temporary(np.dtype(np.uint32), (MOST_SEEDS, _CHUNK)) for _ in range(2)]
         self.drawn = code.temporary(INT32, (MOST_SEEDS,))
 
     def write(self) -> None:
@@ -107,8 +109,8 @@ class _Writer:
             clock = code.load(cursor.clock) + code.convert(first, INT64)
             high, low = (code.convert(x, np.uint32) for x in (clock // 2**32, clock))
             with code.loop(0, count) as seed:
-                words = call(code, _words, self.position(seed), high, low)
-                assign(code, [buffer.at(seed) for buffer in self.words], words)
+                bits = call(code, _bits, self.position(seed), high, low)
+                assign(code, [buffer.at(seed) for buffer in self.bits], bits)
             with code.loop(0, _CHUNK) as turn:
                 self.draw(count, turn)
                 with code.loop(0, count) as seed:
@@ -120,12 +122,12 @@ class _Writer:
         sampler = problem.outcome_sampler
         with code.loop(0, count) as seed:
             cell = call(
-                code, walk.cell, problem, self.position(seed), self.words[0].at(seed).at(turn)
+                code, walk.cell, problem, self.position(seed), self.bits[0].at(seed).at(turn)
             )
             code.store(self.drawn, (seed,), cell[()])
             code.prefetch(sampler.cells, cell[()])
         with code.loop(0, count) as seed:
-            word = self.words[1].at(seed).at(turn)
+            word = self.bits[1].at(seed).at(turn)
             outcome = call(code, AliasTable.item, sampler, self.drawn.at(seed), word)[()]
             code.store(self.drawn, (seed,), outcome)
             code.prefetch(problem.outcomes.next_state, outcome)
@@ -169,9 +171,9 @@ class _Writer:
     def position(self, seed: Value) -> Any:
         return jax.tree.map(lambda field: field.at(seed), self.positions)
 
-    def add(self, counter: Any, amount: Any) -> None:
+    def add(self, counter: Buffer, amount: Value | int) -> None:
         self.code.store(counter, (), self.code.load(counter) + amount)
 
 
-def _words(position: walk.Position, high: jax.Array, low: jax.Array) -> Any:
-    return walk.words(position, (high, low + jnp.arange(_CHUNK, dtype=jnp.uint32)))
+def _bits(position: walk.Position, high: jax.Array, low: jax.Array) -> Any:
+    return walk.step_bits(position.key, (high, low + jnp.arange(_CHUNK, dtype=jnp.uint32)))

@@ -1,50 +1,41 @@
-"""The code of one run, or of a run in each lane, that every kernel shares."""
+"""Writes the code of one run, or of a run in each vector lane, for every kernel."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from dualtd_jax.core.checks import LARGEST_COUNT
 from dualtd_jax.core.transition import Transition
-from dualtd_jax.run.divergence import Reading
+from dualtd_jax.core.types import PyTree
 from dualtd_jax.run.kernels.cache import ScanIsFasterError, Shape
-from dualtd_jax.run.task import Task
-from dualtd_jax.translator.arrays import read
+from dualtd_jax.run.outputs import Outputs
+from dualtd_jax.run.task import RunState, Step, Task
+from dualtd_jax.translator.arrays import positions, read
 from dualtd_jax.translator.code import INT32, INT64, Buffer, Code, Value
 from dualtd_jax.translator.program import Program, assign, call
 
 _MOST_LIBRARY_CALLS = 32
+_TIME, _WORD = Shape((), INT32), Shape((), np.dtype(np.uint32))
 
-
-class Step(NamedTuple):
-    transition: Transition
-    eventful: Any  # whether it may end an episode, be invalid, or be followed by a record
-    due: Any = False
+StepAt = Callable[[PyTree, jax.Array], Step]
 
 
 def logged_step(steps: Transition, time: jax.Array) -> Step:
     step = steps.at(time)
-    return Step(step, step.terminated | step.truncated | ~step.valid)
-
-
-class Tally(NamedTuple):
-    """What a run keeps in order to record its errors."""
-
-    scale: Any
-    records: Any
-    first_too_large: Any  # the number of that record, or the largest int32
+    return Step(step, eventful=step.terminated | step.truncated | ~step.valid)
 
 
 class Run:
-    """Writes the parts of a run. `task`, `start` and `source` are pytrees of buffers.
+    """The functions of a `Task`, translated, and the memory that holds their `RunState`.
 
-    `step_at(source, time)` is a JAX function that gives a `Step`. Unless the `whole` state is
-    wanted, the parts that no error depends on are left out. A run that takes `many_steps` at a
-    time keeps its short arrays in registers, from `resume` to `pause`.
+    Only the parts of the state that some output depends on are computed. The arguments are pytrees
+    of buffers, apart from these:
+
+    Args:
+      slot: which of the kernel's lasting memories keeps the state between calls.
+      step_at: the JAX function that gives the `source`'s step at a time.
+      in_registers: whether short arrays stay in registers from `resume` to `pause`.
     """
 
     def __init__(
@@ -52,84 +43,115 @@ class Run:
         code: Code,
         slot: Value,
         task: Task,
-        start: Any,
-        source: Any,
-        step_at: Callable[[Any, jax.Array], Step],
-        whole: bool,
-        many_steps: bool = True,
+        start: PyTree,
+        key: Buffer | None,
+        source: PyTree,
+        step_at: StepAt,
+        outputs: Outputs,
+        in_registers: bool = True,
     ) -> None:
-        self._code, self._source, self._start = code, source, start
-        self._task = jax.tree.map(partial(_in_registers, code), task)
+        self._code, self._outputs, self._step_at = code, outputs, step_at
+        # Every program takes these, then a time and the state, and so numbers its inputs alike.
+        self._given = start, jax.tree.map(partial(_loaded, code), task), key, source
+        self._begin = Program.trace(partial(_begin, outputs.initial_error is not None), self._given)
+        shapes = self._begin.results[0]
 
-        def any_step(state: Any, task: Task, source: Any, time: jax.Array) -> Any:
-            return task.update(state, step_at(source, time).transition)
+        def traced(function: Callable[..., PyTree], *more: PyTree) -> Program:
+            def on_given(given: PyTree, time: jax.Array, state: RunState, *more: PyTree) -> PyTree:
+                return function(given[1], step_at(given[3], time), state, *more)
 
-        def plain_step(state: Any, task: Task, source: Any, time: jax.Array) -> Any:
-            # With constant flags, restarts and most projections leave the inner loop.
-            step = step_at(source, time).transition
-            return task.update(state, step._replace(terminated=False, truncated=False, valid=True))
+            return Program.trace(on_given, self._given, _TIME, shapes, *more)
 
-        time, arguments = Shape((), INT32), (start, task, source)
-        self._steps = [Program.trace(step, *arguments, time) for step in (plain_step, any_step)]
-        self._flags = Program.trace(lambda *args: step_at(*args)[1:], source, time)
-
-        first = jax.tree.leaves(start)
-        wanted, tally = set(range(len(first))), []
+        self._flags = traced(lambda task, step, state: (step.eventful, step.due))
+        self._steps = [
+            traced(_plain_step),
+            traced(lambda task, step, state: task.step(state, step)),
+        ]
+        self._end = traced(lambda task, step, state: task.end(state, outputs.ending))
+        changes, leaves = list(self._steps), jax.tree.leaves(shapes)
+        offset = len(jax.tree.leaves(self._given)) + 1
+        self._state_inputs = range(offset, offset + len(leaves))
+        wanted = self._sources(self._end, range(len(jax.tree.leaves(self._end.results))))
         if task.reference is not None:
-            tally = [Shape((), np.dtype(x)) for x in (jnp.result_type(float), INT32, INT32)]
-            self._record = Program.trace(
-                _record, start, task, Tally(*tally), Shape((), np.dtype(bool))
-            )
-            if not whole:
-                wanted = self._with_sources(self._record.sources([0, 1]), wanted)
-        self._held = [i for i in sorted(wanted) if not all(x.passes_on(i, i) for x in self._steps)]
+            changes.append(traced(_record))
+            self._record = changes[-1]
+            entries = range(len(leaves), len(jax.tree.leaves(self._record.results)))
+            wanted |= self._sources(self._record, entries)
+        if task.acts:
+            changes.append(traced(_begin_episode, _TIME, (_WORD, _WORD)))
+            self._begin_episode = changes[-1]
+            wanted |= self._sources(traced(lambda task, step, state: state.choice.action), [0])
+        while more := set().union(*(self._sources(x, wanted) for x in changes)) - wanted:
+            wanted |= more
 
-        widths = self._widths([leaf.width for leaf in jax.tree.leaves(arguments)])
-        kept = [(first[i], widths[i]) for i in self._held]
-        kept += [(shape, code.lanes) for shape in tally]
-        self._homes = [code.lasting(slot, x.dtype, x.shape, width) for x, width in kept]
+        # A part of the learner's state that never changes is read from where it started.
+        first = jax.tree.leaves(start)
+        constant = {
+            i
+            for i in range(len(first))
+            if self._begin.passes_on(i, i)
+            and all(x.passes_on(self._state_inputs[i], i) for x in changes)
+        }
+        self._held = sorted(wanted - constant)
+        widths = self._widths(changes, jax.tree.leaves((start, task, key, source)))
+        self._homes = [
+            code.lasting(slot, leaves[i].dtype, leaves[i].shape, widths[i]) for i in self._held
+        ]
         self._places = [
-            code.temporary(x.dtype, x.shape, x.width) if many_steps and read(code, x).short else x
+            code.temporary(x.dtype, x.shape, x.width) if in_registers and read(code, x).short else x
             for x in self._homes
         ]
-        self._changing, self._tally = (
-            self._places[: len(self._held)],
-            self._places[len(self._held) :],
-        )
-
-    @property
-    def state(self) -> Any:
-        leaves, structure = jax.tree.flatten(self._start)
-        for place, buffer in zip(self._held, self._changing, strict=True):
-            leaves[place] = buffer
-        return jax.tree.unflatten(structure, leaves)
+        memory = {i: first[i] for i in constant} | dict(zip(self._held, self._places, strict=True))
+        parts = (memory.get(i, shape) for i, shape in enumerate(leaves))
+        self.state = jax.tree.unflatten(jax.tree.structure(shapes), parts)
 
     def require_few_library_calls(self) -> None:
         """For function features, as XLA computes `exp` and the like for a vector at a time."""
         if (calls := self._steps[0].library_calls()) > _MOST_LIBRARY_CALLS * self._code.lanes:
             raise ScanIsFasterError(f"its step takes functions such as exp of {calls} numbers")
 
-    def begin(self, measure: bool) -> Value | None:
-        """Start from the first state. If asked, `measure` its scale and return its error."""
-        code, first, error = self._code, jax.tree.leaves(self._start), None
-        assign(code, self._changing, [first[i] for i in self._held])
-        if self._tally:
-            scale = self._task.reference.scale
-            if measure:
-                scale, error = call(code, Task.begin, self._task, self._start)
-            assign(code, self._tally, [scale, code.constant(0), code.constant(LARGEST_COUNT)])
-        return error and error[()]
+    def begin(self, row: Value) -> None:
+        """Set the first state, and store its error in the run's row of the outputs."""
+        errors, last = self._outputs.initial_error, len(self._state_inputs)
+        only = self._held if errors is None else [*self._held, last]
+        state, error = self._begin(self._code, self._given, only=only)
+        if errors is not None:
+            self._code.store(errors, (row,), error[()])
+        assign(self._code, self._places, state)
 
-    def call(self, function: Callable[..., Any], *args: Any) -> Any:
-        """Write `function(task, state, *args)`."""
-        return call(self._code, function, self._task, self.state, *args)
+    def begin_episode(self, observation: PyTree, bits: PyTree) -> None:
+        self._change(self._begin_episode, self._code.constant(0), observation, bits)
 
-    def keep(self, states: Any, weights: Buffer | None, row: Value) -> None:
-        """Store the state and the final weights in a row of those buffers that are not None."""
-        if states is not None:
-            assign(self._code, jax.tree.map(lambda x: x.at(row), states), self.state)
-        if weights is not None:
-            assign(self._code, weights.at(row), self.call(Task.final_weights))
+    def is_eventful(self, time: Value) -> Value:
+        return self._flags(self._code, self._given, time, self.state, only=[0])[0][()]
+
+    def is_due(self, time: Value) -> Value:
+        return self._flags(self._code, self._given, time, self.state, only=[1])[1][()]
+
+    def step(self, time: Value, eventful: bool) -> None:
+        if (td_errors := self._outputs.td_errors) is not None:
+            given = self._given[1], self.state.learned, self._given[3], time
+            assign(self._code, td_errors.at(time), call(self._code, self._td_error, *given))
+        self._change(self._steps[eventful], time)
+
+    def record(self, time: Value, row: Value, records: Value) -> None:
+        """Store an entry of each series, if one is due. Each run has so many `records` in all."""
+        code, due = self._code, self.is_due(time)
+        with code.when(due):
+            entries = range(len(self._state_inputs), len(jax.tree.leaves(self._record.results)))
+            state, number, found = self._record(
+                code, self._given, time, self.state, only=[*self._held, *entries]
+            )
+            place = row * code.convert(records, INT64) + code.convert(number[()], INT64)
+            for name, entry in found.items():
+                for index in positions(entry, by_strips=False):
+                    code.store(self._outputs.series[name], (place, *index), entry[index], due)
+            assign(code, self._places, state)
+
+    def end(self, row: Value) -> None:
+        """Store the run's `Ending` in its row of the outputs."""
+        ending = self._end(self._code, self._given, self._code.constant(0), self.state)
+        assign(self._code, jax.tree.map(lambda x: x.at(row), self._outputs.ending), ending)
 
     def resume(self) -> None:
         assign(self._code, self._places, self._homes)
@@ -137,39 +159,8 @@ class Run:
     def pause(self) -> None:
         assign(self._code, self._homes, self._places)
 
-    def is_eventful(self, time: Value) -> Value:
-        return self._flags(self._code, self._source, time, only=[0])[0][()]
-
-    def step(self, time: Value, eventful: bool) -> None:
-        arguments = self.state, self._task, self._source, time
-        moved = self._steps[eventful](self._code, *arguments, only=self._held)
-        assign(self._code, self._changing, moved)
-
-    def record(self, time: Value, errors: Buffer, row: Value, records: Value) -> None:
-        """Store the error if one is due, in the run's row of the flat `errors`.
-
-        After the last of so many `records`, the row is as `Reading.marked` gives it.
-        """
-        code, tally = self._code, Tally(*self._tally)
-        due = self._flags(code, self._source, time, only=[1])[1][()]
-
-        def store(record: Value, error: Value, where: Value) -> None:
-            place = row * code.convert(records, INT64) + code.convert(record, INT64)
-            code.store(errors, (place,), error, where)
-
-        with code.when(due):
-            record = code.load(tally.records)
-            reading, counted = self._record(code, self.state, self._task, tally, due)
-            store(record, reading.error[()], due)
-            diverged = due & reading.too_large[()] & (record + 1 >= records)
-            assign(code, tally, counted)
-            with code.when(diverged, rare=True), code.loop(0, records) as each:
-                lost = diverged & (each >= code.load(tally.first_too_large))
-                with code.when(lost):
-                    store(each, code.constant(np.inf, errors.dtype), lost)
-
-    def advance(self, length: Value, after_event: Callable[[Value], None]) -> None:
-        """Take the source's first `length` steps."""
+    def advance(self, length: Value, after_event: Callable[[Value], None] = lambda _: None) -> None:
+        """Take the source's first `length` steps, with the plain ones in a tight inner loop."""
         code = self._code
         clock = code.variable(code.constant(0))
         with code.forever() as finish_if:
@@ -185,28 +176,55 @@ class Run:
             after_event(time)
             code.store(clock, (), time + 1)
 
-    def _with_sources(self, inputs: set[int], state: set[int]) -> set[int]:
-        """The parts of the state among `inputs`, and those that they come to depend on."""
-        found = inputs & state
-        more = found.union(*(step.sources(found) for step in self._steps)) & state
-        return found if more == found else self._with_sources(more, state)
+    def _td_error(self, task: Task, learned: PyTree, source: PyTree, time: jax.Array) -> jax.Array:
+        return task.td_error(learned, self._step_at(source, time).transition)
 
-    def _widths(self, inputs: list[int]) -> list[int]:
-        """How many lanes each input comes to need, given those that it has at first."""
-        sources = {i: set().union(*(step.sources([i]) for step in self._steps)) for i in self._held}
-        widths = [*inputs, 1]  # the time
-        for _ in self._held:
-            for part in self._held:
-                widths[part] = max(widths[source] for source in {part, *sources[part]})
-        return widths
+    def _change(self, program: Program, time: Value, *more: PyTree) -> None:
+        state = program(self._code, self._given, time, self.state, *more, only=self._held)
+        assign(self._code, self._places, state)
+
+    def _sources(self, program: Program, outputs: Iterable[int]) -> set[int]:
+        """The parts of the state that some of a program's outputs depend on."""
+        inputs = program.sources(outputs)
+        return {part for part, place in enumerate(self._state_inputs) if place in inputs}
+
+    def _widths(self, changes: list[Program], given: list[Buffer]) -> dict[int, int]:
+        """How many lanes each held part needs: the most that anything it depends on has."""
+        widths = dict(enumerate(leaf.width for leaf in given))
+        # The constant parts of the state are as wide as where they started.
+        widths |= {place: widths.get(i, 1) for i, place in enumerate(self._state_inputs)}
+        widths |= {self._state_inputs[i]: 1 for i in self._held}
+        sources = {
+            self._state_inputs[i]: set().union(*(x.sources([i]) for x in (self._begin, *changes)))
+            for i in self._held
+        }
+        for _ in sources:
+            for part, inputs in sources.items():
+                widths[part] = max(widths.get(place, 1) for place in {part, *inputs})
+        return {i: widths[self._state_inputs[i]] for i in self._held}
 
 
-def _in_registers(code: Code, buffer: Buffer) -> Any:
+def _loaded(code: Code, buffer: Buffer) -> PyTree:
     array = read(code, buffer, jax.dtypes.canonicalize_dtype(buffer.dtype))
     return array.computed() if array.short else array
 
 
-def _record(state: Any, task: Task, tally: Tally, due: jax.Array) -> tuple[Reading, Tally]:
-    (scale, records, first), reading = tally, task.with_scale(tally.scale).reading(state)
-    first = jnp.where(due & reading.too_large, jnp.minimum(first, records), first)
-    return reading, Tally(scale, records + due.astype(jnp.int32), first)
+def _begin(measures: bool, given: PyTree) -> tuple[RunState, jax.Array | None]:
+    start, task, key, _ = given
+    state = task.begin(start, key if measures else None)
+    return state, task.error_alone(state) if measures else None
+
+
+def _plain_step(task: Task, step: Step, state: RunState) -> RunState:
+    """With constant flags, restarts and most projections leave the inner loop."""
+    plain = step.transition._replace(terminated=False, truncated=False, valid=True)
+    return task.step(state, step._replace(transition=plain))
+
+
+def _record(task: Task, step: Step, state: RunState) -> PyTree:
+    after, entries = task.record(state, step.due)
+    return after, state.watch.records, entries
+
+
+def _begin_episode(task: Task, step: Step, state: RunState, *arrival: PyTree) -> RunState:
+    return task.begin_episode(state, *arrival)

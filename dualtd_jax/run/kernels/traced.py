@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,106 +10,109 @@ import numpy as np
 
 from dualtd_jax.core import interrupts
 from dualtd_jax.core.transition import Transition
+from dualtd_jax.core.types import PyTree
 from dualtd_jax.core.xla import can_fill_on_host, fill_on_host
 from dualtd_jax.problems import Problem
 from dualtd_jax.run import threads
-from dualtd_jax.run.acting import acts, example_step
 from dualtd_jax.run.batch import Batch
-from dualtd_jax.run.collector import Collector
-from dualtd_jax.run.kernels import cpu, cpu_acting, trial
-from dualtd_jax.run.kernels.cache import any_length, fall_back, once_per_structure
-from dualtd_jax.run.kernels.cpu_layout import Layout
-from dualtd_jax.run.kernels.run import Run, logged_step
+from dualtd_jax.run.kernels import cpu, cpu_acting, cpu_log
+from dualtd_jax.run.kernels.cache import fall_back, stand_ins
 from dualtd_jax.run.monitor import Monitor
+from dualtd_jax.run.outputs import Ending, Outputs, Recording
 from dualtd_jax.run.task import Task
 from dualtd_jax.run.tiling import Tile
-from dualtd_jax.sources.budget import Budget
-from dualtd_jax.translator import native
-from dualtd_jax.translator.llvm import Assembly
-from dualtd_jax.translator.program import assign
 
 _FEWEST_STEPS_FOR_THREADS = 10**5
 
 
 def simulator(
-    budget: Budget, problem: Problem, task: Task, state: Any, keys: jax.Array
-) -> Callable[..., Any] | None:
+    recording: Recording, problem: Problem, task: Task, state: PyTree, keys: jax.Array
+) -> Callable[..., PyTree] | None:
     """A function of arguments like the last four, or None. The task is like a batch's.
 
-    The function gives the last state and the errors, over (settings, keys).
+    The function gives each series by name, and the `Ending`, all over (settings, keys).
     """
-    if not _can_call_kernels(task):
+    if not _can_call_kernels(task, (problem, task, state)):
         return None
-    runs, dtype = (task.settings, len(keys)), jnp.result_type(float)
-    kind: Any = cpu_acting.Plan if acts(task.learner) else cpu.Plan
-    choices = problem.states * acts(task.learner)  # the callback must not hold on to tracers
+    runs, budget = (task.settings, len(keys)), recording.budget
     long = math.prod(runs) * budget.most_steps >= _FEWEST_STEPS_FOR_THREADS
     workers = threads.cores() if long else 1
+    # The callback must not hold on to tracers.
+    kind, recording = (
+        cpu_acting.Plan if task.acts else cpu.Plan,
+        recording._replace(continued=stand_ins(state)),
+    )
 
-    def planned(problem: Problem, task: Task, state: Any) -> tuple[Any, Batch]:
-        return kind(problem, budget, dtype, dtype), Batch(task, state, np.arange(runs[0]), dtype)
+    def planned(
+        problem: Problem, task: Task, state: PyTree
+    ) -> tuple[cpu.Plan | cpu_acting.Plan, Batch]:
+        batch = Batch(task, state, np.arange(runs[0]), recording.dtype)
+        return kind(problem, recording, recording.dtype), batch
 
-    given = problem, task, state
-    for leaf in jax.tree.leaves(given):
-        if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.extended):  # NumPy has no stand-in for it
-            fall_back(task, f"it uses the type {leaf.dtype}")
-            return None
-    plan, batch = planned(*jax.tree.map(lambda x: np.broadcast_to(x.dtype.type(), x.shape), given))
-    states = any_length(jax.tree.map(lambda x: x[None], batch.start))
-    fold = plan.kernel_for(batch, math.ceil(runs[1] / workers), states)
-    if not (
-        fold and trial.passes(fold.functions, task, state, example_step(task.learner), fold.layout)
-    ):
+    plan, batch = planned(*stand_ins((problem, task, state)))
+    kernel = plan.kernel_for(batch, math.ceil(runs[1] / workers))
+    if not (kernel and kernel.passes_trial(task, state)):
         return None
 
-    def run(results: Any, problem: Problem, task: Task, state: Any, keys: np.ndarray) -> None:
-        states, errors = jax.tree.map(lambda x: x.reshape(math.prod(runs), *x.shape[2:]), results)
+    def run(results: PyTree, problem: Problem, task: Task, state: PyTree, keys: np.ndarray) -> None:
+        series = jax.tree.map(lambda x: x.reshape(-1, *x.shape[3:]), results[0])
+        ending = jax.tree.map(lambda x: x.reshape(math.prod(runs), *x.shape[2:]), results[1])
+        outputs = Outputs(series, ending, updates=np.zeros(math.prod(runs), np.int64))
         (plan, batch), seen = planned(problem, task, state), interrupts.count()
-        plan.add(fold._replace(batch=batch))
-        collector = Collector(runs[0], keys, budget, dtype, 0, choices)
+        plan.add(kernel._replace(batch=batch))
 
         def job(tile: Tile, report: threads.Report) -> None:
-            rows, seeds = collector.rows(tile.places), range(tile.seeds[0], tile.seeds[-1] + 1)
-            plan.run(tile.places, rows, seeds, collector, Monitor(report), states)
+            rows, seeds = tile.places * len(keys), range(tile.seeds[0], tile.seeds[-1] + 1)
+            plan.run(tile.places, rows, seeds, keys, outputs, Monitor(report))
 
         tiles = plan.cut(Tile(*map(np.arange, runs)), workers)
         threads.run_all((partial(job, x) for x in tiles), workers, lambda _: interrupts.check(seen))
-        errors[:] = collector.errors
 
-    one_run = state, jax.ShapeDtypeStruct((budget.records,), dtype)
+    series = {
+        name: jax.ShapeDtypeStruct((budget.records, *shape), recording.dtype)
+        for name, shape in recording.series.items()
+    }
+    one_run = series, Ending(np.int32(0), learned=state)
     results = jax.tree.map(lambda x: jax.ShapeDtypeStruct(runs + x.shape, x.dtype), one_run)
     return partial(fill_on_host, run, results)
 
 
 def learner_of_logs(
-    task: Task, state: Any, steps: Transition, stop: jax.Array
-) -> Callable[..., Any] | None:
-    """A function of arguments like these that gives the state at `stop`, or None."""
-    if not _can_call_kernels(task):
+    task: Task, state: PyTree, steps: Transition, td_errors: bool
+) -> Callable[..., PyTree] | None:
+    """A function like `scan.over_log`, for arguments like these, or None."""
+    if not _can_call_kernels(task, (task, state, steps)):
         return None
-    function, batch_task = _log_kernel((task, state, steps, stop)), task.as_batch()
-    if not (function and trial.passes([function], batch_task, state, steps.first(), Layout())):
+    if not (kernel := cpu_log.Kernel.of(task.as_batch(), state, steps, td_errors=td_errors)):
         return None
 
-    def run(results: Any, *args: Any) -> None:
-        native.run([function.bound_to((*args, results), slots=1)])
+    def run(
+        results: PyTree, task: Task, state: PyTree, steps: Transition, stop: np.ndarray
+    ) -> None:
+        learned, errors = results
+        jax.tree.map(np.copyto, learned, state)
+        if td_errors:
+            errors[stop:] = 0
+        kernel.fold(
+            task.as_batch(),
+            np.zeros(1, int),
+            jax.tree.map(lambda x: x[None], learned),
+            steps,
+            0,
+            int(stop),
+            errors,
+        )
 
-    return partial(fill_on_host, run, jax.eval_shape(lambda: state))
+    errors = jax.ShapeDtypeStruct(steps.reward.shape, jnp.result_type(float)) if td_errors else None
+    return partial(fill_on_host, run, (jax.eval_shape(lambda: state), errors))
 
 
-def _can_call_kernels(task: Task) -> bool:
-    if not (can := can_fill_on_host()):
+def _can_call_kernels(task: Task, arguments: PyTree) -> bool:
+    if not can_fill_on_host():
         fall_back(task, "this version of JAX has no buffer_callback")
-    return can
-
-
-@once_per_structure
-def _log_kernel(shapes: Any) -> native.Function:
-    code = Assembly(native.vector_bytes())
-    task, state, steps, stop, last_state = arguments = code.parameters((*shapes, shapes[1]))
-    run = Run(code, code.constant(0), task, state, steps, logged_step, whole=True)
-    run.require_few_library_calls()
-    run.begin(measure=False)
-    run.advance(code.load(stop), lambda time: None)
-    assign(code, last_state, run.state)
-    return native.Function(code, arguments)
+        return False
+    for leaf in jax.tree.leaves(arguments):
+        if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.extended):  # NumPy has no such type.
+            fall_back(task, f"it uses the type {leaf.dtype}")
+            return False
+    return True

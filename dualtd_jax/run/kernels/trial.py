@@ -4,7 +4,7 @@ The package's own steps are checked by its tests. Inside `jit` there are no numb
 trial makes up those that it lacks, and it always makes up its transitions.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import zip_longest
@@ -13,15 +13,17 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from dualtd_jax.core.transition import Transition
+from dualtd_jax.core.types import Array, PyTree, Scalar
+from dualtd_jax.core.vectors import row
 from dualtd_jax.run.kernels.bundles import Bundles, first_lanes
 from dualtd_jax.run.kernels.cache import fall_back, have_compiled, once_per_structure
 from dualtd_jax.run.kernels.cpu_layout import Layout
-from dualtd_jax.run.kernels.run import Run, logged_step
-from dualtd_jax.run.task import Task
+from dualtd_jax.run.kernels.run import Run
+from dualtd_jax.run.outputs import Ending, Outputs
+from dualtd_jax.run.task import Step, Task
 from dualtd_jax.translator import native
+from dualtd_jax.translator.code import INT64
 from dualtd_jax.translator.llvm import Assembly
-from dualtd_jax.translator.program import assign
 
 _STEPS = 16
 _VARIANTS = 3  # of the settings or trajectories, which the lanes repeat
@@ -32,7 +34,7 @@ class _Arguments(NamedTuple):
     bundles: Any
     start: Any
     steps: Any  # (seeds, _STEPS)
-    results: Any  # a row for each lane
+    results: Any  # the last state and one record, with a row for each lane
 
 
 @dataclass
@@ -42,16 +44,17 @@ class _Trial:
 
 
 def passes(
-    functions: Sequence[native.Function], task: Task, start: Any, step: Transition, layout: Layout
+    functions: Sequence[native.Function], task: Task, start: PyTree, step: Step, layout: Layout
 ) -> bool:
     """Whether a kernel's functions may run a batch's task. `step` is like those it will take."""
-    is_ours = not (task.has_own_error or task.learner.user_code())
+    is_ours = not (task.has_own_metric or task.learner.user_code())
     return (is_ours or _tried(task, start, step, layout)) and have_compiled(task, *functions)
 
 
-def _tried(task: Task, start: Any, step: Transition, layout: Layout) -> bool:
-    if task.reference is not None and not task.has_own_error:
-        task = task._replace(reference=task.reference._replace(other=None))
+def _tried(task: Task, start: PyTree, step: Step, layout: Layout) -> bool:
+    if task.reference is not None:  # Built-in metrics could not use numbers that are made up.
+        own = {name: x for name, x in task.reference.metrics.items() if x and x.is_own}
+        task = task._replace(reference=task.reference._replace(metrics={"error": None} | own))
     draw, lanes = np.random.default_rng(0), np.arange(layout.settings * layout.seeds)
     task, start = jax.tree.map(partial(_known_or_made_up, draw), (task, start))
     task, variants = with_gentle_step(task), lanes % _VARIANTS
@@ -59,7 +62,7 @@ def _tried(task: Task, start: Any, step: Transition, layout: Layout) -> bool:
     trajectories = _made_up_steps(draw, step, task.learner.state_count() or 2)
     steps = jax.tree.map(lambda x: x[variants[: layout.seeds]], trajectories)
 
-    def of_lane(lane: int) -> tuple[Task, Any, Transition]:
+    def of_lane(lane: int) -> tuple[Task, PyTree, Step]:
         own = task.map_settings(lambda x: x.take(settings[lane % layout.settings], -1, mode="clip"))
         return own, start, jax.tree.map(lambda x: x[lane % layout.seeds], steps)
 
@@ -94,7 +97,7 @@ def with_gentle_step(task: Task) -> Task:
     return task._replace(hyper=hyper.unchecked(**vars(hyper) | {"step_size": gentle}))
 
 
-def _known_or_made_up(draw: np.random.Generator, leaf: Any) -> np.ndarray:
+def _known_or_made_up(draw: np.random.Generator, leaf: Array) -> np.ndarray:
     if not isinstance(leaf, jax.core.Tracer):
         return np.asarray(leaf)
     if leaf.dtype.kind == "f":  # which suits a discount, a probability and a mean square alike
@@ -102,45 +105,59 @@ def _known_or_made_up(draw: np.random.Generator, leaf: Any) -> np.ndarray:
     return np.full(leaf.shape, leaf.dtype == bool, leaf.dtype)
 
 
-def _made_up_steps(draw: np.random.Generator, step: Transition, states: int) -> Transition:
+def _made_up_steps(draw: np.random.Generator, example: Step, states: int) -> Step:
     """Trajectories with both kinds of ending and with padding, over (variants, steps)."""
 
-    def like(leaf: Any, count: int = 2) -> np.ndarray:
+    def like(leaf: Scalar, count: int = 2) -> np.ndarray:
         shape, dtype = (_VARIANTS, _STEPS, *np.shape(leaf)), jax.dtypes.result_type(leaf)
         if dtype == np.uint32:  # random bits
             return draw.integers(2**32, size=shape, dtype=dtype)
         return (draw.random(shape) * count).astype(dtype)
 
-    steps = jax.tree.map(like, step)
+    step = example.transition
+    steps, bits = jax.tree.map(like, (step, example.bits))
     if isinstance(steps.state, np.ndarray) and steps.state.dtype.kind == "i":
         now, then = (like(step.state, min(states, _STEPS // 2)) for _ in range(2))
         steps = steps._replace(state=now, next_state=then)
     kind = draw.permuted(np.tile(np.arange(_STEPS), (_VARIANTS, 1)), axis=1)
     flags = {"terminated": kind == 0, "truncated": kind == 1, "valid": kind != 2}
-    return steps._replace(reward=steps.reward - 1, **flags)
+    due = np.tile(np.arange(_STEPS) == _STEPS - 1, (_VARIANTS, 1))
+    return Step(steps._replace(reward=steps.reward - 1, **flags), due, (kind < 3) | due, bits)
 
 
-def _by_scan(task: Task, start: Any, steps: Transition) -> Any:
-    state = jax.lax.scan(lambda state, step: (task.update(state, step), None), start, steps)[0]
-    return state, task.reference and task.reading(state)
+def _by_scan(task: Task, start: PyTree, steps: Step) -> tuple[PyTree, dict[str, jax.Array]]:
+    state = jax.lax.scan(lambda *given: (task.step(*given), None), task.begin(start), steps)[0]
+    return state.learned, {} if task.reference is None else task.record(state)[1]
+
+
+def _step_at(steps: Step, time: jax.Array) -> Step:
+    return jax.tree.map(lambda field: row(field, time), steps)
 
 
 @once_per_structure
 def _compiled(shapes: _Arguments, settings: int, seeds: int) -> _Trial:
     code = Assembly(native.vector_bytes(), settings * seeds)
-    bundles, start, steps, results = arguments = code.parameters(shapes)
+    bundles, start, steps, (learned, series) = arguments = code.parameters(shapes)
     task = bundles.task_at(0, first_lanes(settings))
     steps = jax.tree.map(lambda x: x.at(first_lanes(seeds)), steps)
-    run = Run(code, code.constant(0), task, start, steps, logged_step, whole=True)
-    run.begin(measure=False)
-    run.advance(code.constant(_STEPS), lambda time: None)
-    found = run.state, task.reference and run.call(Task.reading)
-    assign(code, jax.tree.map(lambda x: x.at(first_lanes(code.lanes)), results), found)
+    outputs = Outputs(series, Ending(learned=learned))
+    run = Run(code, code.constant(0), task, start, None, steps, _step_at, outputs)
+    lane = code.convert(code.value(first_lanes(code.lanes)), INT64)
+    run.begin(lane)
+    run.advance(code.constant(_STEPS))
+    if series:
+        run.record(code.constant(_STEPS - 1), lane, code.constant(1))
+    run.end(lane)
     return _Trial(native.Function(code, arguments))
 
 
 def _agrees(
-    found: Any, scan: Any, draw: np.random.Generator, task: Task, start: Any, steps: Transition
+    found: PyTree,
+    scan: Callable[..., PyTree],
+    draw: np.random.Generator,
+    task: Task,
+    start: PyTree,
+    steps: Step,
 ) -> bool:
     """Whether each row of `found` is what `scan` gives, within a thousandth of what it changed."""
 
@@ -149,12 +166,12 @@ def _agrees(
             return leaf
         return (leaf * (1 + np.finfo(leaf.dtype).eps * draw.integers(-8, 9))).astype(leaf.dtype)
 
-    def scanned(*args: Any) -> list[np.ndarray]:
+    def scanned(*args: PyTree) -> list[np.ndarray]:
         return [np.asarray(leaf, np.float64) for leaf in jax.tree.leaves(scan(task, *args))]
 
     with np.errstate(all="ignore"):
         expected = scanned(start, steps)
-        # A reading has no start.
+        # A record has no start.
         pairs = zip_longest(expected, jax.tree.leaves(start), fillvalue=np.zeros(()))
         slack = [1e-3 * _largest(after - before) for after, before in pairs]
         for _ in range(_NUDGES):

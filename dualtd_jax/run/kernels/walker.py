@@ -1,56 +1,71 @@
 """The code of a run that draws its own steps: any run on a GPU, and one that acts on a CPU."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from dualtd_jax.run.acting import acts
-from dualtd_jax.run.kernels.run import Run, Step
-from dualtd_jax.run.task import Task
+from dualtd_jax.core.types import PyTree
+from dualtd_jax.run import scan
+from dualtd_jax.run.kernels.cache import any_length
+from dualtd_jax.run.kernels.run import Run
+from dualtd_jax.run.outputs import Outputs
+from dualtd_jax.run.task import Step, Task
 from dualtd_jax.sources import walk
 from dualtd_jax.translator.code import INT32, Buffer, Code, Value
 from dualtd_jax.translator.program import Program, assign, call
 
 
-class Walker:
-    """`arguments` has the buffers `problem`, `limits`, `start`, `errors`, `updates` and `actions`.
+class Shared(NamedTuple):
+    """The arguments of every kernel that runs on a problem."""
 
-    The run's results are in their `row`. The last three arguments are those of `Run`.
-    """
+    problem: Any
+    limits: Any
+    start: PyTree  # the learner's first state
+    bundles: Any
+    keys: Any  # (seeds, 2)
+    outputs: Outputs
+
+    def shapes(self) -> "Shared":
+        """Those that a kernel is compiled for, which then serves any number of runs."""
+        keys, outputs = any_length((self.keys, self.outputs))
+        return self._replace(bundles=self.bundles.shapes(), keys=keys, outputs=outputs)
+
+
+class Walker:
+    """`row()` is the run's row of the outputs. The last two arguments are those of `Run`."""
 
     def __init__(
         self,
         code: Code,
-        arguments: Any,
+        shared: Shared,
         task: Task,
         key: Buffer,
         row: Callable[[], Value],
         slot: Value,
-        whole: bool,
-        many_steps: bool,
+        in_registers: bool,
     ) -> None:
-        self._code, self._arguments, self._key, self._row = code, arguments, key, row
-        self._given, self._acts = (arguments.problem, arguments.limits), acts(task.learner)
+        self._code, self._shared, self._key, self._row = code, shared, key, row
+        self._given, self._acts = (shared.problem, shared.limits), task.acts
         self._start = Program.trace(walk.start, *self._given, key)
         self._saved = jax.tree.map(
             lambda x: code.lasting(slot, x.dtype, (), 1), self._start.results
         )
         self.position = self._saved
-        if many_steps:
+        if in_registers:
             self.position = jax.tree.map(lambda x: code.temporary(x.dtype, ()), self._saved)
         self._taken = [code.temporary(INT32, ()) for _ in range(3)]  # its code and two states
-        self._choice = tuple(code.temporary(np.dtype(np.uint32), ()) for _ in range(2 * self._acts))
-        source = arguments.problem, *self._taken, self._choice
-        self.run = Run(code, slot, task, arguments.start, source, _step_at, whole, many_steps)
+        self._bits = tuple(code.temporary(np.dtype(np.uint32), ()) for _ in range(2 * self._acts))
+        source = shared.problem, *self._taken, self._bits
+        self.run = Run(
+            code, slot, task, shared.start, key, source, _step_at, shared.outputs, in_registers
+        )
 
-    def begin(self, initial_error: Buffer | None) -> None:
-        code = self._code
-        assign(code, self.position, self._start(code, *self._given, self._key))
-        if error := self.run.begin(measure=initial_error is not None):
-            code.store(initial_error, (self._row(),), error)  # type: ignore[arg-type]
-        self._choose_first_action(None)
+    def begin(self) -> None:
+        assign(self._code, self.position, self._start(self._code, *self._given, self._key))
+        self.run.begin(self._row())
+        self._begin_episode(None)
 
     def resume(self) -> None:
         assign(self._code, self.position, self._saved)
@@ -60,55 +75,50 @@ class Walker:
         self.run.pause()
         assign(self._code, self._saved, self.position)
 
-    def step(self, time: Value, words: Any, after_record: Callable[[Value], None]) -> None:
-        """One step, given its `walk.all_words`. `after_record` is told if the run has ended."""
+    def step(
+        self,
+        time: Value,
+        bits: Sequence[Value],
+        after_record: Callable[[Value], None] = lambda _: None,
+    ) -> None:
+        """One step, given its `walk.step_bits`. `after_record` is told if the run has ended."""
         code, position, problem, run = self._code, self.position, self._given[0], self.run
-        clock, action = halves(time), run.state.action if self._acts else None
-        outcome = call(code, walk.draw, problem, position, words[:2], action)
+        clock, action = halves(time), run.state.choice.action if self._acts else None
+        outcome = call(code, walk.draw, problem, position, bits[:2], action)
         move = call(code, walk.move, problem, position, clock[1], outcome)
-        places = [self._taken, position.state, self._choice]
+        places = [self._taken, position.state, self._bits]
         assign(
-            code, places, [(outcome, position.state, move.next_state), move.next_state, words[2:]]
+            code, places, [(outcome, position.state, move.next_state), move.next_state, bits[2:]]
         )
 
-        unused, eventful = code.constant(0), move.eventful[()]
+        now, eventful = code.constant(0), move.eventful[()]  # The source holds only this step.
         with code.when(~eventful):
-            run.step(unused, eventful=False)
+            run.step(now, eventful=False)
         with code.when(eventful):
             after, flagged, last = call(code, walk.settle, *self._given, position, move, clock)
             assign(code, [position, self._taken[0]], [after, flagged])
-            run.step(unused, eventful=True)
+            run.step(now, eventful=True)
             with code.when(move.ended[()]):
-                self._choose_first_action(clock)
-            with code.when(call(code, walk.is_due, flagged)[()]):
-                records = code.load(self._given[1].records)
-                run.record(unused, self._arguments.errors, self._row(), records)
+                self._begin_episode(clock)
+            with code.when(run.is_due(now)):
+                run.record(now, self._row(), code.load(self._shared.limits.records))
                 with code.when(last[()], rare=True):
-                    self._finish(time)
+                    assign(code, self._shared.outputs.updates.at(self._row()), time + 1)
+                    run.end(self._row())
                 after_record(last[()])
 
-    def _finish(self, time: Value) -> None:
-        code, arguments, row = self._code, self._arguments, self._row()
-        assign(code, arguments.updates.at(row), time + 1)
+    def _begin_episode(self, clock: walk.Clock | None) -> None:
         if self._acts:
-            assign(code, arguments.actions.at(row), self.run.call(Task.greedy_actions))
-
-    def _choose_first_action(self, clock: walk.Clock | None) -> None:
-        if self._acts:
-            action = self.run.call(_first_action, self.position, clock)
-            assign(self._code, self.run.state.action, action)
+            bits = call(self._code, walk.first_action_bits, self.position, clock)
+            self.run.begin_episode(self.position.state, bits)
 
 
 def halves(time: Value) -> walk.Clock:
     return time.code.convert(time // 2**32, np.uint32), time.code.convert(time, np.uint32)
 
 
-def _first_action(task: Task, state: Any, position: walk.Position, clock: Any) -> jax.Array:
-    return task.arrived(state, position, clock).action
-
-
-def _step_at(source: Any, time: jax.Array) -> Step:
-    problem, code, state, next_state, choice = source
-    step = walk.decode(problem, code)._replace(state=state, next_state=next_state)
-    step = step._replace(next_action=choice or None)
-    return Step(step, walk.is_eventful(code), walk.is_due(code))
+def _step_at(source: PyTree, time: jax.Array) -> Step:
+    problem, code, state, next_state, bits = source
+    step = scan.decoded(problem, code)
+    transition = step.transition._replace(state=state, next_state=next_state)
+    return step._replace(transition=transition, bits=bits or None)

@@ -1,0 +1,111 @@
+"""Running a sweep's tiles by `vmap` of the scan, where there is no kernel."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import jax
+import numpy as np
+
+from dualtd_jax.core.types import PyTree
+from dualtd_jax.core.xla import default_device, on_cpu
+from dualtd_jax.problems import Problem
+from dualtd_jax.run import scan
+from dualtd_jax.run.batch import Batch
+from dualtd_jax.run.monitor import Job, Monitor
+from dualtd_jax.run.outputs import Ending, Outputs, Recording
+from dualtd_jax.run.task import Task
+from dualtd_jax.run.tiling import Limit, Tile
+from dualtd_jax.sources.budget import Budget
+
+_MOST_SEEDS = {"cpu": 32, "device": 1024}
+_LIMITS = {"cpu": Limit(2**26, 1e9), "device": Limit(2**30, 1e11)}
+
+
+def cut(
+    batch: Batch, whole: Tile, recording: Recording, workers: int, steps: float = 0
+) -> Iterator[Tile]:
+    """Tiles of one shape, so that one program runs them all."""
+    kind = "cpu" if on_cpu() else "device"
+    numbers = sum(leaf.size for leaf in jax.tree.leaves(batch.start))
+    # Within a block, a vector metric has a place at every step.
+    numbers += recording.budget.block_size * sum(map(sum, recording.series.values()))
+    fitting = _LIMITS[kind].runs(batch, batch.dtype.itemsize * numbers + recording.run_bytes, steps)
+    return whole.split(fitting, _MOST_SEEDS[kind], workers)
+
+
+def fill(
+    problem: Problem, recording: Recording, batch: Batch, keys: np.ndarray, outputs: Outputs
+) -> None:
+    """Run the whole batch for every key, tile by tile."""
+    whole = Tile(np.arange(len(batch.places)), np.arange(len(keys)))
+    for settings, seeds in cut(batch, whole, recording, 1):
+        rows = settings[:, None] * len(keys) + seeds
+        run(problem, recording.budget, batch.part(settings), keys[seeds], outputs, rows, Monitor())
+
+
+def run(
+    problem: Problem,
+    budget: Budget,
+    batch: Batch,
+    keys: np.ndarray,
+    outputs: Outputs,
+    rows: np.ndarray,
+    monitor: Monitor,
+) -> None:
+    """Run one tile, and put its results in these rows of the outputs, (settings, seeds)."""
+
+    def advance(carry: PyTree, _: int) -> tuple[PyTree, int]:
+        block, progress, updates = carry
+        progress = _advance(problem, budget, task, block, progress)
+        updates = updates + np.asarray(progress.block_length)
+        recorded = np.broadcast_to(progress.position.records, rows.shape).sum()
+        return (block + np.uint32(1), progress, updates), int(recorded)
+
+    with batch.precision():
+        problem, task = jax.device_put((problem, batch.task))
+        start = jax.device_put(batch.start, default_device())
+        progress, initial_error = _begin(problem, budget, task, start, keys)
+        first = np.uint32(0), progress, np.zeros(rows.shape, np.int64)
+        job = Job(lambda: "scan", first, advance, rows.size * budget.records)
+        _, progress, updates = monitor.run(job)
+        ending = _end(task, progress.state, jax.tree.map(lambda x: x[:0], outputs.ending))
+    for name, series in outputs.series.items():
+        series.reshape(-1, budget.records, *series.shape[1:])[rows] = progress.series[name]
+    found = Outputs({}, ending, initial_error, updates)
+    jax.tree.map(lambda ours, x: ours.__setitem__(rows, x), outputs._replace(series={}), found)
+
+
+def _axes(task: Task) -> scan.Progress:
+    """Where the settings lie. Unless their learner acts, they share a trajectory."""
+    trajectory = 0 if task.acts else None
+    return scan.Progress._make((trajectory, trajectory, 0, 0))
+
+
+@partial(jax.jit, static_argnames="budget")
+def _begin(
+    problem: Problem, budget: Budget, task: Task, start: PyTree, keys: jax.Array
+) -> tuple[scan.Progress, jax.Array]:
+    def one(task: Task, key: jax.Array) -> tuple[scan.Progress, jax.Array]:
+        state = task.begin(start, key)
+        return scan.begin(problem, budget, task, state, key), task.error_alone(state)
+
+    return scan.over_settings(
+        lambda task: jax.vmap(partial(one, task))(keys), task, axes=(_axes(task), 0)
+    )
+
+
+@partial(jax.jit, static_argnames="budget", donate_argnames="progress")
+def _advance(
+    problem: Problem, budget: Budget, task: Task, block: jax.Array, progress: scan.Progress
+) -> scan.Progress:
+    def each_seed(task: Task, progress: scan.Progress) -> scan.Progress:
+        return jax.vmap(partial(scan.advance, problem, budget, task, block))(progress)
+
+    return scan.over_settings(each_seed, task, progress, axes=_axes(task))
+
+
+@jax.jit
+def _end(task: Task, states: PyTree, wanted: Ending) -> Ending:
+    return scan.over_settings(
+        lambda task, x: jax.vmap(partial(task.end, wanted=wanted))(x), task, states
+    )
