@@ -64,12 +64,17 @@ class Controller(Agent):
         return f"{kind}(actions={self.actions}, pairs={self.pairs})"
 
     def init(
-        self, weights: PyTree = None, observation: PyTree = None, streams: int | None = None
+        self,
+        weights: PyTree = None,
+        observation: PyTree = None,
+        streams: int | None = None,
+        key: jax.Array | None = None,
     ) -> LearnerState:
         """The state before any learning. The arguments are those of any learner's `init`."""
         if (states := self.state_count()) and self._is_value_table:
             weights = by_pair(weights, states, self.actions)
-        return self.pairs.init(weights, None if observation is None else (observation, 0), streams)
+        pair = None if observation is None else (observation, 0)
+        return self.pairs.init(weights, pair, streams, key)
 
     def update(self, state: LearnerState, step: Transition, hyper: Hyper) -> LearnerState:
         """The state after a transition with its `action` and, for Sarsa, its `next_action`."""
@@ -260,7 +265,7 @@ class Controller(Agent):
 
     @property
     def _is_value_table(self) -> bool:
-        return self.feature_table() is None and not self.pairs.learns_matrix
+        return self.pairs.is_tabular and not self.pairs.learns_matrix
 
     def _only_offered(self, steps: Transition, names: list[str]) -> Transition:
         """Refuse an action that its state does not offer. Under `jit`, its ratio becomes NaN."""

@@ -8,8 +8,7 @@ import jax.numpy as jnp
 from dualtd_jax.core.transition import Transition
 from dualtd_jax.core.types import Flag
 from dualtd_jax.core.vectors import when
-
-NAMES = "episode_return", "episode_length"
+from dualtd_jax.results.frame import EPISODE_METRICS
 
 
 class Episodes(NamedTuple):
@@ -38,7 +37,7 @@ class Episodes(NamedTuple):
         return when(step.terminated | step.truncated, Episodes._closed, going)
 
     def recorded(self, due: Flag) -> tuple["Episodes", dict[str, jax.Array]]:
-        means = dict(zip(NAMES, (self.mean_return, self.mean_length), strict=True))
+        means = dict(zip(EPISODE_METRICS, (self.mean_return, self.mean_length), strict=True))
         return self._replace(ended=jnp.where(due, 0, self.ended)), means
 
     def _closed(self) -> "Episodes":

@@ -8,22 +8,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dualtd_jax import exact
 from dualtd_jax.bases import Bases
 from dualtd_jax.core import checks, pytrees
 from dualtd_jax.core.hyper import Hyper
 from dualtd_jax.core.isolation import isolated
 from dualtd_jax.core.types import Array, PyTree, Scalar
-from dualtd_jax.core.vectors import safe_root
-from dualtd_jax.exact import limits, theory
-from dualtd_jax.exact.moves import is_dense
-from dualtd_jax.exact.precision import in_float64
-from dualtd_jax.exact.solutions import mean_rewards, outcome_chances
-from dualtd_jax.exact.traces import following
+from dualtd_jax.exact import limits
 from dualtd_jax.learners.adapter import as_given
 from dualtd_jax.learners.contract import Learner
 from dualtd_jax.problems import Problem
-from dualtd_jax.run import episodes
+from dualtd_jax.results.frame import EPISODE_METRICS
+from dualtd_jax.run import distances
+from dualtd_jax.run.distances import Prepared
 from dualtd_jax.run.regret import Layout, Regret, regret_numbers
 
 NAMES = {
@@ -40,7 +36,6 @@ CONTROL_NAMES = {
     "max": "Largest error against q*",
     "regret": "Regret of the greedy policy",
 }
-_HUGE = 2.0**24
 
 
 class Solved(NamedTuple):
@@ -60,19 +55,6 @@ class Solved(NamedTuple):
     ) -> "Solved":
         covered = distribution > 0 if learner.acts else problem.reachable & ~problem.terminal
         return cls(problem, learner, hyper, values, distribution, learner.feature_table(), covered)
-
-
-@pytrees.register
-@dataclass(frozen=True, eq=False)
-class Prepared:
-    """`measure(numbers, learner, state, hyper, scale)` is the metric of a finalized state."""
-
-    numbers: Any
-    measure: Callable[..., jax.Array] = field(metadata=pytrees.STATIC)
-
-    @property
-    def is_own(self) -> bool:
-        return isinstance(self.measure, _Own)
 
 
 @pytrees.register
@@ -133,19 +115,21 @@ class Metric:
                 case "rms":
                     return None
                 case "unweighted":
-                    return Prepared((values, covered / covered.sum()), _root_mean_square)
+                    return Prepared((values, covered / covered.sum()), distances.root_mean_square)
                 case "max":
-                    return Prepared((values, 1.0 * covered), _largest)
+                    return Prepared((values, 1.0 * covered), distances.largest)
                 case "limit":
                     limit = _values_in_the_limit(problem, learner, hyper, max_steps)
-                    return Prepared((limit, distribution), _root_mean_square)
+                    return Prepared((limit, distribution), distances.root_mean_square)
                 case "bellman":
-                    return _bellman(problem, features, hyper.gamma, distribution)
+                    return distances.bellman(problem, features, hyper.gamma, distribution)
                 case "occupancy":
-                    return _occupancy(problem, learner, hyper.gamma, distribution, self.bases)
+                    return distances.occupancy(
+                        problem, learner, hyper.gamma, distribution, self.bases
+                    )
                 case "regret":
                     return self.for_regret(problem, hyper.gamma, values, covered, max_steps)
-        return Prepared(values, _Own(name, self.kind))
+        return Prepared(values, _Own(name, self.kind), is_own=True)
 
     def for_regret(
         self,
@@ -173,7 +157,7 @@ def read_metrics(error: Kind, metrics: Kinds | None) -> dict[str, Metric]:
             raise ValueError("metrics holds more than names; pass a mapping, as {'mine': function}")
         metrics = {name: name for name in names}
     for name in metrics:
-        if not isinstance(name, str) or name in ("error", *episodes.NAMES):
+        if not isinstance(name, str) or name in ("error", *EPISODE_METRICS):
             raise ValueError(f"a metric cannot be named {name!r}; give it another name")
     others = {name: Metric.of(given, "metric") for name, given in metrics.items()}
     return {"error": Metric.of(error, "error"), **others}
@@ -190,100 +174,6 @@ def occupancy_error(bases: Bases, sampled: bool = False) -> Metric:
     if not isinstance(bases, Bases):
         raise ValueError(f"bases is a {type(bases).__name__}; pass the learner's bases")
     return Metric("occupancy", bases, sampled)
-
-
-def root_of_squares(
-    gaps: jax.Array, weights: Scalar, scale: Scalar, floor: Scalar = 0.0
-) -> jax.Array:
-    """√(Σ weights·gaps² + floor²)."""
-    # In units of the scale, the squares cannot overflow before the run counts as diverged.
-    # Beside a huge penalty, those of ordinary gaps would underflow, so the unit is then smaller.
-    scale = jnp.where(scale > _HUGE, scale * (1 / _HUGE), scale)
-    gaps = gaps * (1 / scale)
-    return scale * safe_root((weights * gaps * gaps).sum() + (floor / scale) ** 2)
-
-
-def _root_mean_square(
-    numbers: PyTree, learner: Learner, state: PyTree, hyper: Hyper, scale: Scalar
-) -> jax.Array:
-    values, weights = numbers
-    return root_of_squares(learner.estimates(state, hyper) - values, weights, scale)
-
-
-def _largest(
-    numbers: PyTree, learner: Learner, state: PyTree, hyper: Hyper, scale: Scalar
-) -> jax.Array:
-    values, covered = numbers
-    return (covered * jnp.abs(learner.estimates(state, hyper) - values)).max()
-
-
-def _within_span(
-    numbers: PyTree, learner: Learner, state: PyTree, hyper: Hyper, scale: Scalar
-) -> jax.Array:
-    """An error that is the length of an affine function of the weights."""
-    features, target, floor = numbers
-    gaps = learner.with_feature_table(features).values(state, hyper) - target
-    return root_of_squares(gaps, 1.0, scale, floor)
-
-
-@in_float64
-def _values_in_the_limit(problem: Problem, learner: Any, hyper: Hyper, max_steps: int) -> jax.Array:
-    """Read out before any rounding, as the weights of nearly dependent features cancel."""
-    state = learner.init()._replace(weights=exact.fixed_point(problem, learner, hyper, max_steps))
-    if getattr(learner, "expected_reward", ()) is None:  # it learns that too
-        state = state._replace(extra=(mean_rewards(problem), None))
-    return learner.values(state, hyper)
-
-
-@in_float64
-def _bellman(
-    problem: Problem, features: Array | None, gamma: Scalar, distribution: jax.Array
-) -> Prepared:
-    reward = mean_rewards(problem)
-    if features is not None:
-        features = jnp.asarray(features, float)
-        coordinates = theory.orthonormal(features, distribution).T * distribution
-        drop = features - gamma * following(problem, features)
-        return Prepared((coordinates @ drop, coordinates @ reward, jnp.zeros(())), _within_span)
-    state, _, next_state, *_, terminated = problem.outcomes
-    moves: Any = state, next_state, outcome_chances(problem) * ~terminated
-    if is_dense(problem):
-        moves = exact.chain(problem) * ~problem.terminal
-    return Prepared((moves, reward, distribution), _residual)
-
-
-def _residual(
-    numbers: PyTree, learner: Learner, state: PyTree, hyper: Hyper, scale: Scalar
-) -> jax.Array:
-    (moves, reward, weights), values = numbers, learner.values(state, hyper)
-    if isinstance(moves, tuple):
-        ahead = jax.ops.segment_sum(moves[2] * values[moves[1]], moves[0], len(values))
-    else:
-        ahead = moves @ values
-    return root_of_squares(reward + hyper.gamma * ahead - values, weights, scale)
-
-
-@in_float64
-def _occupancy(
-    problem: Problem, learner: Learner, gamma: Scalar, distribution: jax.Array, bases: Bases | None
-) -> Prepared:
-    solve = exact.occupancy if learner.is_dual else exact.successor_representation
-    truth = jnp.where(problem.reachable[:, None], solve(problem, gamma), 0)
-    if learner.learns_matrix or bases is None:
-        return Prepared((truth, distribution), _between_matrices)
-    # Each entry of M is a state of a larger problem, on which the bases are features.
-    features, weights = bases.matrices().reshape(-1, truth.size).T, distribution.repeat(len(truth))
-    basis = theory.orthonormal(features, weights)
-    inside = (basis.T * weights) @ truth.ravel()
-    floor = root_of_squares(basis @ inside - truth.ravel(), weights, 1.0)
-    return Prepared(((1 - gamma) * (basis.T * weights) @ features, inside, floor), _within_span)
-
-
-def _between_matrices(
-    numbers: PyTree, learner: Learner, state: PyTree, hyper: Hyper, scale: Scalar
-) -> jax.Array:
-    truth, weights = numbers
-    return root_of_squares(state.weights - truth, weights[:, None], 1.0)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from dualtd_jax.core.types import Array, PyTree
-from dualtd_jax.run import episodes
+from dualtd_jax.results.frame import EPISODE_METRICS
 from dualtd_jax.run.divergence import with_divergence
 from dualtd_jax.sources.budget import Budget
 
@@ -68,7 +68,7 @@ class Recording(NamedTuple):
 def as_reported(series: Mapping[str, Array], diverged_from: Array) -> dict[str, Any]:
     """The series with +inf from where each run diverged. Episodes' returns stay what they were."""
     return {
-        name: x if name in episodes.NAMES else with_divergence(x, diverged_from)
+        name: x if name in EPISODE_METRICS else with_divergence(x, diverged_from)
         for name, x in series.items()
     }
 

@@ -15,9 +15,9 @@ from dualtd_jax.core.transition import Transition
 from dualtd_jax.core.types import Array, Flag, PyTree
 from dualtd_jax.core.xla import full_precision
 from dualtd_jax.learners.agent import Choice
+from dualtd_jax.run.distances import Prepared, root_of_squares
 from dualtd_jax.run.divergence import NEVER, Watch
 from dualtd_jax.run.episodes import Episodes
-from dualtd_jax.run.metrics import Prepared, root_of_squares
 from dualtd_jax.run.outputs import BAD_ACTION, Ending
 from dualtd_jax.sources import walk
 

@@ -17,8 +17,11 @@ from dualtd_jax.core.programs import trace
 from dualtd_jax.learners.adapter import as_given, for_problem
 from dualtd_jax.learners.contract import Learner, weight_shape
 from dualtd_jax.problems.problem import Problem, require_problem
-from dualtd_jax.results.frame import require_free_metric_names, require_within_limits
-from dualtd_jax.run.episodes import NAMES as EPISODE_SERIES
+from dualtd_jax.results.frame import (
+    EPISODE_METRICS,
+    require_free_metric_names,
+    require_within_limits,
+)
 from dualtd_jax.run.metrics import Kind, Kinds, Metric, check_metrics, own_metric, read_metrics
 from dualtd_jax.run.outputs import Recording
 from dualtd_jax.run.reference import check_discount
@@ -127,7 +130,7 @@ class Simulations(Work):
         attrs: dict[str, Any] = {"max_steps": budget.max_steps}
         if self.acts or self._error.kind != "rms":
             attrs["error_name"] = self._error.title(self.acts)
-        series = self.series | dict.fromkeys(EPISODE_SERIES * self.acts, ())
+        series = self.series | dict.fromkeys(EPISODE_METRICS * self.acts, ())
         super().__init__(grid, seeds, budget.records, attrs, read_dtype(dtype))
         self.series = series
         if keep_weights not in (True, False):
