@@ -69,18 +69,10 @@ def _within_span(
 
 
 @in_float64
-def _values_in_the_limit(problem: Problem, learner: Any, hyper: Hyper, max_steps: int) -> jax.Array:
-    """Read out before any rounding, as the weights of nearly dependent features cancel."""
-    state = learner.init()._replace(weights=exact.fixed_point(problem, learner, hyper, max_steps))
-    if getattr(learner, "expected_reward", ()) is None:  # it learns that too
-        state = state._replace(extra=(mean_rewards(problem), None))
-    return learner.values(state, hyper)
-
-
-@in_float64
 def bellman(
     problem: Problem, features: Array | None, gamma: Scalar, distribution: jax.Array
 ) -> Prepared:
+    """The root of the mean squared projected Bellman error (MSPBE)."""
     reward = mean_rewards(problem)
     if features is not None:
         features = jnp.asarray(features, float)
@@ -109,6 +101,7 @@ def _residual(
 def occupancy(
     problem: Problem, learner: Learner, gamma: Scalar, distribution: jax.Array, bases: Bases | None
 ) -> Prepared:
+    """The error of M itself, whether it is a table or a mixture of bases."""
     solve = exact.occupancy if learner.is_dual else exact.successor_representation
     truth = jnp.where(problem.reachable[:, None], solve(problem, gamma), 0)
     if learner.learns_matrix or bases is None:

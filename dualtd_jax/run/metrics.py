@@ -119,7 +119,7 @@ class Metric:
                 case "max":
                     return Prepared((values, 1.0 * covered), distances.largest)
                 case "limit":
-                    limit = _values_in_the_limit(problem, learner, hyper, max_steps)
+                    limit = limits.limit_values(problem, learner, hyper, max_steps)
                     return Prepared((limit, distribution), distances.root_mean_square)
                 case "bellman":
                     return distances.bellman(problem, features, hyper.gamma, distribution)
