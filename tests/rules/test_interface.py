@@ -172,6 +172,17 @@ def test_random_bits_are_uniform_and_fresh_and_follow_the_key(tmp_path):
     assert learner.update(loaded, step, hyper).memory == learner.update(first, step, hyper).memory
 
 
+def test_each_seed_of_a_sweep_has_its_own_bits(problem):
+    learner, budget = dtd.td(np.ones((6, 4)), rule=Moments()), {"total_steps": 2000}
+    results = dtd.sweep(problem, learner, gamma=GAMMA, seeds=3, keep_weights=True, **budget)
+    assert results["kernel"].all()
+    sums = results["weights"].squeeze().values
+    assert len(np.unique(sums)) == 12
+    np.testing.assert_allclose(sums / 2000, [[1 / 2, 1 / 3, 1 / 4, 1 / 4]] * 3, atol=0.03)
+    run = dtd.simulate(problem, learner, dtd.Hyper(GAMMA), jax.random.key(2), **budget)
+    np.testing.assert_allclose(run.state.weights, sums[2], rtol=1e-12)
+
+
 def test_parallel_streams_have_their_own_bits():
     class Drawing(Moments):
         applies_step_size = False

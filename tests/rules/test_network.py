@@ -83,3 +83,23 @@ def test_mistakes_are_named():
         dtd.td(NETWORK, weights=np.zeros(14))
     with pytest.raises(ValueError, match="only td takes"):
         dtd.dual_td(NETWORK)
+
+
+@pytest.mark.filterwarnings("ignore:.*runs as a scan")
+def test_each_seed_of_a_sweep_learns_from_its_own_parameters(problem):
+    learner, budget = dtd.td(NETWORK), {"episodes": 30, "max_steps": 5}
+    grid = {"gamma": HYPER.gamma, "lam": HYPER.lam, "step_size": [0, HYPER.step_size]}
+    results = dtd.sweep(problem, learner, **grid, **budget, seeds=2, keep_weights=True).squeeze()
+    starts, ends = results["weights"].transpose("step_size", "seed", ...).values
+    assert not np.allclose(*starts)
+
+    key, start = (
+        jax.random.key(1),
+        {"hidden": starts[1, :12].reshape(6, 2), "out": [starts[1, 12:]]},
+    )
+    expected = semi_gradient_td(dtd.sample(problem, key, **budget), start)
+    assert_close(ends[1], np.append(expected["hidden"], expected["out"]))
+    assert_close(dtd.simulate(problem, learner, HYPER, key, **budget).state.weights, expected)
+    gaps = np.tanh(expected["hidden"]) @ expected["out"][0] - dtd.exact.values(problem, HYPER.gamma)
+    error = np.sqrt(dtd.exact.state_distribution(problem, 5) @ gaps**2)
+    np.testing.assert_allclose(results["error"].sel(step_size=0.05, seed=1)[-1], error, rtol=1e-6)
