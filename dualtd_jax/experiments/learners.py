@@ -18,6 +18,7 @@ from dualtd_jax.learners.control import dual_q_learning, dual_sarsa, q_learning,
 from dualtd_jax.learners.dual import dual_td
 from dualtd_jax.learners.incremental import Optimizer, Schedule
 from dualtd_jax.learners.linear import td
+from dualtd_jax.learners.policies import POLICIES
 from dualtd_jax.learners.tables import dual_tabular_td, successor_td, tabular_td
 from dualtd_jax.problems import Problem
 from dualtd_jax.sources.log import Log
@@ -68,6 +69,8 @@ def read(given: dict[str, Any], folder: Path) -> Recipe:
     options = keys.arguments(kind, given, ["problem", "features"], ["kind", "grid", *inputs])
     if "rule" in options:
         options["rule"] = rules.named(options["rule"])
+    if "policy" in options:
+        options["policy"] = keys.choice("policy", options["policy"], POLICIES)()
     if "optimizer" in options:
         with checks.naming("optimizer"):
             options["optimizer"] = _optimizer(options["optimizer"])

@@ -11,6 +11,7 @@ from pathlib import Path
 from types import ModuleType
 
 from dualtd_jax.core import checks
+from dualtd_jax.learners.policies import POLICIES
 from dualtd_jax.rules.rule import Rule, built_in_rules
 
 _imported = ContextVar[dict[str, type[Rule]] | None]("imported rules", default=None)
@@ -22,7 +23,8 @@ def known() -> dict[str, type[Rule]]:
 
 def extra_settings() -> list[str]:
     """The settings that a grid may have besides the basic ones."""
-    return ["epsilon", *sorted({name for rule in known().values() for name in rule.extra_settings})]
+    owners = *known().values(), *POLICIES.values()
+    return sorted({name for owner in owners for name in owner.extra_settings})
 
 
 def named(name: object) -> Rule:

@@ -129,6 +129,9 @@ class Softmax(Policy):
         check_positive("temperature", hyper.temperature)
 
 
+POLICIES: dict[str, type[Policy]] = {"epsilon_greedy": EpsilonGreedy, "softmax": Softmax}
+
+
 def are_greedy(values: jax.Array) -> jax.Array:
     """A mask of the best actions, along the last axis. It is never empty, even beside NaN.
 

@@ -142,3 +142,18 @@ def test_every_table_comes_close_to_optimal_on_mountain_car(experiment):
     uniform = dtd.exact.start_value(dtd.problems.mountain_car(), 0.99, np.full((222, 3), 1 / 3))
     regret = results["optimal_value"] - results["greedy_value"]
     assert (regret < 0.01 * (results["optimal_value"] - float(uniform))).all()
+
+
+def test_a_control_experiment_with_a_policy_and_metrics_ends_in_a_report(tmp_path):
+    (experiment := tmp_path / "cliff.toml").write_text(
+        'seeds = 2\nepisodes = 30\nmetrics = ["max"]\n[problem]\nname = "cliff_walking"\n'
+        "[grid]\ngamma = 0.9\ntemperature = [0.1, 1]\n"
+        '[learners.q]\nkind = "q_learning"\npolicy = "softmax"\n'
+    )
+    assert cli.main(["sweep", str(experiment), "--out", str(tmp_path)]) == 0
+    assert cli.main(["report", str(tmp_path)]) == 0
+    results = xarray.load_dataset(tmp_path / "results.nc").squeeze()
+    assert (results["episode_length"].sum("episode") == results["updates"]).all()
+    assert (results["max"] > results["error"]).all()
+    drawn = {path.name.split("-")[0] for path in tmp_path.glob("report/*.png")}
+    assert {"episodes", "metrics"} <= drawn
