@@ -5,7 +5,6 @@ from contextlib import suppress
 from typing import Any, Literal
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from dualtd_jax.core import checks
 
@@ -70,7 +69,7 @@ class LabelledArray(np.ndarray):
         elementwise = context is not None and context[0].signature is None
         return array[()] if return_scalar else self._like(array, elementwise)
 
-    def __matmul__(self, other: ArrayLike) -> Any:
+    def __matmul__(self, other: Any) -> Any:
         return self._like(np.asarray(self) @ other, True)
 
     def __array_function__(

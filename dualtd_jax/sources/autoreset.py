@@ -21,7 +21,7 @@ _MOST_ENDINGS, _MOST_OTHER_ROWS, _MOST_CELLS = 2000, 20_000, 64  # sampled to co
 # The log odds of an automatic reset above which we are sure of it, and above which we ask.
 _SURE, _DOUBTFUL = np.log(1000), np.log(10)
 # The prior cost of a log that continues after terminating, or resets at only one kind of ending.
-_UNUSUAL = np.log(100)
+_UNUSUAL = float(np.log(100))
 _CONCENTRATIONS = 10.0 ** np.arange(-2, 6)[:, None]
 _NO_ROWS = np.zeros(0, int)
 

@@ -112,7 +112,7 @@ def _observations(name: str, observations: PyTree, used: Flag) -> Any:
         if not (fits and jnp.issubdtype(jnp.result_type(leaf), jnp.floating)):
             return leaf
         module: Any = jnp if checks.is_traced((leaf, used)) else np
-        if np.isfinite(leaf).all() if module is np else used is True:
+        if np.isfinite(np.asanyarray(leaf)).all() if module is np else used is True:
             return leaf
         kept = module.reshape(used, np.shape(used) + (1,) * (np.ndim(leaf) - np.ndim(used)))
         leaf = module.where(kept | module.isfinite(leaf), leaf, 0)
@@ -170,5 +170,5 @@ def _numbers(
         cast = array if dtype is None else array.astype(jnp.result_type(dtype), copy=False)
     if array.dtype.kind not in "biu":
         cure = f"replace it with a finite number that {cast.dtype} can hold"
-        checks.require(np.isfinite(cast), name, array, cure)
+        checks.require(np.isfinite(np.asanyarray(cast)), name, array, cure)
     return cast
