@@ -23,8 +23,8 @@ def known() -> dict[str, type[Rule]]:
 
 def extra_settings() -> list[str]:
     """The settings that a grid may have besides the basic ones."""
-    owners = *known().values(), *POLICIES.values()
-    return sorted({name for owner in owners for name in owner.extra_settings})
+    of_rules = {name for rule in known().values() for name in rule.extra_settings}
+    return sorted(of_rules.union(*(policy.extra_settings for policy in POLICIES.values())))
 
 
 def named(name: object) -> Rule:
