@@ -38,6 +38,7 @@ from dualtd_jax.run.results import ControlRun, Run
 from dualtd_jax.run.simulate import simulate
 from dualtd_jax.sources.log import Log
 from dualtd_jax.sources.model import estimate_model
+from dualtd_jax.sources.source import Random, Source
 from dualtd_jax.sources.stream import sample
 from dualtd_jax.sweeps.execution import merge
 from dualtd_jax.sweeps.sweep import sweep
@@ -67,11 +68,13 @@ __all__ = [
     "Network",
     "Policy",
     "Problem",
+    "Random",
     "ReplacingTD",
     "Rule",
     "Run",
     "Sample",
     "Softmax",
+    "Source",
     "StandardForm",
     "Transition",
     "TrueOnlineTD",

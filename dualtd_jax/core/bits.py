@@ -1,5 +1,7 @@
 """Counter-based random bits, which are a pure function of a key and a counter."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +13,7 @@ _PARITY = np.uint32(0x1BD11BDA)
 
 Word = jax.Array | np.uint32
 Words = tuple[jax.Array, jax.Array]
+NO_BITS: Any = np.uint32(0), np.uint32(0)  # for tracing, and where a run has no seed
 
 
 def key_words(key: Array) -> jax.Array:
@@ -40,6 +43,16 @@ def seed_words(seeds: np.ndarray) -> np.ndarray:
 
 
 _seed_words = jax.jit(jax.vmap(lambda seed: key_words(jax.random.key(seed))))
+
+
+def uniform(bits: Words, index: int) -> jax.Array:
+    """A number in [0, 1) that is independent of those for other bits or another index."""
+    word, _ = threefry(bits, (np.uint32(index), np.uint32(0)))
+    return (word >> 8).astype(float) * 2.0**-24  # 24 bits are exact in both precisions.
+
+
+def as_key(bits: Words) -> jax.Array:
+    return jax.random.wrap_key_data(jnp.stack(bits), impl="threefry2x32")
 
 
 def threefry(key: Words, counter: tuple[Word, Word]) -> Words:

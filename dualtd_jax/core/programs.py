@@ -12,7 +12,7 @@ from contextlib import AbstractContextManager
 from functools import lru_cache
 from itertools import compress
 from types import FunctionType
-from typing import Any, cast
+from typing import Any, TypeAlias, cast
 
 import jax
 import numpy as np
@@ -24,6 +24,8 @@ _CALLBACKS = "pure_callback", "io_callback", "buffer_callback"
 _cache_token = jax.make_user_context(None)  # part of the key of JAX's caches
 with jax.ensure_compile_time_eval():
     _NOT_TRACING = core.get_opaque_trace_state()
+
+Program: TypeAlias = core.ClosedJaxpr
 
 
 def is_ours(code: object) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 from jax.tree_util import Partial, PyTreeDef
 
 from dualtd_jax.core import checks, pytrees
-from dualtd_jax.core.bits import Words
+from dualtd_jax.core.bits import Words, as_key
 from dualtd_jax.core.hyper import Hyper
 from dualtd_jax.core.isolation import isolated
 from dualtd_jax.core.programs import is_ours
@@ -178,7 +178,7 @@ class _Adapted(_Split, Learner):
 class _AdaptedAgent(_Adapted, Agent):
     """A user's learner that has `act` and `action_values`."""
 
-    offered: Any = None  # (S, A), once it has a problem
+    offered: Any = None  # (S, A) on a problem, and (A,) on a source
 
     def on_problem(self, problem: Problem) -> Learner:
         if not callable(getattr(self.original, "action_values", None)):
@@ -189,9 +189,12 @@ class _AdaptedAgent(_Adapted, Agent):
         agent: Any = Learner.on_problem(self, problem)
         return replace(agent, offered=offers(problem))
 
+    def with_actions(self, actions: int) -> Agent:
+        return replace(self, offered=np.ones(actions, bool))
+
     @property
     def actions(self) -> int:
-        return self.offered.shape[1]
+        return self.offered.shape[-1]
 
     def feature_table(self) -> None:
         return None  # Its errors are measured on `action_values`, whatever those come from.
@@ -206,10 +209,13 @@ class _AdaptedAgent(_Adapted, Agent):
         return jnp.where(self.offered, self.action_values(state, hyper), 0).ravel()
 
     def choose(self, state: PyTree, observation: PyTree, bits: Words, hyper: Hyper) -> Choice:
-        key = jax.random.wrap_key_data(jnp.stack(bits), impl="threefry2x32")
         with as_users_learner():
-            given = jnp.asarray(isolated(self.original.act, state, observation, key, hyper))
+            given = jnp.asarray(
+                isolated(self.original.act, state, observation, as_key(bits), hyper)
+            )
         checks.require_shape("the action that act returns", given, (), "one number")
         action = jnp.clip(given, 0, self.actions - 1).astype(jnp.int32)
-        is_valid = (action == given) & jnp.asarray(self.offered)[observation, action]
+        is_valid = action == given
+        if self.offered.ndim > 1:
+            is_valid &= jnp.asarray(self.offered)[observation, action]
         return Choice(action, is_valid=is_valid)

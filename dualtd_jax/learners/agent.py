@@ -34,6 +34,10 @@ class Agent(Learner):
     def choose(self, state: PyTree, observation: PyTree, bits: Words, hyper: Hyper) -> Choice:
         """`act` without its checks, from two random words."""
 
+    @abstractmethod
+    def with_actions(self, actions: int) -> "Agent":
+        """The learner, ready for a source that always offers this many actions."""
+
     def policy(self, state: PyTree, hyper: Hyper) -> jax.Array:
         """Each state's greedy action, (S,). Of several, it is the first."""
         return first_greedy(self.action_values(state, hyper))

@@ -198,13 +198,16 @@ class Controller(Agent):
 
     def on_problem(self, problem: Problem) -> "Controller":
         require_same_order("the features", self, problem)
-        learner = self.on_states(problem.states)
-        if self.actions != problem.actions:
-            raise ValueError(
-                f"learner was built for {self.actions} actions and the problem has "
-                f"{problem.actions}; build it from this problem"
-            )
+        learner = self.on_states(problem.states).with_actions(problem.actions)
         return replace(learner, offered=offered_actions(problem))
+
+    def with_actions(self, actions: int) -> "Controller":
+        if self.actions != actions:
+            raise ValueError(
+                f"learner was built for {self.actions} actions and the problem has {actions}; "
+                "build it from this problem"
+            )
+        return self
 
     def feature_table(self) -> Array | None:
         return self.pairs.feature_table()

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from dualtd_jax.core import checks, programs, pytrees
-from dualtd_jax.core.bits import Words, one_key
+from dualtd_jax.core.bits import NO_BITS, Words, one_key
 from dualtd_jax.core.hyper import Hyper
 from dualtd_jax.core.isolation import isolated
 from dualtd_jax.core.pytrees import in_current_precision
@@ -34,7 +34,6 @@ from dualtd_jax.sources.validation import checked_steps
 
 Schedule = Callable[[Any], Any]
 MOST_STREAMS = 2**24
-NO_SEED: Any = np.uint32(0), np.uint32(0)
 
 
 class Optimizer(Protocol):
@@ -79,7 +78,7 @@ class Incremental(Representation, Learner):
             from each, along the first axis.
           key: a JAX key for a network's parameters and a rule's random bits. Default: a fixed one.
         """
-        seed = NO_SEED if key is None else tuple(one_key(key))
+        seed: Any = NO_BITS if key is None else tuple(one_key(key))
         default = self.initial_weights(observation, seed)
         weights = self.start if weights is None else weights
         weights = default if weights is None else checked_weights(weights, default)

@@ -11,13 +11,13 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from dualtd_jax.core import programs, pytrees
-from dualtd_jax.core.bits import Words
+from dualtd_jax.core.bits import NO_BITS, Words
 from dualtd_jax.core.hyper import Hyper
 from dualtd_jax.core.isolation import isolated
 from dualtd_jax.core.types import Index, PyTree
 from dualtd_jax.core.vectors import largest_size
 from dualtd_jax.learners import streams as parallel
-from dualtd_jax.learners.incremental import NO_SEED, Incremental, checked_weights
+from dualtd_jax.learners.incremental import Incremental, checked_weights
 from dualtd_jax.learners.randomness import parameters_key
 from dualtd_jax.learners.state import LearnerState, step_shape
 from dualtd_jax.rules.increments import Increment
@@ -128,7 +128,7 @@ class Nonlinear(Incremental):
         return jnp.where(finite, largest_size(values, state.peak_error / 2), jnp.inf)
 
     def _weights_like(self) -> Any:
-        return jax.eval_shape(lambda: self.initial_weights(None, NO_SEED))
+        return jax.eval_shape(lambda: self.initial_weights(None, NO_BITS))
 
     def _increments(
         self, memory: PyTree, weights: jax.Array, sample: Sample, hyper: Hyper

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dualtd_jax.core.bits import Word, Words, threefry
+from dualtd_jax.core.bits import Word, Words, as_key, threefry
 
 # These counters set each use of a run's seed apart from the others.
 _FOR_RULES, _FOR_PARAMETERS = np.uint32(0xFFFFFFFE), np.uint32(0xFFFFFFFD)
@@ -18,8 +18,7 @@ _FOR_RULES, _FOR_PARAMETERS = np.uint32(0xFFFFFFFE), np.uint32(0xFFFFFFFD)
 
 def parameters_key(seed: Words) -> jax.Array:
     """The JAX key from which a network draws its first parameters."""
-    words = jnp.stack(_hashed(seed, np.uint32(0), _FOR_PARAMETERS))
-    return jax.random.wrap_key_data(words, impl="threefry2x32")
+    return as_key(_hashed(seed, np.uint32(0), _FOR_PARAMETERS))
 
 
 def first_counter(seed: Words, streams: tuple[int, ...]) -> Words:

@@ -162,7 +162,7 @@ def heat_map(
         plain_log_ticks(bar.ax.yaxis, low, high)
     if infinite.any():
         ax.imshow(np.ma.masked_equal(infinite, 0), ListedColormap(["0.8"]), **cells)
-    for y, x in np.argwhere(infinite) if infinite.size <= _MOST_NUMBERED_CELLS else ():
+    for y, x in np.argwhere(infinite).tolist() if infinite.size <= _MOST_NUMBERED_CELLS else ():
         ax.text(x, y, infinite[y, x], ha="center", va="center", size="x-small")
     spot = (grid.indexes[axis].get_loc(getattr(row, axis)) for axis in ("step_size", "lam"))
     ax.plot(*spot, "*", mfc="none" if row.diverged else "white", mec="black", ms=11, zorder=2)

@@ -3,9 +3,8 @@
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
-from dualtd_jax.core.bits import Words, threefry
+from dualtd_jax.core.bits import Words, uniform
 from dualtd_jax.core.hyper import Hyper
 from dualtd_jax.core.types import Flag
 from dualtd_jax.core.vectors import Vector, dot
@@ -52,8 +51,7 @@ class Sample(NamedTuple):
             raise ValueError(
                 "the sample has no random bits; set uses_random_bits = True in the rule"
             )
-        word, _ = threefry(self.random_bits, (np.uint32(index), np.uint32(0)))
-        return (word >> 8).astype(float) * 2.0**-24  # 24 bits are exact in both precisions
+        return uniform(self.random_bits, index)
 
 
 def td_error(weights: jax.Array, sample: Sample, hyper: Hyper) -> jax.Array:

@@ -10,6 +10,7 @@ from dualtd_jax.core import checks
 from dualtd_jax.core.programs import trace
 from dualtd_jax.core.types import PyTree
 from dualtd_jax.run.task import Step, Task
+from dualtd_jax.sources.samplers import Sampler, SourceSampler
 
 
 def with_derivative_of(
@@ -60,7 +61,7 @@ def _broadcast_over_batch(
 def over_settings_and_keys(
     run: Callable[..., PyTree], otherwise: Callable[..., PyTree]
 ) -> Callable[..., PyTree]:
-    """`run(problem, task, state, keys)`, whose results are over (settings, keys).
+    """`run(sampler, task, state, keys)`, whose results are over (settings, keys).
 
     A `vmap` over either lengthens that axis. Any other maps `otherwise`, which does the same.
     """
@@ -68,15 +69,15 @@ def over_settings_and_keys(
 
     @batched.def_vmap
     def rule(size: int, mapped: PyTree, *args: PyTree) -> tuple[PyTree, PyTree]:
-        problem, task, state, keys = args
+        sampler, task, state, keys = args
         parts = (mapped[0], mapped[1].learner, mapped[2]), mapped[1][1:], mapped[3]
         over = [size > 0 and any(jax.tree.leaves(part)) for part in parts]
         if over == [False, False, True]:
-            results = batched(problem, task, state, keys.reshape(-1, 2))
+            results = batched(sampler, task, state, keys.reshape(-1, 2))
             results = jax.tree.map(lambda x: _split_off(x, 1, size), results)
         elif over == [False, True, False]:
             settings = jax.tree.map(partial(_joined, size, task.settings), task[1:], mapped[1][1:])
-            results = batched(problem, Task(task.learner, *settings), state, keys)
+            results = batched(sampler, Task(task.learner, *settings), state, keys)
             results = jax.tree.map(lambda x: _split_off(x, 0, size), results)
         else:
             axes = jax.tree.map(lambda is_mapped: 0 if is_mapped else None, tuple(mapped))
@@ -101,6 +102,11 @@ def _split_off(leaf: jax.Array, axis: int, size: int) -> jax.Array:
     return jnp.moveaxis(parts, axis, 0)
 
 
-def closes_over_tracers(task: Task, state: PyTree, step: Step) -> bool:
-    """Whether a rule or schedule holds traced numbers, which a custom derivative cannot see."""
-    return checks.is_traced(trace(Task.everything, task, state, step).consts)
+def closes_over_tracers(
+    task: Task, state: PyTree, step: Step, sampler: Sampler | None = None
+) -> bool:
+    """Whether users' code holds traced numbers, which a custom derivative cannot see."""
+    programs = [trace(Task.everything, task, state, step)]
+    if isinstance(sampler, SourceSampler):
+        programs.append(sampler.program(task.acts))
+    return checks.is_traced([program.consts for program in programs])

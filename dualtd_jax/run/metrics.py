@@ -129,7 +129,11 @@ class Metric:
                     )
                 case "regret":
                     return self.for_regret(problem, hyper.gamma, values, covered, max_steps)
-        return Prepared(values, _Own(name, self.kind), is_own=True)
+        return self.own(name, values)
+
+    def own(self, name: str, true_values: Array | None = None) -> Prepared:
+        """A user's function needs no preparation."""
+        return Prepared(true_values, _Own(name, self.kind), is_own=True)
 
     def for_regret(
         self,
@@ -163,12 +167,6 @@ def read_metrics(error: Kind, metrics: Kinds | None) -> dict[str, Metric]:
     return {"error": Metric.of(error, "error"), **others}
 
 
-def check_metrics(metrics: Mapping[str, Metric], problem: Problem, learner: Learner) -> None:
-    """Raise ValueError for a metric that does not apply to this learner."""
-    for name, metric in metrics.items():
-        metric.check(problem, learner, "error" if name == "error" else "a metric")
-
-
 def occupancy_error(bases: Bases, sampled: bool = False) -> Metric:
     """The error of M = Σ wᵢΥ⁽ⁱ⁾, for `error=`. A dual linear learner has only its bases' Γ."""
     if not isinstance(bases, Bases):
@@ -193,10 +191,10 @@ def own_metric(
     learner: Learner,
     state: PyTree,
     hyper: Hyper,
-    values: Array,
+    values: Array | None,
 ) -> jax.Array:
     """A user's metric. The error is one number, and any other may be a vector."""
-    if learner.acts:
+    if learner.acts and values is not None:
         values = values.reshape(-1, learner.actions)  # type: ignore[attr-defined]
     if name == "error":
         return own_number(name, function, learner, state, hyper, values)

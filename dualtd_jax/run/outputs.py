@@ -11,13 +11,13 @@ from dualtd_jax.results.frame import EPISODE_METRICS
 from dualtd_jax.run.divergence import with_divergence
 from dualtd_jax.sources.budget import Budget
 
-BAD_ACTION = -1  # in place of the record from which a run has diverged
+BAD_ACTION, BAD_STEP = -1, -2  # in place of the record from which a run has diverged
 
 
 class Ending(NamedTuple):
     """What a run leaves behind. A field that is not wanted is None."""
 
-    diverged_from: Any = None  # a record's number, `NEVER` or `BAD_ACTION`
+    diverged_from: Any = None  # a record's number, `NEVER`, `BAD_ACTION` or `BAD_STEP`
     greedy_actions: Any = None  # (S,), of a learner that acts
     weights: Any = None  # finalized, flat and padded with NaN
     learned: PyTree = None  # the learner's whole state
@@ -34,7 +34,7 @@ class Outputs(NamedTuple):
 
 
 class Recording(NamedTuple):
-    """What is to be kept of some runs on a problem."""
+    """What is to be kept of some sampled runs."""
 
     budget: Budget
     dtype: np.dtype
@@ -73,7 +73,13 @@ def as_reported(series: Mapping[str, Array], diverged_from: Array) -> dict[str, 
     }
 
 
-def require_good_actions(diverged_from: Array) -> None:
+def require_good_steps(diverged_from: Array) -> None:
+    """Compiled code cannot raise, so it marks the runs in which users' code went wrong."""
+    if (diverged_from == BAD_STEP).any():
+        raise ValueError(
+            "the source gave a reward or an observation that is not finite, or a state that the "
+            "learner has no row for; find that step with dtd.sample"
+        )
     if (diverged_from == BAD_ACTION).any():
         raise ValueError(
             "the learner chose an action that its state does not offer; have act return an "

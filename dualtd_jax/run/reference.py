@@ -5,16 +5,21 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from dualtd_jax import exact
 from dualtd_jax.core.hyper import Hyper
 from dualtd_jax.core.types import Array, Scalar
 from dualtd_jax.exact import control
 from dualtd_jax.exact.precision import in_float64
+from dualtd_jax.learners.adapter import LearnerLike, as_learner, for_problem
 from dualtd_jax.learners.contract import Learner
-from dualtd_jax.problems import Problem
+from dualtd_jax.problems.problem import Problem, require_problem
 from dualtd_jax.run.metrics import Metric, Solved
 from dualtd_jax.run.task import Reference
+from dualtd_jax.run.unsolved import on_source
+from dualtd_jax.sources.samplers import first_observation
+from dualtd_jax.sources.source import Source
 
 # In a trap, an estimate rightly falls by a reward at each step. With a scale of this many rewards,
 # that does not count as divergence within 10¹⁰ steps.
@@ -43,9 +48,30 @@ def exact_reference(
     return reference._replace(metrics=prepared), best
 
 
-def check_discount(problem: Problem, learner: Learner, gamma: Scalar) -> None:
+def unsolved_reference(observation: Array, metrics: Mapping[str, Metric]) -> Reference:
+    """For a run on a user's source, whose observations are like this one."""
+    own = {name: metric.own(name) for name, metric in metrics.items()}
+    return Reference(None, None, np.zeros(()), np.zeros(()), metrics={**own}, probe=observation[None])
+
+
+def ready_to_run(
+    learner: LearnerLike, problem: Problem | Source, metrics: Mapping[str, Metric]
+) -> Learner:
+    """Raise ValueError unless the learner and the metrics suit the problem."""
+    if isinstance(problem, Source):
+        ready = as_learner(learner)
+        return on_source(ready, problem, first_observation(problem), metrics)
+    require_problem(problem)
+    ready = for_problem(learner, problem)
+    for name, metric in metrics.items():
+        metric.check(problem, ready, "error" if name == "error" else "a metric")
+    return ready
+
+
+def check_discount(problem: Problem | Source, learner: Learner, gamma: Scalar) -> None:
     """Raise ValueError if the problem has no exact solution at these discounts."""
-    (control.check_optimal_discount if learner.acts else Problem.check_discount)(problem, gamma)
+    if isinstance(problem, Problem):
+        (control.check_optimal_discount if learner.acts else Problem.check_discount)(problem, gamma)
 
 
 @jax.jit

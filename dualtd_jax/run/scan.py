@@ -12,18 +12,18 @@ import jax.numpy as jnp
 from jax import lax
 
 from dualtd_jax.core.transition import Transition
-from dualtd_jax.core.types import Index, PyTree
+from dualtd_jax.core.types import Flag, Index, PyTree
 from dualtd_jax.core.xla import any_in_batch
-from dualtd_jax.problems import Problem
 from dualtd_jax.run.task import RunState, Step, Task
 from dualtd_jax.sources import stream, walk
 from dualtd_jax.sources.budget import Budget
+from dualtd_jax.sources.samplers import Sampler
 
 Scan = Callable[..., tuple[PyTree, PyTree]]
 
 
 class Progress(NamedTuple):
-    """Where a run on a problem stands between two blocks of steps."""
+    """Where a run stands between two blocks of steps."""
 
     position: walk.Position
     block_length: jax.Array  # the steps that it took in the last block
@@ -32,18 +32,20 @@ class Progress(NamedTuple):
 
 
 def begin(
-    problem: Problem, budget: Budget, task: Task, state: RunState, key: jax.Array
+    sampler: Sampler, budget: Budget, task: Task, state: RunState, key: jax.Array
 ) -> Progress:
-    position = walk.start(problem, budget.limits, key)
+    position = walk.start(sampler, budget.limits, key)
     if task.acts:
-        state = task.begin_episode(state, position.state, walk.first_action_bits(position, None))
+        state = task.begin_episode(
+            state, sampler.observe(position.world), walk.first_action_bits(position, None)
+        )
     entries = jax.eval_shape(task.record, state)[1]
     series = jax.tree.map(lambda x: jnp.zeros((budget.records, *x.shape)), entries)
     return Progress(position, jnp.int32(0), state, series)
 
 
 def advance(
-    problem: Problem,
+    sampler: Sampler,
     budget: Budget,
     task: Task,
     block: jax.Array,
@@ -67,42 +69,39 @@ def advance(
         small, entries = lax.cond(any_in_batch(step.due), record, lambda: (small, blank))
         return small._replace(learned=state.learned, cache=state.cache), entries
 
-    def follow(state: RunState, drawn: tuple[jax.Array, jax.Array]) -> tuple[RunState, PyTree]:
-        return take(state, decoded(problem, *drawn))
+    def follow(state: RunState, given: tuple[walk.Drawn, jax.Array]) -> tuple[RunState, PyTree]:
+        return take(state, as_step(sampler, *given))
 
-    def act(carry: tuple[walk.Position, RunState], drawn: PyTree) -> PyTree:
-        (position, state), (low, bits) = carry, drawn
+    def act(carry: tuple[walk.Position, RunState], given: PyTree) -> PyTree:
+        (position, state), (low, bits) = carry, given
         valid, now = position.records < budget.records, (clock[0], low)
-        after, code = walk.advance(
-            problem, budget.limits, position, now, bits[:2], state.choice.action
+        after, drawn = walk.advance(
+            sampler, budget.limits, position, now, bits[:2], state.choice.action
         )
-        state, entries = take(state, decoded(problem, code, valid)._replace(bits=bits[2:]))
+        state, entries = take(state, as_step(sampler, drawn, valid)._replace(bits=bits[2:]))
 
         def first_choice() -> PyTree:
-            bits = walk.first_action_bits(after, now)
-            first = task.begin_episode(state, after.state, bits).choice
-            return jax.tree.map(partial(jnp.where, walk.has_ended(code)), first, state.choice)
+            arrival = sampler.observe(after.world), walk.first_action_bits(after, now)
+            first = task.begin_episode(state, *arrival).choice
+            return jax.tree.map(partial(jnp.where, drawn.ended), first, state.choice)
 
-        choice = lax.cond(any_in_batch(walk.has_ended(code)), first_choice, lambda: state.choice)
-        return (after, state._replace(choice=choice)), (code, valid, entries)
+        choice = lax.cond(any_in_batch(drawn.ended), first_choice, lambda: state.choice)
+        return (after, state._replace(choice=choice)), (drawn.due, valid, entries)
 
     if task.acts:
-        drawn = clock[1], walk.step_bits(position.key, clock, acts=True)
-        (position, state), (codes, valid, entries) = scan(act, (position, state), drawn)
+        given = clock[1], walk.step_bits(position.key, clock, acts=True)
+        (position, state), (due, valid, entries) = scan(act, (position, state), given)
     else:  # The trajectory does not depend on the learner, so under `vmap` settings share it.
-        position, codes, valid = stream.next_block(problem, budget, position, block)
-        state, entries = scan(follow, state, (codes, valid))
+        position, drawn, valid = stream.next_block(sampler, budget, position, block)
+        (state, entries), due = scan(follow, state, (drawn, valid)), drawn.due
 
-    due = walk.is_due(codes)
     slots = jnp.where(due, first + jnp.cumsum(due, dtype=jnp.int32) - 1, budget.records)
     series = jax.tree.map(lambda old, new: old.at[slots].set(new, mode="drop"), series, entries)
     return Progress(position, valid.sum(dtype=jnp.int32), state, series)
 
 
-def decoded(problem: Problem, code: jax.Array, valid: jax.Array | bool = True) -> Step:
-    """The step that a code from `walk` stands for."""
-    transition = walk.decode(problem, code)._replace(valid=valid)
-    return Step(transition, walk.is_due(code) & valid, walk.is_eventful(code))
+def as_step(sampler: Sampler, drawn: walk.Drawn, valid: Flag = True) -> Step:
+    return Step(drawn.transition(sampler, valid), drawn.due & valid, drawn.ended | drawn.due)
 
 
 def over_log(

@@ -8,7 +8,6 @@ import numpy as np
 
 from dualtd_jax.core.types import PyTree
 from dualtd_jax.core.xla import default_device, on_cpu
-from dualtd_jax.problems import Problem
 from dualtd_jax.run import scan
 from dualtd_jax.run.batch import Batch
 from dualtd_jax.run.monitor import Job, Monitor
@@ -16,6 +15,7 @@ from dualtd_jax.run.outputs import Ending, Outputs, Recording
 from dualtd_jax.run.task import Task
 from dualtd_jax.run.tiling import Limit, Tile
 from dualtd_jax.sources.budget import Budget
+from dualtd_jax.sources.samplers import Sampler
 
 _MOST_SEEDS = {"cpu": 32, "device": 1024}
 _LIMITS = {"cpu": Limit(2**26, 1e9), "device": Limit(2**30, 1e11)}
@@ -34,17 +34,17 @@ def cut(
 
 
 def fill(
-    problem: Problem, recording: Recording, batch: Batch, keys: np.ndarray, outputs: Outputs
+    sampler: Sampler, recording: Recording, batch: Batch, keys: np.ndarray, outputs: Outputs
 ) -> None:
     """Run the whole batch for every key, tile by tile."""
     whole = Tile(np.arange(len(batch.places)), np.arange(len(keys)))
     for settings, seeds in cut(batch, whole, recording, 1):
         rows = settings[:, None] * len(keys) + seeds
-        run(problem, recording.budget, batch.part(settings), keys[seeds], outputs, rows, Monitor())
+        run(sampler, recording.budget, batch.part(settings), keys[seeds], outputs, rows, Monitor())
 
 
 def run(
-    problem: Problem,
+    sampler: Sampler,
     budget: Budget,
     batch: Batch,
     keys: np.ndarray,
@@ -56,15 +56,15 @@ def run(
 
     def advance(carry: PyTree, _: int) -> tuple[PyTree, int]:
         block, progress, updates = carry
-        progress = _advance(problem, budget, task, block, progress)
+        progress = _advance(sampler, budget, task, block, progress)
         updates = updates + np.asarray(progress.block_length)
         recorded = np.broadcast_to(progress.position.records, rows.shape).sum()
         return (block + np.uint32(1), progress, updates), int(recorded)
 
     with batch.precision():
-        problem, task = jax.device_put((problem, batch.task))
+        sampler, task = jax.device_put((sampler, batch.task))
         start = jax.device_put(batch.start, default_device())
-        progress, initial_error = _begin(problem, budget, task, start, keys)
+        progress, initial_error = _begin(sampler, budget, task, start, keys)
         first = np.uint32(0), progress, np.zeros(rows.shape, np.int64)
         job = Job(lambda: "scan", first, advance, rows.size * budget.records)
         _, progress, updates = monitor.run(job)
@@ -83,11 +83,11 @@ def _axes(task: Task) -> scan.Progress:
 
 @partial(jax.jit, static_argnames="budget")
 def _begin(
-    problem: Problem, budget: Budget, task: Task, start: PyTree, keys: jax.Array
+    sampler: Sampler, budget: Budget, task: Task, start: PyTree, keys: jax.Array
 ) -> tuple[scan.Progress, jax.Array]:
     def one(task: Task, key: jax.Array) -> tuple[scan.Progress, jax.Array]:
         state = task.begin(start, key)
-        return scan.begin(problem, budget, task, state, key), task.error_alone(state)
+        return scan.begin(sampler, budget, task, state, key), task.error_alone(state)
 
     return scan.over_settings(
         lambda task: jax.vmap(partial(one, task))(keys), task, axes=(_axes(task), 0)
@@ -96,10 +96,10 @@ def _begin(
 
 @partial(jax.jit, static_argnames="budget", donate_argnames="progress")
 def _advance(
-    problem: Problem, budget: Budget, task: Task, block: jax.Array, progress: scan.Progress
+    sampler: Sampler, budget: Budget, task: Task, block: jax.Array, progress: scan.Progress
 ) -> scan.Progress:
     def each_seed(task: Task, progress: scan.Progress) -> scan.Progress:
-        return jax.vmap(partial(scan.advance, problem, budget, task, block))(progress)
+        return jax.vmap(partial(scan.advance, sampler, budget, task, block))(progress)
 
     return scan.over_settings(each_seed, task, progress, axes=_axes(task))
 

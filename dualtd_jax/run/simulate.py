@@ -10,29 +10,35 @@ import numpy as np
 from jax import lax
 
 from dualtd_jax.core import checks, interrupts
-from dualtd_jax.core.bits import one_key
+from dualtd_jax.core.bits import NO_BITS, one_key
 from dualtd_jax.core.hyper import Hyper
 from dualtd_jax.core.programs import is_tracing
 from dualtd_jax.core.sharding import on_any_mesh
-from dualtd_jax.core.types import Array, PyTree
+from dualtd_jax.core.types import PyTree
 from dualtd_jax.core.xla import any_in_batch, can_fill_on_host, fill_on_host, on_cpu
 from dualtd_jax.exact import control
-from dualtd_jax.learners.adapter import LearnerLike, for_problem
+from dualtd_jax.learners.adapter import LearnerLike
 from dualtd_jax.learners.contract import Learner
 from dualtd_jax.learners.state import step_shape
 from dualtd_jax.learners.user_code import checked_hyper, signed
-from dualtd_jax.problems.pairs import sampled_by_pair
-from dualtd_jax.problems.problem import Problem, require_problem
+from dualtd_jax.problems.problem import Problem
 from dualtd_jax.run import scan
 from dualtd_jax.run.dispatch import closes_over_tracers, over_settings_and_keys, with_derivative_of
 from dualtd_jax.run.divergence import NEVER
 from dualtd_jax.run.kernels import traced
-from dualtd_jax.run.metrics import Kind, Kinds, Metric, check_metrics, own_metric, read_metrics
-from dualtd_jax.run.outputs import Ending, Recording, as_reported, require_good_actions
-from dualtd_jax.run.reference import check_discount, exact_reference
+from dualtd_jax.run.metrics import Kind, Kinds, Metric, read_metrics
+from dualtd_jax.run.outputs import Ending, Recording, as_reported, require_good_steps
+from dualtd_jax.run.reference import (
+    check_discount,
+    exact_reference,
+    ready_to_run,
+    unsolved_reference,
+)
 from dualtd_jax.run.results import ControlRun, Run
-from dualtd_jax.run.task import Reference, Task, example_step
+from dualtd_jax.run.task import Reference, Task
 from dualtd_jax.sources.budget import Budget
+from dualtd_jax.sources.samplers import Sampler, first_observation, sampler_of
+from dualtd_jax.sources.source import Source
 
 # A call of a kernel costs about as much as these steps of one run among many in a scan.
 _FEWEST_STEPS_FOR_A_CALL_EACH = 2**14
@@ -44,7 +50,7 @@ Loop = Callable[..., PyTree]
 
 @on_any_mesh
 def simulate(
-    problem: Problem,
+    problem: Problem | Source,
     learner: LearnerLike,
     hyper: Hyper,
     key: jax.Array,
@@ -60,7 +66,8 @@ def simulate(
     """Sample and learn, and record the error after each episode.
 
     Args:
-      problem, learner, hyper: what to learn, how, and with which settings.
+      problem, learner, hyper: what to learn, how, and with which settings. The problem may be a
+        `Source`.
       key: one JAX key. `jax.random.key(i)` gives seed i of a sweep.
       episodes: how many episodes to run.
       max_steps: where an episode is truncated.
@@ -84,34 +91,37 @@ def simulate(
     >>> run.error.shape, bool(run.error[-1] < run.initial_error / 2)
     ((20,), True)
     """
-    require_problem(problem)
     budget = Budget.of(episodes, total_steps, max_steps, record_every)
-    learner, measured = for_problem(learner, problem), read_metrics(error, metrics)
+    learner = ready_to_run(learner, problem, measured := read_metrics(error, metrics))
     has_own_metric = any(metric.is_own for metric in measured.values())
     hyper = checked_hyper(learner, hyper, has_own_metric)
     check_discount(problem, learner, hyper.gamma)
-    check_metrics(measured, problem, learner)
     if step_shape(state):
         raise ValueError("state has parallel streams; pass learner.init(weights=state.weights)")
-    values = np.zeros(problem.policy.size if learner.acts else problem.states)
-    learner = signed(_short_run, learner, hyper, state, values, measured, own_metric=has_own_metric)
-    sampled = sampled_by_pair(problem) if learner.acts else problem
-    measured = {name: metric.sized(problem) for name, metric in measured.items()}
+    sampler = sampler_of(problem, learner.acts)
+    if isinstance(problem, Source):
+        reference = unsolved_reference(first_observation(problem), measured)
+    else:  # Its numbers do not matter yet.
+        values = np.zeros(problem.policy.size if learner.acts else problem.states)
+        own = {name: x.own(name, values) for name, x in measured.items() if x.is_own}
+        reference = Reference(values, values, values[0], metrics={"error": None, **own})
+        measured = {name: metric.sized(problem) for name, metric in measured.items()}
+    learner = signed(_short_run, learner, hyper, state, reference, own_metric=has_own_metric)
     if is_tracing():
         interrupts.listen()  # This lasts, as the traced program may run at any later time.
     with interrupts.listening():
-        given = sampled, learner, hyper, one_key(key), state, measured, budget
+        given = sampler, learner, hyper, one_key(key), state, measured, budget
         run, diverged_from = jax.block_until_ready(_simulate(*given))
-    if learner.acts and not checks.is_traced(run):
-        require_good_actions(np.asarray(diverged_from))
-        if hyper.gamma == 1:
-            control.require_bounded(run.optimal_value)
+    if not checks.is_traced(run):
+        require_good_steps(np.asarray(diverged_from))
+        if isinstance(run, ControlRun) and hyper.gamma == 1:
+            control.require_bounded(np.asarray(run.optimal_value))
     return run
 
 
 @partial(jax.jit, static_argnames="budget")
 def _simulate(
-    problem: Problem,
+    sampler: Sampler,
     learner: Learner,
     hyper: Hyper,
     key: jax.Array,
@@ -119,9 +129,14 @@ def _simulate(
     metrics: dict[str, Metric],
     budget: Budget,
 ) -> tuple[Run | ControlRun, jax.Array]:
-    reference, optimal_value = exact_reference(problem, learner, hyper, metrics, budget.max_steps)
+    if (problem := sampler.problem) is None:
+        observation = sampler.observe(sampler.init(NO_BITS))
+        reference, optimal_value = unsolved_reference(observation, metrics), None
+    else:
+        given = learner, hyper, metrics, budget.max_steps
+        reference, optimal_value = exact_reference(problem, *given)
     task = Task(learner, hyper, reference)
-    first = task.begin(jax.tree.map(jnp.asarray, learner.init()), key)
+    first = task.begin(_untrained(task), key)
     task = task.with_scale(first.watch.scale)
     if state is not None:
         first = task.begin(learner.restarted(learner.checked_state(state), hyper))
@@ -131,53 +146,49 @@ def _simulate(
 
     shapes = {name: entry.shape for name, entry in entries.items()}
     run: Callable[..., PyTree] = partial(_by_scan, budget, _bounded_loop)
-    if not closes_over_tracers(task, first.learned, example_step(task.acts)):
+    if not closes_over_tracers(task, first.learned, task.example_step(), sampler):
         recording = Recording(budget, jnp.result_type(float), shapes)
         run = with_derivative_of(run, partial(_fastest, recording))
-    series, (diverged_from, *_, learned) = run(problem, task, first.learned, key)
+    series, (diverged_from, *_, learned) = run(sampler, task, first.learned, key)
 
     diverged_from = jnp.where(already_diverged, 0, diverged_from)
     series, diverged = as_reported(series, diverged_from), diverged_from != NEVER
     final = learner.finalize(learned)
     fields = final, series.pop("error"), initial_error, diverged
-    if optimal_value is None:
+    if problem is None or optimal_value is None:
         return Run(*fields, metrics=series), diverged_from
     greedy_value = control.value_of_start(problem, hyper.gamma, task.learner.policy(final, hyper))
     greedy_value = jnp.where(diverged, -jnp.inf, greedy_value)
     return ControlRun(*fields, greedy_value, optimal_value, metrics=series), diverged_from
 
 
-def _short_run(
-    learner: Learner, hyper: Hyper, state: PyTree, values: Array, metrics: dict[str, Metric]
-) -> PyTree:
+def _untrained(task: Task) -> PyTree:
+    return jax.tree.map(jnp.asarray, task.learner.init_for(task.example_step().transition.state))
+
+
+def _short_run(learner: Learner, hyper: Hyper, state: PyTree, reference: Reference) -> PyTree:
     """All the users' code that `_simulate` reaches, without the exact solution and the loop."""
-    untrained = jax.tree.map(jnp.asarray, learner.init())
+    task = Task(learner, hyper, reference)
+    untrained = _untrained(task)
     state = untrained if state is None else learner.restarted(learner.checked_state(state), hyper)
-    task = Task(learner, hyper, Reference(values, values, values[0]))
-    step = jax.tree.map(jnp.asarray, example_step(learner.acts))
-    own = [
-        own_metric(name, metric.kind, learner, state, hyper, values)
-        for name, metric in metrics.items()
-        if metric.is_own
-    ]
-    return untrained, task.everything(state, step), own
+    return untrained, task.everything(state, jax.tree.map(jnp.asarray, task.example_step()))
 
 
 def _fastest(
-    recording: Recording, problem: Problem, task: Task, state: PyTree, key: jax.Array
+    recording: Recording, sampler: Sampler, task: Task, state: PyTree, key: jax.Array
 ) -> PyTree:
     """A kernel if there is one, which a `vmap` over keys or settings calls only once."""
-    one, budget = (problem, task.as_batch(), state, key[None]), recording.budget
+    one, budget = (sampler, task.as_batch(), state, key[None]), recording.budget
     if not (on_cpu() and traced.simulator(recording, *one)):
-        return _by_scan(budget, _loop_until_done, problem, task, state, key)
+        return _by_scan(budget, _loop_until_done, sampler, task, state, key)
 
     def many(
-        fewest_steps: int, problem: Problem, task: Task, state: PyTree, keys: jax.Array
+        fewest_steps: int, sampler: Sampler, task: Task, state: PyTree, keys: jax.Array
     ) -> PyTree:
         long = task.settings * len(keys) * budget.most_steps >= fewest_steps
-        if long and (kernel := traced.simulator(recording, problem, task, state, keys)):
-            return kernel(problem, task, state, keys)
-        run = partial(_by_scan, budget, _loop_until_done, problem)
+        if long and (kernel := traced.simulator(recording, sampler, task, state, keys)):
+            return kernel(sampler, task, state, keys)
+        run = partial(_by_scan, budget, _loop_until_done, sampler)
         return scan.over_settings(lambda task: jax.vmap(partial(run, task, state))(keys), task)
 
     run = over_settings_and_keys(partial(many, 0), partial(many, _FEWEST_STEPS_FOR_A_CALL_EACH))
@@ -185,17 +196,17 @@ def _fastest(
 
 
 def _by_scan(
-    budget: Budget, loop: Loop, problem: Problem, task: Task, state: PyTree, key: jax.Array
+    budget: Budget, loop: Loop, sampler: Sampler, task: Task, state: PyTree, key: jax.Array
 ) -> tuple[dict[str, jax.Array], Ending]:
     over_steps: Any = scan.checkpointed_scan if loop is _bounded_loop else lax.scan
 
     def advance(carry: tuple[jax.Array, scan.Progress]) -> tuple[jax.Array, scan.Progress]:
-        return carry[0] + 1, scan.advance(problem, budget, task, *carry, over_steps)
+        return carry[0] + 1, scan.advance(sampler, budget, task, *carry, over_steps)
 
     def unfinished(carry: tuple[jax.Array, scan.Progress]) -> jax.Array:
         return any_in_batch(carry[1].position.records < budget.records)
 
-    first = jnp.uint32(0), scan.begin(problem, budget, task, task.begin(state), key)
+    first = jnp.uint32(0), scan.begin(sampler, budget, task, task.begin(state), key)
     _, progress = loop(unfinished, advance, first, budget)
     return progress.series, task.end(progress.state, Ending(diverged_from=0, learned=state))
 

@@ -9,16 +9,17 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from dualtd_jax.core.bits import Words
+from dualtd_jax.core.bits import NO_BITS, Words
 from dualtd_jax.core.hyper import Hyper
 from dualtd_jax.core.transition import Transition
-from dualtd_jax.core.types import Array, Flag, PyTree
+from dualtd_jax.core.types import Array, Flag, PyTree, Scalar
 from dualtd_jax.core.xla import full_precision
 from dualtd_jax.learners.agent import Choice
 from dualtd_jax.run.distances import Prepared, root_of_squares
 from dualtd_jax.run.divergence import NEVER, Watch
 from dualtd_jax.run.episodes import Episodes
-from dualtd_jax.run.outputs import BAD_ACTION, Ending
+from dualtd_jax.run.outputs import BAD_ACTION, BAD_STEP, Ending
+from dualtd_jax.run.unsolved import Vetting
 from dualtd_jax.sources import walk
 
 
@@ -36,6 +37,7 @@ class RunState(NamedTuple):
 
     learned: PyTree  # the learner's state
     watch: Any = None  # a Watch, in a run that makes records
+    vetting: Any = None  # a Vetting, on a user's source
     choice: Any = None  # the Choice that the next step takes
     cache: PyTree = None
     episodes: Any = None
@@ -43,7 +45,7 @@ class RunState(NamedTuple):
 
 
 class Reference(NamedTuple):
-    """The exact solution that a run is compared with."""
+    """The exact solution that a run is compared with. A user's source has only a `probe`."""
 
     values: Any  # v, or q* by pair
     weights: Any  # the distribution D that weights the RMS error
@@ -52,6 +54,7 @@ class Reference(NamedTuple):
     features: Any = None  # to read the estimate through, in place of the learner's own
     # What is recorded, by name. None stands for the RMS error.
     metrics: dict[str, Prepared | None] = {"error": None}  # noqa: RUF012
+    probe: Any = None  # an observation, (1, ...), at which the size of the estimates is watched
 
 
 class Task(NamedTuple):
@@ -59,7 +62,7 @@ class Task(NamedTuple):
 
     learner: Any  # a Learner
     hyper: Hyper
-    reference: Any = None  # a Reference, in a run on a problem; a run on a log has none
+    reference: Any = None  # a Reference, unless the run is on a log
 
     @property
     def acts(self) -> bool:
@@ -89,15 +92,18 @@ class Task(NamedTuple):
         has already been seeded and whose scale is the reference's."""
         if self.reference is None:
             return RunState(learned)
-        size = 0.0
+        size: Scalar = 0.0
         if key is not None:
             learned = _typed_like(learned, self.learner.seeded(learned, walk.learner_bits(key)))
-            size = self.learner.magnitude(learned, self.hyper)
-        state = RunState(learned, Watch.begin(self.reference.scale, size))
+            size = self._size(learned)
+        vetting = None if self.reference.probe is None else Vetting.begin()
+        state = RunState(learned, Watch.begin(self.reference.scale, size), vetting)
         if not self.acts:
             return state
         # The first action waits for the first state, so for now only its type matters.
-        choice = jax.eval_shape(self._choose, learned, jnp.int32(0), (jnp.uint32(0),) * 2)
+        choice = jax.eval_shape(
+            self._choose, learned, self.example_step().transition.state, NO_BITS
+        )
         return state._replace(
             choice=jax.tree.map(jnp.zeros_like, choice),
             cache=self.learner.first_cache(learned),
@@ -110,6 +116,9 @@ class Task(NamedTuple):
         return state._replace(choice=self._choose(state.learned, observation, bits))
 
     def step(self, state: RunState, step: Step) -> RunState:
+        if state.vetting is not None:
+            vetting = state.vetting.after(step.transition, self.learner.state_count())
+            state = state._replace(vetting=vetting)
         if not self.acts:
             return state._replace(learned=self.update(state.learned, step.transition))
         action, probability, is_valid = state.choice
@@ -123,7 +132,7 @@ class Task(NamedTuple):
         chose_badly = None if is_valid is None else state.chose_badly | (taken.valid & ~is_valid)
         episodes = state.episodes.after(taken)
         return _typed_like(
-            state, RunState(learned, state.watch, choice, cache, episodes, chose_badly)
+            state, RunState(learned, *state[1:3], choice, cache, episodes, chose_badly)
         )
 
     def update(self, learned: PyTree, transition: Transition) -> PyTree:
@@ -141,10 +150,11 @@ class Task(NamedTuple):
 
     def record(self, state: RunState, due: Flag = True) -> tuple[RunState, dict[str, jax.Array]]:
         """The state after a record, if one is due, and each series' entry by name."""
-        with full_precision():
-            size = self.learner.magnitude(state.learned, self.hyper)
-        entries = self._metrics(state.learned, state.watch.scale)
-        state = state._replace(watch=state.watch.after(size, due))
+        watch = state.watch
+        if state.vetting is not None:
+            watch = watch._replace(scale=jnp.maximum(watch.scale, state.vetting.largest_reward))
+        entries = self._metrics(state.learned, watch.scale)
+        state = state._replace(watch=watch.after(self._size(state.learned), due))
         if not self.acts:
             return state, entries
         episodes, means = state.episodes.recorded(due)
@@ -164,6 +174,8 @@ class Task(NamedTuple):
         if state.chose_badly is not None:  # A run that has diverged may choose anything.
             at_fault = state.chose_badly & (diverged_from == NEVER)
             diverged_from = jnp.where(at_fault, BAD_ACTION, diverged_from)
+        if state.vetting is not None:
+            diverged_from = jnp.where(state.vetting.is_sound, diverged_from, BAD_STEP)
         if wanted.greedy_actions is not None:
             ending = ending._replace(greedy_actions=self.learner.policy(final, self.hyper))
         if wanted.weights is not None:
@@ -175,11 +187,23 @@ class Task(NamedTuple):
         state = self.step(self.begin(learned, jnp.zeros(2, jnp.uint32)), step)
         if self.reference is None:
             return state
-        greedy = self.learner.policy(state.learned, self.hyper) if self.acts else None
+        has_policy = self.acts and self.reference.probe is None
+        greedy = self.learner.policy(state.learned, self.hyper) if has_policy else None
         return self.record(state), self.learner.finalize(state.learned), greedy
+
+    def example_step(self) -> Step:
+        """A step with the fields and shapes that the run's steps have, for tracing the learner."""
+        probe = self.reference.probe
+        return example_step(self.acts, None if probe is None else probe[0])
 
     def with_scale(self, scale: jax.Array) -> "Task":
         return self._replace(reference=self.reference._replace(scale=scale))
+
+    def _size(self, learned: PyTree) -> jax.Array:
+        with full_precision():
+            if self.reference.probe is None:
+                return self.learner.magnitude(learned, self.hyper)
+            return self.learner.magnitude_at(learned, self.reference.probe, self.hyper)
 
     def _choose(self, learned: PyTree, observation: jax.Array, bits: Words) -> Choice:
         with full_precision():
@@ -187,30 +211,36 @@ class Task(NamedTuple):
 
     def _metrics(self, learned: PyTree, scale: jax.Array) -> dict[str, jax.Array]:
         """Each metric as it would be if the experiment ended now."""
-        learner, (values, weights, _, floor, features, metrics) = self.learner, self.reference
-        reader = learner if features is None else learner.with_feature_table(features)
+        learner, hyper, found = self.learner, self.hyper, {}
         with full_precision():
             final = learner.finalize(learned)
-            estimate = reader.estimates(final, self.hyper)
-            if estimate.shape != values.shape:
-                raise ValueError(
-                    f"learner.values returned shape {estimate.shape}; "
-                    f"return {values.shape}, a value for each of the problem's states"
-                )
-            rms = root_of_squares(estimate - values, weights, scale, floor)
-            found = {
-                name: rms if x is None else x.measure(x.numbers, learner, final, self.hyper, scale)
-                for name, x in metrics.items()
-            }
+            for name, metric in self.reference.metrics.items():
+                if metric is None:
+                    found[name] = self._rms_error(final, scale)
+                else:
+                    found[name] = metric.measure(metric.numbers, learner, final, hyper, scale)
         # In results, an error of NaN means that the run was not made.
         found["error"] = jnp.where(jnp.isfinite(found["error"]), found["error"], jnp.inf)
         return {name: x.astype(float) for name, x in found.items()}
 
+    def _rms_error(self, final: PyTree, scale: jax.Array) -> jax.Array:
+        values, weights, _, floor, features, *_ = self.reference
+        reader = self.learner if features is None else self.learner.with_feature_table(features)
+        estimate = reader.estimates(final, self.hyper)
+        if estimate.shape != values.shape:
+            raise ValueError(
+                f"learner.values returned shape {estimate.shape}; "
+                f"return {values.shape}, a value for each of the problem's states"
+            )
+        return root_of_squares(estimate - values, weights, scale, floor)
 
-def example_step(acts: bool) -> Step:
-    """A step with the fields that a run on a problem has, for tracing a learner."""
+
+def example_step(acts: bool, observation: Array | None = None) -> Step:
+    """A step like a problem's or, given one of its observations, like a user's source's."""
     step = Transition(0, 0.0, 0, action=0, target_probability=1.0, behavior_probability=1.0)
-    return Step(step, bits=walk.example_bits() if acts else None)
+    if observation is not None:
+        step = Transition(observation, 0.0, observation, action=0 if acts else None)
+    return Step(step, bits=NO_BITS if acts else None)
 
 
 def _typed_like(old: PyTree, new: PyTree) -> PyTree:

@@ -1,4 +1,4 @@
-"""Sampling a problem in plain JAX, a block of steps at a time."""
+"""Sampling in plain JAX, a block of steps at a time."""
 
 from functools import partial
 
@@ -10,16 +10,18 @@ from dualtd_jax.core.bits import one_key
 from dualtd_jax.core.sharding import on_any_mesh
 from dualtd_jax.core.transition import Transition
 from dualtd_jax.core.types import PyTree
-from dualtd_jax.problems.problem import Problem, require_problem
+from dualtd_jax.problems.problem import Problem
 from dualtd_jax.sources import walk
 from dualtd_jax.sources.budget import Budget
+from dualtd_jax.sources.samplers import Sampler, sampler_of
+from dualtd_jax.sources.source import Source
 
 MOST_SAMPLED_STEPS = 2**29
 
 
 @on_any_mesh
 def sample(
-    problem: Problem,
+    problem: Problem | Source,
     key: jax.Array,
     episodes: int | None = None,
     max_steps: int = 1000,
@@ -36,27 +38,29 @@ def sample(
     >>> steps.truncated.tolist()
     [False, False, True, False, False, True]
     """
-    require_problem(problem)
-    budget = Budget.of(episodes, total_steps, max_steps)
+    sampler, budget = sampler_of(problem), Budget.of(episodes, total_steps, max_steps)
     if budget.most_steps > MOST_SAMPLED_STEPS:
         raise ValueError(
             f"episodes × max_steps or total_steps is {budget.most_steps:,}; sample at most "
             f"{MOST_SAMPLED_STEPS:,} steps, or use simulate, which does not keep them"
         )
-    return _sample(problem, one_key(key), budget)
+    return _sample(sampler, one_key(key), budget)
 
 
 @partial(jax.jit, static_argnames="budget")
-def _sample(problem: Problem, key: jax.Array, budget: Budget) -> Transition:
-    def block(position: walk.Position, number: jax.Array) -> tuple[walk.Position, PyTree]:
-        position, *drawn = next_block(problem, budget, position, number)
-        return position, drawn
+def _sample(sampler: Sampler, key: jax.Array, budget: Budget) -> Transition:
+    def block(position: walk.Position, number: jax.Array) -> tuple[walk.Position, Transition]:
+        position, drawn, valid = next_block(sampler, budget, position, number)
+
+        def or_padding(drawn: walk.Drawn, valid: jax.Array) -> Transition:
+            step = drawn.transition(sampler)
+            return jax.tree.map(lambda field: jnp.where(valid, field, jnp.zeros_like(field)), step)
+
+        return position, jax.vmap(or_padding)(drawn, valid)
 
     numbers = jnp.arange(budget.most_blocks, dtype=jnp.uint32)
-    _, drawn = lax.scan(block, walk.start(problem, budget.limits, key), numbers)
-    codes, valid = (field.reshape(-1)[: budget.most_steps] for field in drawn)
-    steps = walk.decode(problem, codes)
-    return jax.tree.map(lambda field: jnp.where(valid, field, jnp.zeros_like(field)), steps)
+    _, steps = lax.scan(block, walk.start(sampler, budget.limits, key), numbers)
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[: budget.most_steps], steps)
 
 
 def block_clock(blocks: jax.Array, budget: Budget) -> walk.Clock:
@@ -66,15 +70,15 @@ def block_clock(blocks: jax.Array, budget: Budget) -> walk.Clock:
 
 
 def next_block(
-    problem: Problem, budget: Budget, position: walk.Position, number: jax.Array
-) -> tuple[walk.Position, jax.Array, jax.Array]:
-    """The position after a block, its steps' codes, and the mask of those within the run."""
+    sampler: Sampler, budget: Budget, position: walk.Position, number: jax.Array
+) -> tuple[walk.Position, walk.Drawn, jax.Array]:
+    """The position after a block, its steps, and the mask of those within the run."""
     high, lows = clock = block_clock(number, budget)
 
-    def step(position: walk.Position, drawn: PyTree) -> tuple[walk.Position, jax.Array]:
-        return walk.advance(problem, budget.limits, position, (high, drawn[0]), drawn[1])
+    def step(position: walk.Position, given: PyTree) -> tuple[walk.Position, walk.Drawn]:
+        return walk.advance(sampler, budget.limits, position, (high, given[0]), given[1])
 
-    position, codes = lax.scan(step, position, (lows, walk.step_bits(position.key, clock)))
+    position, drawn = lax.scan(step, position, (lows, walk.step_bits(position.key, clock)))
     times = jnp.arange(budget.block_size, dtype=jnp.int32)
-    last_record = jnp.where(walk.is_due(codes), times, -1).max()
-    return position, codes, (position.records < budget.records) | (times <= last_record)
+    last_record = jnp.where(drawn.due, times, -1).max()
+    return position, drawn, (position.records < budget.records) | (times <= last_record)

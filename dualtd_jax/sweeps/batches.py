@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from dualtd_jax.core import checks
+from dualtd_jax.core.bits import NO_BITS
 from dualtd_jax.core.hyper import Hyper, TracelessHyper
 from dualtd_jax.core.pytrees import in_current_precision
 from dualtd_jax.core.types import Array, Flag, PyTree
@@ -13,29 +14,30 @@ from dualtd_jax.learners.contract import Learner
 from dualtd_jax.learners.user_code import signed
 from dualtd_jax.run.batch import Batch
 from dualtd_jax.run.metrics import Metric, Prepared
-from dualtd_jax.run.task import Reference, Step, Task, example_step
+from dualtd_jax.run.task import Reference, Step, Task
 from dualtd_jax.sources.budget import Budget
-from dualtd_jax.sources.walk import example_bits
 from dualtd_jax.sweeps.grid import Grid
-from dualtd_jax.sweeps.truth import Truth, TruthInSpan
+from dualtd_jax.sweeps.truth import Truth, Unsolved
 from dualtd_jax.translator.native import aligned_copy
 
 _NUMBERS_AT_ONCE = 2**24
 
 
 def batches(
-    truth: Truth, grid: Grid, budget: Budget, dtype: np.dtype | None, metrics: Mapping[str, Metric]
+    truth: Truth | Unsolved,
+    grid: Grid,
+    budget: Budget,
+    dtype: np.dtype | None,
+    metrics: Mapping[str, Metric],
 ) -> Iterator[Batch]:
     """A sweep's batches, in this precision or, for None, in the one that each setting needs."""
     only_rms = all(metric.kind == "rms" for metric in metrics.values())
     for name, entry in grid.entries.items():
         learner, (settings, places) = entry.learner, grid.settings(name)
-        in_span = TruthInSpan(truth, learner.feature_table())
+        in_span = truth.in_span(learner.feature_table())
         double = np.full(len(places), dtype == np.float64)
         if dtype is None:
-            least = learner.least_step_size(settings, budget.most_steps, truth.distribution)
-            double = in_span.stalls_in_float32(settings.gamma, least, budget.most_steps, only_rms)
-            double |= learner.prefers_float64()
+            double |= in_span.needs_float64(learner, settings, budget.most_steps, only_rms)
         for precision, among in ("float32", ~double), ("float64", double):
             for hyper, chosen in by_kind_of_step(learner, settings, among):
                 gamma = hyper.gamma if np.ptp(hyper.gamma) else hyper.gamma[:1]
@@ -43,11 +45,13 @@ def batches(
                 batch = Batch(task, None, places[chosen], np.dtype(precision))
                 with checks.naming(f"learner {name!r}"):
                     parts = _with_metrics(batch, truth, metrics)
-                step = example_step(learner.acts)
+                step = task.map_settings(lambda x: x[..., 0]).example_step()
                 yield from (batch_of(x.task, x.places, x.dtype, step) for x in parts)
 
 
-def _with_metrics(batch: Batch, truth: Truth, metrics: Mapping[str, Metric]) -> list[Batch]:
+def _with_metrics(
+    batch: Batch, truth: Truth | Unsolved, metrics: Mapping[str, Metric]
+) -> list[Batch]:
     """The batch with its metrics' numbers, in parts if a copy for each setting is too much."""
     learner, hyper, _ = batch.task
     to_prepare = {name: metric for name, metric in metrics.items() if metric.kind != "rms"}
@@ -118,7 +122,7 @@ def _short_run(learner: Learner, hyper: Hyper, reference: Reference | None, step
     if reference is not None:
         return task.everything(state, step)
     # On a log, the learner is scored one observation at a time.
-    state = learner.seeded(state, example_bits())
+    state = learner.seeded(state, NO_BITS)
     final, observations = learner.finalize(state), jax.tree.map(lambda x: x[None], observation)
     value, size = (
         learner.value(final, observation, hyper),

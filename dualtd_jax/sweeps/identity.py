@@ -13,6 +13,7 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr
 
+from dualtd_jax.core.bits import NO_BITS
 from dualtd_jax.core.hyper import Hyper, TracelessHyper
 from dualtd_jax.core.programs import afresh, callbacks, digest, trace
 from dualtd_jax.core.transition import Transition
@@ -22,7 +23,8 @@ from dualtd_jax.problems import Problem
 from dualtd_jax.run.metrics import Metric
 from dualtd_jax.run.task import Task
 from dualtd_jax.sources.log import Log
-from dualtd_jax.sources.walk import example_bits
+from dualtd_jax.sources.samplers import SourceSampler
+from dualtd_jax.sources.source import Source
 from dualtd_jax.sweeps.grid import Entry
 
 # This number begins the names of hashes. Raise it when the package traces users' code to other
@@ -34,7 +36,9 @@ _LOGGED_FIELDS = (
 )
 
 
-def of_problem(problem: Problem) -> str:
+def of_problem(problem: Problem | Source, acts: bool = False) -> str:
+    if isinstance(problem, Source):
+        return digest(SourceSampler.of(problem, acts).program(acts))
     given = problem.policy, problem.behavior, problem.initial, problem.terminal
     return digest(*problem.outcomes, *given)
 
@@ -112,17 +116,17 @@ def of_programs(
     return hashes | ({keys.callback: "yes"} if opaque else {})
 
 
-def _a_step(learner: Learner, hyper: Hyper, step: Transition) -> Any:
+def _a_step(learner: Any, hyper: Hyper, step: Transition) -> Any:
     state = jax.tree.map(jax.numpy.asarray, learner.init_for(step.state))
-    state = learner.seeded(state, example_bits())
+    state = learner.seeded(state, NO_BITS)
     if learner.acts:
         step = step._replace(next_action=0)
     state = Task(learner, hyper).update(state, step)
-    return state, learner.value(learner.finalize(state), step.state, hyper)
+    choice = learner.acts and learner.choose(state, step.state, NO_BITS, hyper)
+    return state, learner.value(learner.finalize(state), step.state, hyper), choice
 
 
-def _with_values(learner: Any, hyper: Hyper, step: Transition) -> Any:
-    state, value = _a_step(learner, hyper, step)
-    choice = learner.acts and learner.choose(state, step.state, example_bits(), hyper)
+def _with_values(learner: Learner, hyper: Hyper, step: Transition) -> Any:
+    state, *rest = _a_step(learner, hyper, step)
     estimates = learner.estimates(learner.finalize(state), hyper)
-    return state, value, estimates, learner.magnitude(state, hyper), choice
+    return state, rest, estimates, learner.magnitude(state, hyper)

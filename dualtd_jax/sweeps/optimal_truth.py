@@ -9,8 +9,8 @@ from jax import lax
 from dualtd_jax.core.types import Array
 from dualtd_jax.exact import control
 from dualtd_jax.problems import Problem
-from dualtd_jax.problems.pairs import sampled_by_pair
 from dualtd_jax.run.reference import optimal_reference
+from dualtd_jax.sources.samplers import Sampler, sampler_of
 from dualtd_jax.sweeps.truth import Truth
 
 _POLICIES_AT_ONCE = 64
@@ -34,8 +34,8 @@ class OptimalTruth(Truth):
         return self._weights[:, place]
 
     @cached_property
-    def sampled(self) -> Problem:
-        return sampled_by_pair(self.problem)
+    def sampler(self) -> Sampler:
+        return sampler_of(self.problem, acts=True)
 
     def slowness(self, features: Array, sizes: np.ndarray, directions: np.ndarray) -> np.ndarray:
         """It follows the policy, which is not known in advance."""

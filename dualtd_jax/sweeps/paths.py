@@ -15,16 +15,16 @@ from dualtd_jax.run.batch import Batch
 from dualtd_jax.run.divergence import NEVER
 from dualtd_jax.run.kernels import cpu, cpu_acting, gpu
 from dualtd_jax.run.monitor import Monitor
-from dualtd_jax.run.outputs import Recording, as_reported, require_good_actions
+from dualtd_jax.run.outputs import Recording, as_reported, require_good_steps
 from dualtd_jax.run.tiling import Tile
 from dualtd_jax.sweeps.grid import Grid
-from dualtd_jax.sweeps.truth import Truth
+from dualtd_jax.sweeps.truth import Truth, Unsolved
 
 
 class Paths:
     def __init__(
         self,
-        truth: Truth,
+        truth: Truth | Unsolved,
         grid: Grid,
         batches: list[Batch],
         recording: Recording,
@@ -32,7 +32,7 @@ class Paths:
         workers: int,
     ) -> None:
         self._truth, self._grid, self._batches = truth, grid, batches
-        self._recording, self._workers, problem = recording, workers, truth.sampled
+        self._recording, self._workers, sampler = recording, workers, truth.sampler
         self._owner, self._setting = np.zeros((2, math.prod(grid.shape)), np.int32)
         for number, batch in enumerate(batches):
             self._owner[batch.places] = number
@@ -41,18 +41,18 @@ class Paths:
         self._plan: Any = None
         self._kernels: list[Any]
         if on_cpu():
-            kind = cpu_acting.Plan if batches[0].task.acts else cpu.Plan
-            self._plan = kind(problem, recording, max(batch.dtype for batch in batches))
+            highest, acts = max(batch.dtype for batch in batches), batches[0].task.acts
+            self._plan = cpu_acting.plan_for(sampler, recording, highest, acts)
             # Each kernel compiles while the next is traced, so none is waited for until all are.
             kernels = [self._plan.kernel_for(x, math.ceil(seeds / workers)) for x in batches]
             self._kernels = [kernel and self._planned(kernel) for kernel in kernels]
         else:
-            self._kernels = [gpu.kernel_for(problem, recording, batch) for batch in batches]
+            self._kernels = [gpu.kernel_for(sampler, recording, batch) for batch in batches]
 
     def _planned(self, kernel: cpu.Kernel) -> bool:
         """Give a kernel to the CPU's plan, if it passes its trial."""
         with kernel.batch.precision():
-            if passed := kernel.passes_trial(kernel.batch.task, kernel.batch.start):
+            if passed := kernel.passes_trial(self._truth.sampler, *kernel.batch[:2]):
                 self._plan.add(kernel)
         return passed
 
@@ -80,7 +80,7 @@ class Paths:
         return len(owners) == 1
 
     def run(self, places: np.ndarray, seeds: np.ndarray, monitor: Monitor) -> Runs:
-        problem, recording, keys = self._truth.sampled, self._recording, seed_words(seeds)
+        sampler, recording, keys = self._truth.sampler, self._recording, seed_words(seeds)
         shape, budget = (len(places), len(seeds)), recording.budget
         outputs, rows = (
             recording.outputs(math.prod(shape)),
@@ -89,23 +89,23 @@ class Paths:
         owners, settings = self._owner[places], self._setting[places]
         batch, kernel = self._batches[owners[0]], self._kernels[owners[0]]
         if not kernel:
-            scan_tiles.run(problem, budget, batch.part(settings), keys, outputs, rows, monitor)
+            scan_tiles.run(sampler, budget, batch.part(settings), keys, outputs, rows, monitor)
         elif self._plan:
             self._plan.run(places, rows[:, 0], range(len(seeds)), keys, outputs, monitor)
-        elif not gpu.run(kernel, problem, budget, batch, settings, keys, outputs, monitor):
+        elif not gpu.run(kernel, sampler, budget, batch, settings, keys, outputs, monitor):
             kernel = None
-            scan_tiles.fill(problem, recording, batch.part(settings), keys, outputs)
+            scan_tiles.fill(sampler, recording, batch.part(settings), keys, outputs)
 
         ending, initial_error, updates = jax.tree.map(
             lambda x: x.reshape(*shape, *x.shape[1:]), outputs[1:4]
         )
-        require_good_actions(ending.diverged_from)
+        require_good_steps(ending.diverged_from)
         series = {x: y.reshape(*shape, -1, *y.shape[1:]) for x, y in outputs.series.items()}
         series, diverged = as_reported(series, ending.diverged_from), ending.diverged_from != NEVER
         bits = np.array([8 * batch.dtype.itemsize for batch in self._batches], np.int8)
         per_run = initial_error, updates, bits[owners, None], np.bool_(bool(kernel)), ending.weights
         runs = Runs(series.pop("error"), *per_run, diverged=diverged, metrics=series or None)
-        if not batch.task.acts:
+        if ending.greedy_actions is None:
             return runs
         truth: Any = self._truth
         gamma = self._grid.coordinates["gamma"][np.unravel_index(places, self._grid.shape)[1]]

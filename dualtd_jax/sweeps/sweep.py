@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 from os import PathLike
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import jax
 import numpy as np
@@ -14,7 +14,9 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from dualtd_jax.core.hyper import Hyper
 from dualtd_jax.core.programs import trace
-from dualtd_jax.learners.adapter import as_given, for_problem
+from dualtd_jax.core.transition import Transition
+from dualtd_jax.core.types import PyTree
+from dualtd_jax.learners.adapter import as_given
 from dualtd_jax.learners.contract import Learner, weight_shape
 from dualtd_jax.problems.problem import Problem, require_problem
 from dualtd_jax.results.frame import (
@@ -22,28 +24,31 @@ from dualtd_jax.results.frame import (
     require_free_metric_names,
     require_within_limits,
 )
-from dualtd_jax.run.metrics import Kind, Kinds, Metric, check_metrics, own_metric, read_metrics
+from dualtd_jax.run.metrics import Kind, Kinds, Metric, own_metric, read_metrics
 from dualtd_jax.run.outputs import Recording
-from dualtd_jax.run.reference import check_discount
+from dualtd_jax.run.reference import check_discount, ready_to_run
 from dualtd_jax.run.task import example_step
 from dualtd_jax.run.tiling import Tile, covering
 from dualtd_jax.sources.budget import Budget
+from dualtd_jax.sources.samplers import first_observation
+from dualtd_jax.sources.source import Source
 from dualtd_jax.sweeps import execution, identity
 from dualtd_jax.sweeps.batches import batches
 from dualtd_jax.sweeps.grid import Entry, Grid, Learners, seed_list
 from dualtd_jax.sweeps.optimal_truth import OptimalTruth
 from dualtd_jax.sweeps.paths import Paths
-from dualtd_jax.sweeps.truth import Truth
+from dualtd_jax.sweeps.truth import Truth, Unsolved
 from dualtd_jax.sweeps.work import TileJob, Work, read_dtype, size_in_bytes
 
 if TYPE_CHECKING:
     import xarray
 
+Sampled: TypeAlias = Problem | Source
 _OF_A_SEED = re.compile(r"(.*) of seed ([0-9]+)")
 
 
 def sweep(
-    problem: Problem | Callable[[int], Problem],
+    problem: Sampled | Callable[[int], Sampled],
     learners: Learners,
     *,
     gamma: ArrayLike | None = None,
@@ -66,7 +71,7 @@ def sweep(
     """Run every learner at every setting for every seed, on all local devices.
 
     Args:
-      problem: what to learn, or a function of the seed that draws a fresh problem.
+      problem: a problem or a `Source`, or a function of the seed that draws a fresh one.
       learners: a mapping from names to learners, or to pairs of a learner and a mapping that
         replaces some of the axes for it, such as `(table, {"lam": 0})`. A function of
         `(problem, seed)` in place of a learner builds a fresh one for each seed.
@@ -106,7 +111,7 @@ def sweep(
 class Simulations(Work):
     def __init__(
         self,
-        problem: Problem | Callable[[int], Problem],
+        problem: Sampled | Callable[[int], Sampled],
         learners: Learners,
         axes: Mapping[str, ArrayLike | None],
         seeds: ArrayLike,
@@ -116,8 +121,6 @@ class Simulations(Work):
         keep_weights: bool = False,
         metrics: Kinds | None = None,
     ) -> None:
-        if not callable(problem):
-            require_problem(problem)
         self._asked, self.metrics = Grid.of(learners, axes), read_metrics(error, metrics)
         self._error, self._others = self.metrics["error"], dict(list(self.metrics.items())[1:])
         require_free_metric_names(self._others, self._asked.coordinates)
@@ -136,16 +139,16 @@ class Simulations(Work):
         if keep_weights not in (True, False):
             raise ValueError(f"keep_weights is {keep_weights!r}; pass true or false")
         if keep_weights:
-            self.width = _most_weights(self._first[1])
+            self.width = _most_weights(*self._first)
         numbers = budget.records * (1 + sum(map(math.prod, series.values()))) + self.width
         require_within_limits(math.prod(grid.shape) * len(self.seeds), numbers)
 
-    def drawn(self, seed: int) -> tuple[Problem, Grid]:
+    def drawn(self, seed: int) -> tuple[Sampled, Grid]:
         """The seed's problem, and the grid with the seed's learners."""
         return self._first if seed == self.seeds[0] or not self._fresh else self._draw(seed)
 
-    def problem(self) -> Problem:
-        return self._first[0]
+    def problem(self) -> Problem | None:
+        return problem if isinstance(problem := self._first[0], Problem) else None
 
     def for_learner(
         self, name: str, axes: Mapping[str, ArrayLike | None], seeds: np.ndarray
@@ -162,7 +165,7 @@ class Simulations(Work):
         for name, entry in self._first[1].entries.items():
             kind = type(as_given(entry.learner)).__name__
             described["learners"][name] |= {"kind": kind, "fresh": name in self._fresh}
-        return {"problem": repr(self.problem()), **self._length(), **described}
+        return {"problem": repr(self._first[0]), **self._length(), **described}
 
     def hashes(self, seeds: Sequence[int], stored: Collection[str] = ()) -> dict[str, str]:
         hashes = {"the budget": ", ".join(f"{k}={v}" for k, v in self._length().items())}
@@ -172,18 +175,19 @@ class Simulations(Work):
         if self._others:
             kinds = (f"{name}: {identity.of_metric(x)}" for name, x in self._others.items())
             hashes["the metrics"] = ", ".join(sorted(kinds))
-        hashes["the task"] = "control" if self.acts else "prediction"
+        task = "control" if self.acts else "prediction"
+        hashes["the task"] = task if self.problem() else f"{task} on a source"
         # Whatever is drawn for each seed is also compared on one seed that is already stored.
         witnesses = {x[1]: int(x[2]) for x in map(_OF_A_SEED.fullmatch, stored) if x}
 
-        def of(problem: Problem, grid: Grid, fresh: bool) -> dict[str, str]:
+        def of(problem: Sampled, grid: Grid, fresh: bool) -> dict[str, str]:
             found = {}
             if callable(self._problem) == fresh:
-                found["the problem"] = identity.of_problem(problem)
+                found["the problem"] = identity.of_problem(problem, self.acts)
             for name, entry in grid.entries.items():
                 if (name in self._fresh) == fresh:
-                    step = example_step(self.acts).transition
-                    found |= identity.of_learner(name, entry, step, has_states=True)
+                    step = _example_step(problem, self.acts)
+                    found |= identity.of_learner(name, entry, step, has_states=bool(self.problem()))
                     found |= identity.of_programs(name, self._own_programs(entry.learner, problem))
             return found
 
@@ -195,24 +199,24 @@ class Simulations(Work):
 
     def held_bytes(self) -> tuple[int, int]:
         learners = [entry.learner for entry in self._first[1].entries.values()]
-        states = [size_in_bytes(jax.eval_shape(learner.init)) for learner in learners]
+        states = [size_in_bytes(_first_state(learner, self._first[0])) for learner in learners]
         return size_in_bytes((self.problem(), learners)), max(states)
 
     def jobs(self, pending: np.ndarray, begun: Sequence[Tile] | None) -> Iterator[TileJob]:
-        truth, every = None, np.arange(len(self.seeds))
+        truth: Any = None
+        every = np.arange(len(self.seeds))
         workers = 1 if self._fresh and len(self.seeds) >= self.workers else self.workers
         for group in every[:, None] if self._fresh else [every]:
             if not (left := pending[:, group]).any():
                 continue
             problem, grid = self.drawn(int(self.seeds[group[0]]))
             if truth is None or truth.problem is not problem:
-                kind = OptimalTruth if self.acts else Truth
-                truth = kind(problem, grid.coordinates["gamma"], self.budget.max_steps)
+                truth = self._solved(problem, grid)
             recording = Recording(
                 self.budget,
                 np.dtype(self.dtype or np.float32),
                 {"error": (), **self.series},
-                problem.states * self.acts,
+                problem.states * self.acts if isinstance(problem, Problem) else 0,
                 self.width,
             )
             made = list(batches(truth, grid, self.budget, self.dtype, self.metrics))
@@ -224,7 +228,13 @@ class Simulations(Work):
                 tiles += paths.cut(Tile(places, group[seeds]), briefly=begun is not None)
             yield from ((x, partial(paths.run, x.places, self.seeds[x.seeds])) for x in tiles)
 
-    def _own_programs(self, learner: Learner, problem: Problem) -> dict[str, list[ClosedJaxpr]]:
+    def _solved(self, problem: Sampled, grid: Grid) -> Truth | Unsolved:
+        if isinstance(problem, Source):
+            return Unsolved(problem, self.acts)
+        kind = OptimalTruth if self.acts else Truth
+        return kind(problem, grid.coordinates["gamma"], self.budget.max_steps)
+
+    def _own_programs(self, learner: Learner, problem: Sampled) -> dict[str, list[ClosedJaxpr]]:
         """The programs of the user's own metrics, by their roles in a message."""
         roles = {name: f"the metric {name!r} of " for name in self._others}
         return {
@@ -233,7 +243,7 @@ class Simulations(Work):
             if metric.is_own
         }
 
-    def _note_shapes(self, learner: Learner, problem: Problem) -> None:
+    def _note_shapes(self, learner: Learner, problem: Sampled) -> None:
         for name, metric in self._others.items():
             shape = ()
             if metric.is_own:
@@ -249,9 +259,10 @@ class Simulations(Work):
         every = {"record_every": self.budget.every} if self.budget.every else {}
         return {name: getattr(self.budget, name) for name in names} | every
 
-    def _draw(self, seed: int) -> tuple[Problem, Grid]:
+    def _draw(self, seed: int) -> tuple[Sampled, Grid]:
         problem = self._problem(seed) if callable(self._problem) else self._problem
-        require_problem(problem)
+        if not isinstance(problem, Source):
+            require_problem(problem)
 
         def prepare(entry: Entry) -> Learner:
             if callable(self._problem) and not _builds(entry.learner):
@@ -260,8 +271,7 @@ class Simulations(Work):
                     "pass a function such as lambda problem, seed: dtd.tabular_td(problem)"
                 )
             learner = entry.learner(problem, seed) if _builds(entry.learner) else entry.learner
-            learner = for_problem(learner, problem)
-            check_metrics(self.metrics, problem, learner)
+            learner = ready_to_run(learner, problem, self.metrics)
             self._note_shapes(learner, problem)
             return learner
 
@@ -273,21 +283,33 @@ class Simulations(Work):
                 "give each kind a sweep of its own"
             )
         check_discount(problem, first, grid.coordinates["gamma"])
-        if self.width and _most_weights(grid) > self.width:
+        if self.width and _most_weights(problem, grid) > self.width:
             raise ValueError(f"seed {seed} has more weights than the first; they cannot be kept")
         return problem, grid
 
 
-def _traced_metric(name: str, metric: Metric, learner: Learner, problem: Problem) -> ClosedJaxpr:
+def _traced_metric(name: str, metric: Metric, learner: Learner, problem: Sampled) -> ClosedJaxpr:
     hyper = Hyper(0.5, 0.5, 0.5).with_defaults(learner.setting_defaults())
-    values = np.zeros(problem.policy.size if learner.acts else problem.states)
-    given = learner, jax.eval_shape(learner.init), hyper, values
+    values = None
+    if isinstance(problem, Problem):
+        values = np.zeros(problem.policy.size if learner.acts else problem.states)
+    given = learner, _first_state(learner, problem), hyper, values
     return trace(partial(own_metric, name, metric.kind), *given)
 
 
-def _most_weights(grid: Grid) -> int:
+def _example_step(problem: Sampled, acts: bool) -> Transition:
+    observation = first_observation(problem) if isinstance(problem, Source) else None
+    return example_step(acts, observation).transition
+
+
+def _first_state(learner: Learner, problem: Sampled) -> PyTree:
+    """Only its shapes."""
+    return jax.eval_shape(partial(learner.init_for, _example_step(problem, learner.acts).state))
+
+
+def _most_weights(problem: Sampled, grid: Grid) -> int:
     return max(
-        math.prod(weight_shape(jax.eval_shape(x.learner.init))) for x in grid.entries.values()
+        math.prod(weight_shape(_first_state(x.learner, problem))) for x in grid.entries.values()
     )
 
 

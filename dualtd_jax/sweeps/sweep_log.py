@@ -85,6 +85,8 @@ def sweep_log(
 
 
 class Replays(Work):
+    has_folds = True
+
     def __init__(
         self,
         log: Log,

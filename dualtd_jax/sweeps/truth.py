@@ -13,8 +13,10 @@ from dualtd_jax.exact import moves, sums, visits
 from dualtd_jax.learners.contract import Learner
 from dualtd_jax.problems import Problem
 from dualtd_jax.run.metrics import Metric, Prepared, Solved
-from dualtd_jax.run.reference import largest_sampled_reward
+from dualtd_jax.run.reference import largest_sampled_reward, unsolved_reference
 from dualtd_jax.run.task import Reference
+from dualtd_jax.sources.samplers import Sampler, first_observation, sampler_of
+from dualtd_jax.sources.source import Source
 
 _ROUNDING = 2.0**-24
 _SHARE_OF_VALUES = 1e-4
@@ -41,9 +43,11 @@ class Truth:
         self.scale = np.maximum(np.abs(self.values).max(0), largest_sampled_reward(problem))
 
     @cached_property
-    def sampled(self) -> Problem:
-        """The problem that runs draw from."""
-        return self.problem
+    def sampler(self) -> Sampler:
+        return sampler_of(self.problem)
+
+    def in_span(self, features: Array | None) -> "TruthInSpan":
+        return TruthInSpan(self, features)
 
     def distribution_at(self, place: int) -> np.ndarray:
         """The weights of the error at a place in `gammas`. Only γ=1 may have its own."""
@@ -132,7 +136,7 @@ class TruthInSpan:
         at, lanes = np.searchsorted(self._truth.gammas, gamma), (..., *[None] * np.ndim(gamma))
 
         def in_lanes(reference: Reference) -> Reference:
-            values, weights, scale, floor, features, _ = reference
+            values, weights, scale, floor, features, *_ = reference
             features = None if features is None else features[lanes]
             return Reference(values[:, at], weights[lanes], scale[at], floor[at], features)
 
@@ -140,6 +144,15 @@ class TruthInSpan:
         if self._undiscounted is None:
             return usual
         return jax.tree.map(partial(np.where, gamma == 1), in_lanes(self._undiscounted), usual)
+
+    def needs_float64(
+        self, learner: Learner, settings: Hyper, steps: int, floored: bool
+    ) -> np.ndarray:
+        least = learner.least_step_size(settings, steps, self._truth.distribution)
+        return (
+            self.stalls_in_float32(settings.gamma, least, steps, floored)
+            | learner.prefers_float64()
+        )
 
     def stalls_in_float32(
         self, gamma: np.ndarray, step_size: Scalar, steps: int, floored: bool
@@ -168,6 +181,30 @@ class TruthInSpan:
         if self._features is None:
             return self._truth.horizon
         return self._truth.slowness(self._features, self._sizes, self._directions)
+
+
+class Unsolved:
+    """Stands in for a `Truth` and its `TruthInSpan` on a user's source, which has neither."""
+
+    def __init__(self, source: Source, acts: bool) -> None:
+        self.problem, self.sampler = source, sampler_of(source, acts)
+        with jax.enable_x64(True):
+            self._reference = unsolved_reference(np.asarray(first_observation(source)), {})
+
+    def in_span(self, features: Array | None) -> "Unsolved":
+        return self
+
+    def reference(self, gamma: np.ndarray) -> Reference:
+        return jax.tree.map(lambda x: x[..., None], self._reference)
+
+    def needs_float64(self, learner: Learner, settings: Hyper, steps: int, floored: bool) -> bool:
+        return True  # Nothing is known that would rule out a stall.
+
+    def prepared(self, name: str, metric: Metric, *unused: object) -> Prepared:
+        return metric.own(name)
+
+    def steps_to_terminate(self) -> float:
+        return np.inf
 
 
 def _decompose(matrix: np.ndarray) -> Any:

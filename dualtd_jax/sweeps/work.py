@@ -22,6 +22,8 @@ TileJob = tuple[Tile, Callable[[Monitor], Runs]]
 
 
 class Work(ABC):
+    has_folds = False  # whether its seeds are the folds of one log
+
     def __init__(
         self,
         grid: Grid,
@@ -49,7 +51,7 @@ class Work(ABC):
             wanted,
             self.width,
             {name: entry.defaults() for name, entry in self.grid.entries.items()},
-            folds=self.problem() is None,
+            folds=self.has_folds,
             metrics=self.series,
         )
 
@@ -68,7 +70,7 @@ class Work(ABC):
         }
 
     def problem(self) -> Problem | None:
-        """The first seed's problem. Work on a log has none, and its seeds are folds."""
+        """The first seed's finite problem, if it has one."""
         return None
 
     @abstractmethod

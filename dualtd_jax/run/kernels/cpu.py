@@ -2,14 +2,12 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from dualtd_jax.core.types import PyTree
-from dualtd_jax.problems import Problem
 from dualtd_jax.run.batch import Batch
 from dualtd_jax.run.kernels import cpu_fold, cpu_walk, trial
 from dualtd_jax.run.kernels.bundles import Bundles
@@ -18,8 +16,9 @@ from dualtd_jax.run.kernels.cpu_layout import Layout
 from dualtd_jax.run.kernels.walker import Shared
 from dualtd_jax.run.monitor import Job, Monitor, in_place
 from dualtd_jax.run.outputs import Outputs, Recording
-from dualtd_jax.run.task import Task, example_step
+from dualtd_jax.run.task import Task
 from dualtd_jax.run.tiling import Limit, Tile
+from dualtd_jax.sources.samplers import Sampler
 from dualtd_jax.translator import native
 
 LIMIT = Limit(2**26, 2e10)
@@ -34,11 +33,13 @@ class Kernel(NamedTuple):
     function: native.Function
     batch: Batch
     layout: Layout
-    sampler: native.Function | None = None
+    walker: native.Function | None = None  # which samples its blocks
 
-    def passes_trial(self, task: Task, start: PyTree) -> bool:
-        functions = list(filter(None, (self.function, self.sampler)))
-        return trial.passes(functions, task, start, example_step(task.acts), self.layout)
+    def passes_trial(self, sampler: Sampler, task: Task, start: PyTree) -> bool:
+        functions = list(filter(None, (self.function, self.walker)))
+        step = task.map_settings(lambda x: x[..., 0]).example_step()
+        passes = trial.passes(functions, task, start, step, self.layout)
+        return passes and trial.source_passes(sampler, task)
 
     @property
     def bytes_per_seed(self) -> int:
@@ -57,18 +58,15 @@ class Kernel(NamedTuple):
 class Plan:
     """Kernels for batches that share their trajectories, and the tiles that they run in."""
 
-    def __init__(self, problem: Problem, recording: Recording, dtype: np.dtype) -> None:
+    def __init__(self, sampler: Sampler, recording: Recording, dtype: np.dtype) -> None:
         """`dtype` is the highest precision of the batches to come."""
-        self._problem, self._recording, self._dtype = (
-            with_rewards_as(problem, dtype),
-            recording,
-            dtype,
-        )
+        self._sampler: Any = sampler.in_precision(dtype)
+        self._recording, self._dtype = recording, dtype
         self._kernels: list[Kernel] = []
         stream = self._stream(NO_KEYS, range(0), 0)
         keys, updates = any_length((stream.keys, stream.updates))
         with jax.enable_x64(dtype == np.float64):
-            self._sampler: Any = cpu_walk.compiled(stream._replace(keys=keys, updates=updates))
+            self._walker: Any = cpu_walk.compiled(stream._replace(keys=keys, updates=updates))
 
     def kernel_for(self, batch: Batch, seeds: int) -> Kernel | None:
         """A batch's kernel, if it can be compiled, for about this many seeds to a worker."""
@@ -79,9 +77,7 @@ class Plan:
         with batch.precision():
             shapes = given._replace(shared=given.shared.shapes(), rows=any_length(given.rows))
             function = cpu_fold.compiled(shapes, layout)
-        return (
-            Kernel(function, batch, layout, self._sampler) if function and self._sampler else None
-        )
+        return Kernel(function, batch, layout, self._walker) if function and self._walker else None
 
     def add(self, kernel: Kernel) -> None:
         self._kernels.append(kernel)
@@ -122,14 +118,14 @@ class Plan:
         widest = _widest([kernel for kernel, *_ in share])
         width = math.ceil(len(seeds) / math.ceil(len(seeds) / widest))
         stream = self._stream(keys, seeds, width)
-        calls = [self._sampler.bound_to(stream, slots=1)]
+        calls = [self._walker.bound_to(stream, slots=1)]
         for kernel, settings, indices in share:
             arguments = _arguments(stream, kernel.batch, settings, rows[indices], outputs)
             slots = len(settings) * math.ceil(width / kernel.layout.seeds)
             calls.append(kernel.function.bound_to(arguments, slots))
 
         def program() -> str:
-            functions = self._sampler, *(kernel.function for kernel, *_ in share)
+            functions = self._walker, *(kernel.function for kernel, *_ in share)
             return "".join(function.code.source() for function in functions)
 
         def advance(memory: PyTree, blocks: int) -> tuple[PyTree, int]:
@@ -143,15 +139,9 @@ class Plan:
 
     def _stream(self, keys: np.ndarray, seeds: range, width: int) -> cpu_walk.Arguments:
         cursor = cpu_walk.Cursor.over(seeds, width)
-        block = cpu_walk.Block.empty(self._problem, self._dtype)
-        given = self._problem, self._recording.budget.limits
+        block = cpu_walk.Block.empty(self._sampler.problem, self._dtype)
+        given = self._sampler, self._recording.budget.limits
         return cpu_walk.Arguments(*given, cursor, block, keys, np.zeros(len(keys), np.int64))
-
-
-def with_rewards_as(problem: Problem, dtype: np.dtype) -> Problem:
-    """The less a kernel has to read, the more of it stays in cache."""
-    reward = np.asarray(problem.outcomes.reward, dtype)
-    return replace(problem, outcomes=problem.outcomes._replace(reward=reward))
 
 
 def _arguments(
@@ -162,7 +152,7 @@ def _arguments(
     outputs: Outputs,
 ) -> cpu_fold.Arguments:
     bundles = Bundles.of(batch.task, settings)
-    shared = Shared(stream.problem, stream.limits, batch.start, bundles, stream.keys, outputs)
+    shared = Shared(stream.sampler, stream.limits, batch.start, bundles, stream.keys, outputs)
     return cpu_fold.Arguments(shared, stream.cursor, stream.block, np.int32(len(settings)), rows)
 
 

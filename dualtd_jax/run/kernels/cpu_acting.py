@@ -1,4 +1,6 @@
-"""The CPU's schedule for runs that act. A few take turns, each filling the others' waits."""
+"""The CPU's schedule for runs that each draw their own steps. A few runs take turns, so that each
+fills the time in which the others wait on memory.
+"""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -8,17 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from dualtd_jax.core.types import PyTree
-from dualtd_jax.problems import Problem
 from dualtd_jax.run.batch import Batch
 from dualtd_jax.run.kernels.bundles import Bundles
 from dualtd_jax.run.kernels.cache import any_length, once_per_structure
-from dualtd_jax.run.kernels.cpu import NO_KEYS, Kernel, with_rewards_as
+from dualtd_jax.run.kernels.cpu import NO_KEYS, Kernel
+from dualtd_jax.run.kernels.cpu import Plan as SharingPlan
 from dualtd_jax.run.kernels.cpu_layout import Layout
 from dualtd_jax.run.kernels.walker import Shared, Walker, halves
 from dualtd_jax.run.monitor import Job, Monitor, in_place
 from dualtd_jax.run.outputs import Outputs, Recording
 from dualtd_jax.run.tiling import Limit, Tile
 from dualtd_jax.sources import walk
+from dualtd_jax.sources.samplers import Sampler
 from dualtd_jax.translator import native
 from dualtd_jax.translator.code import BOOL, INT64, Value
 from dualtd_jax.translator.llvm import Assembly
@@ -48,8 +51,8 @@ class Arguments(NamedTuple):
 class Plan:
     """Like `cpu.Plan`, but no two runs share a trajectory, so a tile has only one batch."""
 
-    def __init__(self, problem: Problem, recording: Recording, dtype: np.dtype) -> None:
-        self._problem, self._recording = problem, recording
+    def __init__(self, sampler: Sampler, recording: Recording, dtype: np.dtype) -> None:
+        self._sampler, self._recording = sampler, recording
         self._kernels: list[Kernel] = []
 
     def kernel_for(self, batch: Batch, seeds: int) -> Kernel | None:
@@ -104,12 +107,19 @@ class Plan:
     ) -> Arguments:
         bundle, seed = np.indices((len(settings), len(seeds)), INT64).reshape(2, -1)
         seed += seeds.start
-        given = with_rewards_as(self._problem, batch.dtype), self._recording.budget.limits
+        given = self._sampler.in_precision(batch.dtype), self._recording.budget.limits
         return Arguments(
             Shared(*given, batch.start, Bundles.of(batch.task, settings[:, None]), keys, outputs),
             Cursor(*(np.array(x, INT64) for x in (0, len(seed), 0, 0))),
             np.column_stack([bundle, seed, rows[bundle] + seed]),
         )
+
+
+def plan_for(
+    sampler: Sampler, recording: Recording, dtype: np.dtype, acts: bool
+) -> "Plan | SharingPlan":
+    """Settings share a trajectory unless they act, or its events are too large for a block."""
+    return (Plan if acts or sampler.problem is None else SharingPlan)(sampler, recording, dtype)
 
 
 class _Slot(NamedTuple):
@@ -147,7 +157,7 @@ def _prepare(code: Assembly, arguments: Arguments, slot: _Slot) -> None:
     with code.when(code.load(slot.busy)):
         key = arguments.shared.keys.at(code.load(slot.run, (1,)))
         bits = call(code, _bits, key, *halves(code.load(slot.clock)))
-        used = range(2 * (arguments.shared.problem.outcome_sampler.cells is None), len(bits))
+        used = range(2 * arguments.shared.sampler.is_deterministic, len(bits))
         assign(code, [slot.bits.at(i) for i in used], [bits[i] for i in used])
 
 

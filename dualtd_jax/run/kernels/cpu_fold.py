@@ -68,7 +68,7 @@ class _Lanes:
             _task(shared.bundles, layout, bundle),
             shared.start,
             shared.keys.at(among_all),
-            (shared.problem, block),
+            (shared.sampler, block),
             cpu_walk.step_at,
             shared.outputs,
             in_registers=layout.turns == 1,

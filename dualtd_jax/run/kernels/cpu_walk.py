@@ -1,4 +1,4 @@
-"""The CPU's sampler: it draws a block of steps for a group of seeds, once for all learners."""
+"""The CPU's sampler: it draws a block of a problem's steps for a group of seeds."""
 
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from dualtd_jax.run import scan
 from dualtd_jax.run.kernels.cache import once_per_structure
 from dualtd_jax.run.task import Step
 from dualtd_jax.sources import walk
+from dualtd_jax.sources.samplers import Outcome, ProblemSampler
 from dualtd_jax.translator import native
 from dualtd_jax.translator.arithmetic import smaller
 from dualtd_jax.translator.code import INT32, INT64, Buffer, Value
@@ -21,6 +22,8 @@ from dualtd_jax.translator.program import Program, assign, call
 
 MOST_SEEDS = 16  # in a group. One chain alone would wait on memory at every step
 _REALS = "reward", "ratio"
+# A step's code is the number of its outcome, with these two flags.
+_ENDED, _DUE = np.int32(-(1 << 31)), np.int32(1 << 30)
 _CHUNK = 32  # steps whose random bits are made together
 BLOCK = 2048 + _CHUNK  # with a power of two, the seeds' rows would compete for the same cache sets
 
@@ -55,19 +58,19 @@ class Block(NamedTuple):
         return cls(lengths, np.zeros((*steps, 3), INT32), np.zeros((*steps, reals), dtype))
 
 
-def step_at(source: tuple[Problem, Block], time: jax.Array) -> Step:
+def step_at(source: tuple[ProblemSampler, Block], time: jax.Array) -> Step:
     """A step from one seed's row of a block."""
-    problem, block = source
-    (code, state, next_state), valid = row(block.integers, time), time < block.length
+    sampler, block = source
+    code, *states = row(block.integers, time)
+    drawn = walk.Drawn(Outcome(code & (_DUE - 1), *states), code < 0, code & _DUE != 0)
+    step = scan.as_step(sampler, drawn, time < block.length)
     reals = dict(zip(_REALS, row(block.reals, time), strict=False))
-    step = scan.decoded(problem, code, valid)
-    return step._replace(
-        transition=step.transition._replace(state=state, next_state=next_state, **reals)
-    )
+    eventful = code & (_ENDED | _DUE) != 0  # The inner loop then tests both flags at once.
+    return step._replace(transition=step.transition._replace(**reals), eventful=eventful)
 
 
 class Arguments(NamedTuple):
-    problem: Any
+    sampler: Any
     limits: Any
     cursor: Any
     block: Any
@@ -87,7 +90,7 @@ def compiled(shapes: Arguments) -> native.Function:
 class _Writer:
     def __init__(self, code: Assembly, arguments: Arguments) -> None:
         self.code, self.arguments, self.cursor = code, arguments, arguments.cursor
-        self.given = arguments.problem, arguments.limits
+        self.given = arguments.sampler, arguments.limits
         self.start = Program.trace(walk.start, *self.given, arguments.keys.at(0))
         self.positions = jax.tree.map(
             lambda x: code.lasting(code.constant(0), x.dtype, (MOST_SEEDS,), 1), self.start.results
@@ -118,17 +121,16 @@ class _Writer:
 
     def draw(self, count: Value, turn: Value) -> None:
         """Each seed's outcome, in stages, so that all their reads of memory wait together."""
-        code, problem = self.code, self.arguments.problem
-        sampler = problem.outcome_sampler
+        code, sampler = self.code, self.arguments.sampler
+        problem, table = sampler.problem, sampler.problem.outcome_sampler
         with code.loop(0, count) as seed:
-            cell = call(
-                code, walk.cell, problem, self.position(seed), self.bits[0].at(seed).at(turn)
-            )
-            code.store(self.drawn, (seed,), cell[()])
-            code.prefetch(sampler.cells, cell[()])
+            given = self.position(seed).world, self.bits[0].at(seed).at(turn)
+            cell = call(code, ProblemSampler.cell, sampler, *given)[()]
+            code.store(self.drawn, (seed,), cell)
+            code.prefetch(table.cells, cell)
         with code.loop(0, count) as seed:
             word = self.bits[1].at(seed).at(turn)
-            outcome = call(code, AliasTable.item, sampler, self.drawn.at(seed), word)[()]
+            outcome = call(code, AliasTable.item, table, self.drawn.at(seed), word)[()]
             code.store(self.drawn, (seed,), outcome)
             code.prefetch(problem.outcomes.next_state, outcome)
             code.prefetch(problem.outcomes.reward, outcome)
@@ -145,22 +147,20 @@ class _Writer:
 
     def step(self, seed: Value, time: Value, clock: walk.Clock) -> None:
         code, cursor, block = self.code, self.cursor, self.arguments.block
-        problem, position = self.arguments.problem, self.position(seed)
-        move = call(code, walk.move, problem, position, clock[1], self.drawn.at(seed))
-        decoded = call(code, walk.decode, problem, move.outcome)
+        sampler, position = self.arguments.sampler, self.position(seed)
+        outcome = call(code, ProblemSampler.outcome, sampler, position.world, self.drawn.at(seed))
+        move = call(code, walk.move, sampler, position, clock[1], outcome)
+        transition = call(code, ProblemSampler.transition, sampler, outcome)
         integers, reals = (field.at(seed).at(time) for field in (block.integers, block.reals))
-        step_code, *states = (integers.at(i) for i in range(3))
-        numbers = [getattr(decoded, name) for name in _REALS[: reals.shape[0]]]
-        places = [step_code, *states, *map(reals.at, range(len(numbers))), position.state]
-        assign(
-            code, places, [move.outcome, position.state, move.next_state, *numbers, move.next_state]
-        )
+        numbers = [getattr(transition, name) for name in _REALS[: reals.shape[0]]]
+        places = [*map(integers.at, range(3)), *map(reals.at, range(len(numbers))), position.world]
+        assign(code, places, [outcome, numbers, move.world])
 
         with code.when(move.eventful[()], rare=True):
-            before = code.load(position.records)
-            after, flagged, last = call(code, walk.settle, *self.given, position, move, clock)
-            self.add(cursor.recorded, code.convert(after.records[()] - before, INT64))
-            assign(code, [position, step_code], [after, flagged])
+            after, due, last = call(code, walk.settle, *self.given, position, move, clock)
+            self.add(cursor.recorded, code.convert(due[()], INT64))
+            flagged = call(code, _with_flags, outcome.number, move.ended, due)
+            assign(code, [position, integers.at(0)], [after, flagged])
             with code.when(last[()], rare=True):
                 code.store(block.length, (seed,), time + 1)
                 steps = code.load(cursor.clock) + code.convert(time + 1, INT64)
@@ -173,6 +173,10 @@ class _Writer:
 
     def add(self, counter: Buffer, amount: Value | int) -> None:
         self.code.store(counter, (), self.code.load(counter) + amount)
+
+
+def _with_flags(outcome: jax.Array, ended: jax.Array, due: jax.Array) -> jax.Array:
+    return outcome | ended.astype(jnp.int32) * _ENDED | due.astype(jnp.int32) * _DUE
 
 
 def _bits(position: walk.Position, high: jax.Array, low: jax.Array) -> Any:

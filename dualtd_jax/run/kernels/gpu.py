@@ -11,7 +11,6 @@ import numpy as np
 from dualtd_jax.core.types import PyTree
 from dualtd_jax.core.xla import default_device
 from dualtd_jax.learners.contract import weight_shape
-from dualtd_jax.problems import Problem
 from dualtd_jax.run import scan_tiles
 from dualtd_jax.run.batch import Batch
 from dualtd_jax.run.kernels import gpu_thread, trial
@@ -22,6 +21,7 @@ from dualtd_jax.run.monitor import CheckpointError, Job, Monitor, in_place
 from dualtd_jax.run.outputs import Outputs, Recording
 from dualtd_jax.run.tiling import Limit, Tile
 from dualtd_jax.sources.budget import Budget
+from dualtd_jax.sources.samplers import Sampler
 from dualtd_jax.translator.code import INT32, INT64
 from dualtd_jax.translator.cuda import WARP, Source
 
@@ -50,19 +50,19 @@ def cuda_device() -> int | None:
     return device.local_hardware_id if "cuda" in device.client.platform_version.lower() else None
 
 
-def kernel_for(problem: Problem, recording: Recording, batch: Batch) -> Kernel | None:
+def kernel_for(sampler: Sampler, recording: Recording, batch: Batch) -> Kernel | None:
     """The batch's kernel, if there can be one and it agrees with `scan`."""
     # Updating a whole matrix at each step is too much for one thread.
     if cuda_device() is None or len(weight_shape(batch.start)) > 1:
         return None
     first, outputs = np.zeros(1, INT64), recording.outputs(0)
-    shared = _shared(problem, recording.budget, batch, first, _TRIAL_KEYS, outputs)
+    shared = _shared(sampler, recording.budget, batch, first, _TRIAL_KEYS, outputs)
     with batch.precision():
         kernel = _kernel(
             gpu_thread.Arguments(shared.shapes(), Shape((1,), INT64), Shape((1,), INT32))
         )
     if kernel is not None and kernel.agrees is None:
-        kernel.agrees = _succeeds(_try_out, kernel, problem, recording, batch)
+        kernel.agrees = _succeeds(_try_out, kernel, sampler, recording, batch)
     return kernel if kernel is not None and kernel.agrees else None
 
 
@@ -75,7 +75,7 @@ def cut(
 
 def run(
     kernel: Kernel,
-    problem: Problem,
+    sampler: Sampler,
     budget: Budget,
     batch: Batch,
     settings: np.ndarray,
@@ -84,12 +84,12 @@ def run(
     monitor: Monitor,
 ) -> bool:
     """Fill the outputs with these settings of the batch, and return whether that worked."""
-    shared = _shared(problem, budget, batch, settings, keys, outputs)
+    shared = _shared(sampler, budget, batch, settings, keys, outputs)
     return _succeeds(_launch, kernel, shared, monitor)
 
 
 def _shared(
-    problem: Problem,
+    sampler: Sampler,
     budget: Budget,
     batch: Batch,
     settings: np.ndarray,
@@ -97,7 +97,7 @@ def _shared(
     outputs: Outputs,
 ) -> Shared:
     bundles = Bundles.of(batch.task, settings[in_order(len(settings), WARP)])
-    return Shared(problem, budget.limits, batch.start, bundles, keys, outputs)
+    return Shared(sampler, budget.limits, batch.start, bundles, keys, outputs)
 
 
 def _succeeds(function: Callable[..., None], *args: object) -> bool:
@@ -149,7 +149,7 @@ def _launch(cupy: ModuleType, kernel: Kernel, shared: Shared, monitor: Monitor) 
 
 
 def _try_out(
-    cupy: ModuleType, kernel: Kernel, problem: Problem, real: Recording, batch: Batch
+    cupy: ModuleType, kernel: Kernel, sampler: Sampler, real: Recording, batch: Batch
 ) -> None:
     """Raise unless the kernel and `scan` agree on a few hundred steps."""
     settings = min(len(batch.places), _TRIAL_SETTINGS)
@@ -165,9 +165,9 @@ def _try_out(
     recording = real._replace(budget=budget)
     ours, theirs = (recording.outputs(settings * len(_TRIAL_KEYS)) for _ in range(2))
     _launch(
-        cupy, kernel, _shared(problem, budget, batch, batch.places, _TRIAL_KEYS, ours), Monitor()
+        cupy, kernel, _shared(sampler, budget, batch, batch.places, _TRIAL_KEYS, ours), Monitor()
     )
-    scan_tiles.fill(problem, recording, batch, _TRIAL_KEYS, theirs)
+    scan_tiles.fill(sampler, recording, batch, _TRIAL_KEYS, theirs)
 
     rounding = 1e-4 * max(theirs.initial_error.max(), batch.task.reference.scale.max())
     found, expected = (

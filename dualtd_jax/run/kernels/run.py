@@ -78,7 +78,8 @@ class Run:
             entries = range(len(leaves), len(jax.tree.leaves(self._record.results)))
             wanted |= self._sources(self._record, entries)
         if task.acts:
-            changes.append(traced(_begin_episode, _TIME, (_WORD, _WORD)))
+            observation = traced(lambda task, step, state: step.transition.state).results
+            changes.append(traced(_begin_episode, observation, (_WORD, _WORD)))
             self._begin_episode = changes[-1]
             wanted |= self._sources(traced(lambda task, step, state: state.choice.action), [0])
         while more := set().union(*(self._sources(x, wanted) for x in changes)) - wanted:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,53 +13,48 @@ from dualtd_jax.core import interrupts
 from dualtd_jax.core.transition import Transition
 from dualtd_jax.core.types import PyTree
 from dualtd_jax.core.xla import can_fill_on_host, fill_on_host
-from dualtd_jax.problems import Problem
 from dualtd_jax.run import threads
 from dualtd_jax.run.batch import Batch
-from dualtd_jax.run.kernels import cpu, cpu_acting, cpu_log
+from dualtd_jax.run.kernels import cpu_acting, cpu_log
 from dualtd_jax.run.kernels.cache import fall_back, stand_ins
 from dualtd_jax.run.monitor import Monitor
 from dualtd_jax.run.outputs import Ending, Outputs, Recording
 from dualtd_jax.run.task import Task
 from dualtd_jax.run.tiling import Tile
+from dualtd_jax.sources.samplers import Sampler
 
 _FEWEST_STEPS_FOR_THREADS = 10**5
 
 
 def simulator(
-    recording: Recording, problem: Problem, task: Task, state: PyTree, keys: jax.Array
+    recording: Recording, sampler: Sampler, task: Task, state: PyTree, keys: jax.Array
 ) -> Callable[..., PyTree] | None:
     """A function of arguments like the last four, or None. The task is like a batch's.
 
     The function gives each series by name, and the `Ending`, all over (settings, keys).
     """
-    if not _can_call_kernels(task, (problem, task, state)):
+    if not _can_call_kernels(task, (sampler, task, state)):
         return None
     runs, budget = (task.settings, len(keys)), recording.budget
     long = math.prod(runs) * budget.most_steps >= _FEWEST_STEPS_FOR_THREADS
     workers = threads.cores() if long else 1
     # The callback must not hold on to tracers.
-    kind, recording = (
-        cpu_acting.Plan if task.acts else cpu.Plan,
-        recording._replace(continued=stand_ins(state)),
-    )
+    recording, acts = recording._replace(continued=stand_ins(state)), task.acts
 
-    def planned(
-        problem: Problem, task: Task, state: PyTree
-    ) -> tuple[cpu.Plan | cpu_acting.Plan, Batch]:
+    def planned(sampler: Sampler, task: Task, state: PyTree) -> tuple[Any, Batch]:
         batch = Batch(task, state, np.arange(runs[0]), recording.dtype)
-        return kind(problem, recording, recording.dtype), batch
+        return cpu_acting.plan_for(sampler, recording, recording.dtype, acts), batch
 
-    plan, batch = planned(*stand_ins((problem, task, state)))
+    plan, batch = planned(*stand_ins((sampler, task, state)))
     kernel = plan.kernel_for(batch, math.ceil(runs[1] / workers))
-    if not (kernel and kernel.passes_trial(task, state)):
+    if not (kernel and kernel.passes_trial(sampler, task, state)):
         return None
 
-    def run(results: PyTree, problem: Problem, task: Task, state: PyTree, keys: np.ndarray) -> None:
+    def run(results: PyTree, sampler: Sampler, task: Task, state: PyTree, keys: np.ndarray) -> None:
         series = jax.tree.map(lambda x: x.reshape(-1, *x.shape[3:]), results[0])
         ending = jax.tree.map(lambda x: x.reshape(math.prod(runs), *x.shape[2:]), results[1])
         outputs = Outputs(series, ending, updates=np.zeros(math.prod(runs), np.int64))
-        (plan, batch), seen = planned(problem, task, state), interrupts.count()
+        (plan, batch), seen = planned(sampler, task, state), interrupts.count()
         plan.add(kernel._replace(batch=batch))
 
         def job(tile: Tile, report: threads.Report) -> None:

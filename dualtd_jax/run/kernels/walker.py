@@ -1,4 +1,5 @@
-"""The code of a run that draws its own steps: any run on a GPU, and one that acts on a CPU."""
+"""The code of a run that draws its own steps: any run on a GPU, and on a CPU one that
+acts or has a user's source."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -8,19 +9,19 @@ import numpy as np
 
 from dualtd_jax.core.types import PyTree
 from dualtd_jax.run import scan
-from dualtd_jax.run.kernels.cache import any_length
+from dualtd_jax.run.kernels.cache import Shape, any_length
 from dualtd_jax.run.kernels.run import Run
 from dualtd_jax.run.outputs import Outputs
 from dualtd_jax.run.task import Step, Task
 from dualtd_jax.sources import walk
-from dualtd_jax.translator.code import INT32, Buffer, Code, Value
+from dualtd_jax.translator.code import BOOL, Buffer, Code, Value
 from dualtd_jax.translator.program import Program, assign, call
 
 
 class Shared(NamedTuple):
-    """The arguments of every kernel that runs on a problem."""
+    """The arguments of every kernel that samples its steps."""
 
-    problem: Any
+    sampler: Any
     limits: Any
     start: PyTree  # the learner's first state
     bundles: Any
@@ -47,17 +48,27 @@ class Walker:
         in_registers: bool,
     ) -> None:
         self._code, self._shared, self._key, self._row = code, shared, key, row
-        self._given, self._acts = (shared.problem, shared.limits), task.acts
+        self._given, self._acts = (shared.sampler, shared.limits), task.acts
         self._start = Program.trace(walk.start, *self._given, key)
         self._saved = jax.tree.map(
-            lambda x: code.lasting(slot, x.dtype, (), 1), self._start.results
+            lambda x: code.lasting(slot, x.dtype, x.shape, 1), self._start.results
         )
         self.position = self._saved
         if in_registers:
-            self.position = jax.tree.map(lambda x: code.temporary(x.dtype, ()), self._saved)
-        self._taken = [code.temporary(INT32, ()) for _ in range(3)]  # its code and two states
+            self.position = jax.tree.map(lambda x: code.temporary(x.dtype, x.shape), self._saved)
+        word, action = (Shape((), np.dtype(x)) for x in (np.uint32, np.int32))
+        world = self._saved.world
+        self._draw = Program.trace(
+            type(shared.sampler).draw,
+            shared.sampler,
+            world,
+            action if task.acts else None,
+            (word, word),
+        )
+        drawn = walk.Drawn(self._draw.results, *[Shape((), BOOL)] * 2)  # type: ignore[arg-type]
+        self._drawn = jax.tree.map(lambda x: code.temporary(x.dtype, x.shape), drawn)
         self._bits = tuple(code.temporary(np.dtype(np.uint32), ()) for _ in range(2 * self._acts))
-        source = shared.problem, *self._taken, self._bits
+        source = shared.sampler, self._drawn, self._bits
         self.run = Run(
             code, slot, task, shared.start, key, source, _step_at, shared.outputs, in_registers
         )
@@ -82,21 +93,23 @@ class Walker:
         after_record: Callable[[Value], None] = lambda _: None,
     ) -> None:
         """One step, given its `walk.step_bits`. `after_record` is told if the run has ended."""
-        code, position, problem, run = self._code, self.position, self._given[0], self.run
-        clock, action = halves(time), run.state.choice.action if self._acts else None
-        outcome = call(code, walk.draw, problem, position, bits[:2], action)
-        move = call(code, walk.move, problem, position, clock[1], outcome)
-        places = [self._taken, position.state, self._bits]
-        assign(
-            code, places, [(outcome, position.state, move.next_state), move.next_state, bits[2:]]
+        code, position, sampler, run = self._code, self.position, self._given[0], self.run
+        clock, action, drawn = (
+            halves(time),
+            run.state.choice.action if self._acts else None,
+            self._drawn,
         )
+        event = self._draw(code, sampler, position.world, action, bits[:2])
+        assign(code, [drawn.event, self._bits], [event, bits[2 : 2 + len(self._bits)]])
+        move = call(code, walk.move, sampler, position, clock[1], drawn.event)
+        assign(code, position.world, move.world)
 
         now, eventful = code.constant(0), move.eventful[()]  # The source holds only this step.
         with code.when(~eventful):
             run.step(now, eventful=False)
         with code.when(eventful):
-            after, flagged, last = call(code, walk.settle, *self._given, position, move, clock)
-            assign(code, [position, self._taken[0]], [after, flagged])
+            after, due, last = call(code, walk.settle, *self._given, position, move, clock)
+            assign(code, [position, drawn[1:]], [after, move.ended, due])
             run.step(now, eventful=True)
             with code.when(move.ended[()]):
                 self._begin_episode(clock)
@@ -110,7 +123,9 @@ class Walker:
     def _begin_episode(self, clock: walk.Clock | None) -> None:
         if self._acts:
             bits = call(self._code, walk.first_action_bits, self.position, clock)
-            self.run.begin_episode(self.position.state, bits)
+            sampler = self._shared.sampler
+            observation = call(self._code, type(sampler).observe, sampler, self.position.world)
+            self.run.begin_episode(observation, bits)
 
 
 def halves(time: Value) -> walk.Clock:
@@ -118,7 +133,5 @@ def halves(time: Value) -> walk.Clock:
 
 
 def _step_at(source: PyTree, time: jax.Array) -> Step:
-    problem, code, state, next_state, bits = source
-    step = scan.decoded(problem, code)
-    transition = step.transition._replace(state=state, next_state=next_state)
-    return step._replace(transition=transition, bits=bits or None)
+    sampler, drawn, bits = source
+    return scan.as_step(sampler, drawn)._replace(bits=bits or None)

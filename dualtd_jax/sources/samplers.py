@@ -1,0 +1,192 @@
+"""Finite problems and users' sources behind the one interface that runs draw their steps from.
+
+A sampler draws an *event*, a small pytree from which the step's transition and the next world
+follow. For a problem that is three integers, so that a block of steps takes little memory.
+"""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from dualtd_jax.core import checks, programs, pytrees
+from dualtd_jax.core.bits import NO_BITS, Words
+from dualtd_jax.core.isolation import isolated
+from dualtd_jax.core.pytrees import in_current_precision
+from dualtd_jax.core.snapshots import snapshot
+from dualtd_jax.core.transition import Transition
+from dualtd_jax.core.types import Array, PyTree
+from dualtd_jax.problems.alias import lookup
+from dualtd_jax.problems.pairs import sampled_by_pair
+from dualtd_jax.problems.problem import Problem, require_problem
+from dualtd_jax.sources.source import Random, Source
+
+
+class Outcome(NamedTuple):
+    """A problem's event. Its states are looked up early, as the rest of the step waits for them."""
+
+    number: jax.Array  # among the problem's outcomes
+    state: jax.Array
+    next_state: jax.Array
+
+
+class ProblemSampler(NamedTuple):
+    """Its world is the index of a state."""
+
+    problem: Problem  # from `sampled_by_pair`, if it is given actions
+
+    @property
+    def is_deterministic(self) -> bool:
+        return self.problem.outcome_sampler.cells is None
+
+    def in_precision(self, dtype: np.dtype) -> "ProblemSampler":
+        """The less a kernel has to read, the more of it stays in cache."""
+        outcomes = self.problem.outcomes
+        outcomes = outcomes._replace(reward=np.asarray(outcomes.reward, dtype))
+        return ProblemSampler(replace(self.problem, outcomes=outcomes))
+
+    def init(self, bits: Words) -> jax.Array:
+        starts = self.problem.start_sampler
+        return starts.draw(starts.handles[0], bits)
+
+    def observe(self, state: jax.Array) -> jax.Array:
+        return state
+
+    def draw(self, state: jax.Array, action: jax.Array | None, bits: Words) -> Outcome:
+        row = state if action is None else state * self.problem.actions + action
+        if self.is_deterministic:
+            return self.outcome(state, row)
+        return self.outcome(
+            state, self.problem.outcome_sampler.item(self.cell(row, bits[0]), bits[1])
+        )
+
+    def cell(self, row: jax.Array, word: jax.Array) -> jax.Array:
+        """The alias table's cell for a step's first random word. The second picks the outcome."""
+        table = self.problem.outcome_sampler
+        return table.cell(lookup(table.handles, row), word)
+
+    def outcome(self, state: jax.Array, number: jax.Array) -> Outcome:
+        return Outcome(number, state, lookup(self.problem.outcomes.next_state, number))
+
+    def arrival(self, outcome: Outcome) -> tuple[jax.Array, jax.Array]:
+        """The next world, and whether it is terminal."""
+        handles = self.problem.outcome_sampler.handles
+        if len(handles) == self.problem.states:  # The next step reads this handle anyway.
+            return outcome.next_state, lookup(handles, outcome.next_state) == 0
+        return outcome.next_state, lookup(self.problem.outcomes.terminated, outcome.number)
+
+    def transition(self, outcome: Outcome) -> Transition:
+        problem, (number, state, next_state) = self.problem, outcome
+        _, action, _, _, reward, terminated = (lookup(field, number) for field in problem.outcomes)
+        ratio: Any = 1.0
+        target = behavior = lookup(problem.policy, state, action)
+        if problem.behavior is not None:
+            behavior = lookup(problem.behavior, state, action)
+            ratio = target / behavior
+        step = Transition(state, reward, next_state, terminated, action=action, ratio=ratio)
+        return step._replace(target_probability=target, behavior_probability=behavior)
+
+
+@dataclass(frozen=True)
+class _Signed:
+    """A user's source, which caches tell from others by the program that it traces to."""
+
+    source: Source = field(compare=False)
+    signature: str
+
+    def __copy__(self) -> "_Signed":
+        return self
+
+
+@pytrees.register
+@dataclass(frozen=True, eq=False)
+class SourceSampler:
+    """Its event is the transition itself, and the next world."""
+
+    signed: _Signed = field(metadata=pytrees.STATIC)
+
+    problem = None
+    is_deterministic = False
+
+    @classmethod
+    def of(cls, source: Source, acts: bool) -> "SourceSampler":
+        unsigned = cls(_Signed(snapshot(source), ""))
+        return cls(replace(unsigned.signed, signature=programs.signature(unsigned.program(acts))))
+
+    @property
+    def source(self) -> Source:
+        return self.signed.source
+
+    def program(self, acts: bool) -> programs.Program:
+        """All that the source computes, in float64 so that none of its numbers is rounded."""
+        with jax.enable_x64(True):
+            action = np.int32(0) if acts else None
+            return programs.trace(lambda *x: self.draw(self.init(x[1]), *x), action, NO_BITS)
+
+    def in_precision(self, dtype: np.dtype) -> "SourceSampler":
+        return self
+
+    def init(self, bits: Words) -> PyTree:
+        random = Random(jax.tree.map(jnp.asarray, bits))
+        return jax.tree.map(_as_standard, isolated(self.source.init, random))
+
+    def observe(self, world: PyTree) -> jax.Array:
+        observation = isolated(self.source.observe, world)
+        if not isinstance(observation, jax.Array | np.ndarray | np.generic | int | float):
+            raise ValueError(
+                f"the source's observation is a {type(observation).__name__}; "
+                "have its method observe return one array or number"
+            )
+        return _as_standard(observation)
+
+    def draw(
+        self, world: PyTree, action: jax.Array | None, bits: Words
+    ) -> tuple[Transition, PyTree]:
+        found = isolated(self.source.step, world, action, Random(bits))
+        if not isinstance(found, tuple) or len(found) != 3:
+            raise ValueError("the source's step must return (world, reward, terminated)")
+        following, (_, reward, terminated) = jax.tree.map(_as_standard, found[0]), found
+        if (theirs := _types(following)) != (ours := _types(world)):
+            raise ValueError(
+                f"the source's init returns {ours} and its step returns {theirs}; "
+                "give the worlds one structure, and their arrays the same shapes and types"
+            )
+        for name, number in ("reward", reward), ("terminated", terminated):
+            checks.require_shape(f"the source's {name}", number, (), "one number")
+        given = jnp.asarray(reward, float), self.observe(following), jnp.asarray(terminated, bool)
+        return Transition(self.observe(world), *given, action=action), following
+
+    def arrival(self, event: tuple[Transition, PyTree]) -> tuple[PyTree, jax.Array]:
+        return event[1], event[0].terminated
+
+    def transition(self, event: tuple[Transition, PyTree]) -> Transition:
+        return event[0]
+
+
+Sampler: TypeAlias = ProblemSampler | SourceSampler
+
+
+def sampler_of(source: Problem | Source, acts: bool = False) -> Sampler:
+    """The sampler for runs that choose their own actions, or for runs that do not."""
+    if isinstance(source, Source):
+        return SourceSampler.of(source, acts)
+    require_problem(source)
+    return ProblemSampler(sampled_by_pair(source) if acts else source)
+
+
+def first_observation(source: Source) -> jax.Array:
+    """One of the observations with which its episodes start."""
+    sampler = SourceSampler(_Signed(source, ""))
+    return sampler.observe(sampler.init(NO_BITS))
+
+
+def _as_standard(leaf: Array) -> jax.Array:
+    """Integers and floats have one width each, whatever Python's numbers promoted them to."""
+    array = in_current_precision(leaf)
+    return array.astype(jnp.int32) if jnp.issubdtype(array.dtype, jnp.signedinteger) else array
+
+
+def _types(world: PyTree) -> str:
+    return str(jax.tree.map(lambda x: f"{x.dtype}{list(x.shape)}", world)).replace("'", "")
