@@ -51,7 +51,9 @@ def exact_reference(
 def unsolved_reference(observation: Array, metrics: Mapping[str, Metric]) -> Reference:
     """For a run on a user's source, whose observations are like this one."""
     own = {name: metric.own(name) for name, metric in metrics.items()}
-    return Reference(None, None, np.zeros(()), np.zeros(()), metrics={**own}, probe=observation[None])
+    return Reference(
+        None, None, np.zeros(()), np.zeros(()), metrics={**own}, probe=observation[None]
+    )
 
 
 def ready_to_run(

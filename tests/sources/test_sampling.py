@@ -11,8 +11,9 @@ import dualtd_jax as dtd
 import oracle
 from dualtd_jax.core.bits import threefry
 from dualtd_jax.problems.alias import AliasTable
-from dualtd_jax.sources import stream
+from dualtd_jax.sources import stream, walk
 from dualtd_jax.sources.budget import Budget
+from dualtd_jax.sources.samplers import sampler_of
 
 KEY = jax.random.key(0)
 chances = st.one_of(st.sampled_from([0.0, 1e-7, 0.25, 1.0]), st.floats(1e-3, 1))
@@ -60,7 +61,10 @@ def test_steps_chain_end_and_pad(arrays, problem):
     assert steps.valid.shape == (8000,)
     assert 4096 < taken < 8000
     assert steps.valid[:taken].all()
-    s, r, s2, terminated, truncated, a, ratio, _ = (x[:taken] for x in jax.tree.leaves(steps))
+    s, r, s2, terminated, truncated, a, ratio, _, *chances = (
+        x[:taken] for x in jax.tree.leaves(steps)
+    )
+    np.testing.assert_allclose(chances, [arrays[x][s, a] for x in ("policy", "behavior")], 1e-6)
     ends = np.flatnonzero(terminated | truncated)
     lengths = np.diff(ends, prepend=-1)
     assert (len(ends), ends[-1], lengths.max()) == (2000, taken - 1, 4)
@@ -82,10 +86,10 @@ def test_a_trajectory_ignores_precision_length_and_the_kind_of_budget(problem):
 
 def test_the_stream_does_not_repeat_after_2_to_the_32_steps():
     problem, budget = dtd.problems.random_mdp(states=1, actions=50), Budget.of(10**4, None, 10**9)
-    first = stream.start(problem, stream.one_key(KEY)[None], budget)
-    later = first._replace(blocks=jnp.uint32(2**32 // budget.block_size))
-    codes = [stream.next_block(problem, at, budget)[1].codes for at in (first, later)]
-    assert np.mean(codes[0] == codes[1]) < 0.1
+    first = walk.start(sampler := sampler_of(problem), budget.limits, stream.one_key(KEY))
+    blocks = jnp.uint32([0, 2**32 // budget.block_size])
+    drawn = [stream.next_block(sampler, budget, first, block)[1].event.number for block in blocks]
+    assert np.mean(drawn[0] == drawn[1]) < 0.1
 
 
 def test_sample_under_jit_and_vmap(problem):
