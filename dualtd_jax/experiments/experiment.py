@@ -14,7 +14,7 @@ from dualtd_jax.files.logs import load_log
 from dualtd_jax.files.reading import read_text
 from dualtd_jax.problems import Problem
 from dualtd_jax.sources.budget import Budget
-from dualtd_jax.sweeps.sweep import Simulations
+from dualtd_jax.sweeps.simulations import Simulations
 from dualtd_jax.sweeps.sweep_log import Replays
 from dualtd_jax.sweeps.work import Work
 

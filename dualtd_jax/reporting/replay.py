@@ -14,7 +14,7 @@ from dualtd_jax.reporting.comparison import Best, Comparison
 from dualtd_jax.results import layout
 from dualtd_jax.run.simulate import simulate
 from dualtd_jax.sweeps import identity
-from dualtd_jax.sweeps.sweep import Simulations
+from dualtd_jax.sweeps.simulations import Simulations
 
 MOST_WORK = 2e9  # updates × the number of weights that each update changes
 

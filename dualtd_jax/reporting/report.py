@@ -26,7 +26,7 @@ from dualtd_jax.results import layout, storage, stored_problem
 from dualtd_jax.results.frame import EPISODE_METRICS
 from dualtd_jax.results.share import PROVENANCE
 from dualtd_jax.sweeps import identity
-from dualtd_jax.sweeps.sweep import Simulations
+from dualtd_jax.sweeps.simulations import Simulations
 
 MOST_DISCOUNTS_DRAWN = 4
 _FIGURES = (

@@ -88,8 +88,11 @@ class Task(NamedTuple):
         return self.map_settings(lambda x: x[..., None])
 
     def begin(self, learned: PyTree, key: jax.Array | None = None) -> RunState:
-        """A run's first state. Without its key, the run continues an earlier one, whose learner
-        has already been seeded and whose scale is the reference's."""
+        """A run's first state.
+
+        Without a key, the run continues an earlier one. Its learner has then been seeded already,
+        and its scale is the reference's.
+        """
         if self.reference is None:
             return RunState(learned)
         size: Scalar = 0.0
@@ -132,7 +135,8 @@ class Task(NamedTuple):
         chose_badly = None if is_valid is None else state.chose_badly | (taken.valid & ~is_valid)
         episodes = state.episodes.after(taken)
         return _typed_like(
-            state, RunState(learned, *state[1:3], choice, cache, episodes, chose_badly)
+            state,
+            RunState(learned, state.watch, state.vetting, choice, cache, episodes, chose_badly),
         )
 
     def update(self, learned: PyTree, transition: Transition) -> PyTree:

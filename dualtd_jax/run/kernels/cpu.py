@@ -9,7 +9,7 @@ import numpy as np
 
 from dualtd_jax.core.types import PyTree
 from dualtd_jax.run.batch import Batch
-from dualtd_jax.run.kernels import cpu_fold, cpu_walk, trial
+from dualtd_jax.run.kernels import cpu_fold, cpu_walk, source_trial, trial
 from dualtd_jax.run.kernels.bundles import Bundles
 from dualtd_jax.run.kernels.cache import any_length
 from dualtd_jax.run.kernels.cpu_layout import Layout
@@ -39,7 +39,7 @@ class Kernel(NamedTuple):
         functions = list(filter(None, (self.function, self.walker)))
         step = task.map_settings(lambda x: x[..., 0]).example_step()
         passes = trial.passes(functions, task, start, step, self.layout)
-        return passes and trial.source_passes(sampler, task)
+        return passes and source_trial.passes(sampler, task)
 
     @property
     def bytes_per_seed(self) -> int:

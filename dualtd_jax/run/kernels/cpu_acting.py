@@ -1,5 +1,6 @@
-"""The CPU's schedule for runs that each draw their own steps. A few runs take turns, so that each
-fills the time in which the others wait on memory.
+"""The CPU's schedule for runs that draw their own steps, because they act or have a user's source.
+
+A few runs take turns, so that each fills the time in which the others wait on memory.
 """
 
 from collections.abc import Iterator

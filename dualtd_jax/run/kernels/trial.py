@@ -11,10 +11,8 @@ from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from dualtd_jax.core.bits import NO_BITS
 from dualtd_jax.core.types import Array, PyTree, Scalar
 from dualtd_jax.core.vectors import row
 from dualtd_jax.run.kernels.bundles import Bundles, first_lanes
@@ -23,13 +21,11 @@ from dualtd_jax.run.kernels.cpu_layout import Layout
 from dualtd_jax.run.kernels.run import Run
 from dualtd_jax.run.outputs import Ending, Outputs
 from dualtd_jax.run.task import Step, Task
-from dualtd_jax.sources.samplers import Sampler
 from dualtd_jax.translator import native
 from dualtd_jax.translator.code import INT64
 from dualtd_jax.translator.llvm import Assembly
-from dualtd_jax.translator.program import assign, call
 
-_STEPS, _SOURCE_STEPS = 16, 256
+_STEPS = 16
 _VARIANTS = 3  # of the settings or trajectories, which the lanes repeat
 _NUDGES = 4  # reruns with other roundings, which show how far rounding alone moves a result
 
@@ -42,7 +38,9 @@ class _Arguments(NamedTuple):
 
 
 @dataclass
-class _Trial:
+class Trial:
+    """A compiled trial and, once it has run, its verdict."""
+
     function: native.Function
     passed: bool | None = None
 
@@ -87,54 +85,6 @@ def _tried(task: Task, start: PyTree, step: Step, layout: Layout) -> bool:
         if not trial.passed:
             fall_back(task, "its kernel gave other numbers than scan did. Please report this")
     return trial.passed
-
-
-def source_passes(sampler: Sampler, task: Task) -> bool:
-    """Whether a user's source draws the same steps in a kernel as it does in JAX."""
-    if sampler.problem is not None:
-        return True
-    bits = np.random.default_rng(0).integers(2**32, size=(_SOURCE_STEPS, 4), dtype=np.uint32)
-    actions = (bits[:, 0] % task.learner.actions).astype(np.int32) if task.acts else None
-    worlds, *expected = jax.eval_shape(_rollout, sampler, actions, bits)
-    if (trial := _source_compiled((sampler, worlds, actions, bits, expected))) is None:
-        return False
-    if trial.passed is None and have_compiled(task, trial.function):
-        rollout = jax.jit(_rollout).lower(sampler, actions, bits).compile()
-        worlds, *expected = jax.device_get(rollout(sampler, actions, bits))
-        found = jax.tree.map(np.zeros_like, expected)
-        native.run([trial.function.bound_to((sampler, worlds, actions, bits, found), slots=1)])
-        trial.passed = all(
-            np.allclose(ours, theirs, 1e-4, 1e-5 * _largest(1.0 * theirs), equal_nan=True)
-            for ours, theirs in zip(*map(jax.tree.leaves, (found, expected)), strict=True)
-        )
-        if not trial.passed:
-            fall_back(task, "its source gave other steps in a kernel. Please report this")
-    return bool(trial.passed)
-
-
-def _source_step(sampler: Sampler, world: PyTree, action: PyTree, bits: jax.Array) -> PyTree:
-    return [sampler.draw(world, action, (bits[0], bits[1])), sampler.init((bits[2], bits[3]))]
-
-
-def _rollout(sampler: Sampler, actions: PyTree, bits: jax.Array) -> PyTree:
-    """Each step's world, its event, and the world that a restart would bring."""
-
-    def step(world: PyTree, given: PyTree) -> PyTree:
-        event, fresh = _source_step(sampler, world, *given)
-        following, terminated = sampler.arrival(event)
-        return jax.tree.map(partial(jnp.where, terminated), fresh, following), (world, event, fresh)
-
-    return jax.lax.scan(step, sampler.init(NO_BITS), (actions, bits))[1]
-
-
-@once_per_structure
-def _source_compiled(shapes: PyTree) -> _Trial:
-    code = Assembly(native.vector_bytes())
-    sampler, *by_step = arguments = code.parameters(shapes)
-    with code.loop(0, _SOURCE_STEPS) as time:
-        *given, found = jax.tree.map(lambda x: x.at(time), by_step)
-        assign(code, found, call(code, _source_step, sampler, *given))
-    return _Trial(native.Function(code, arguments))
 
 
 def with_gentle_step(task: Task) -> Task:
@@ -187,7 +137,7 @@ def _step_at(steps: Step, time: jax.Array) -> Step:
 
 
 @once_per_structure
-def _compiled(shapes: _Arguments, settings: int, seeds: int) -> _Trial:
+def _compiled(shapes: _Arguments, settings: int, seeds: int) -> Trial:
     code = Assembly(native.vector_bytes(), settings * seeds)
     bundles, start, steps, (learned, series) = arguments = code.parameters(shapes)
     task = bundles.task_at(0, first_lanes(settings))
@@ -200,7 +150,7 @@ def _compiled(shapes: _Arguments, settings: int, seeds: int) -> _Trial:
     if series:
         run.record(code.constant(_STEPS - 1), lane, code.constant(1))
     run.end(lane)
-    return _Trial(native.Function(code, arguments))
+    return Trial(native.Function(code, arguments))
 
 
 def _agrees(
@@ -225,11 +175,11 @@ def _agrees(
         expected = scanned(start, steps)
         # A record has no start.
         pairs = zip_longest(expected, jax.tree.leaves(start), fillvalue=np.zeros(()))
-        slack = [1e-3 * _largest(after - before) for after, before in pairs]
+        slack = [1e-3 * largest_finite(after - before) for after, before in pairs]
         for _ in range(_NUDGES):
             others = scanned(*jax.tree.map(nudged, (start, steps)))
             slack = [
-                max(s, 30 * _largest(x - y))
+                max(s, 30 * largest_finite(x - y))
                 for s, x, y in zip(slack, expected, others, strict=True)
             ]
         return all(
@@ -238,5 +188,5 @@ def _agrees(
         )
 
 
-def _largest(gaps: np.ndarray) -> float:
+def largest_finite(gaps: np.ndarray) -> float:
     return np.abs(gaps).max(initial=0, where=np.isfinite(gaps))

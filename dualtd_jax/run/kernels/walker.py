@@ -1,5 +1,4 @@
-"""The code of a run that draws its own steps: any run on a GPU, and on a CPU one that
-acts or has a user's source."""
+"""The code of a run that draws its own steps, as every run on a GPU and some on a CPU do."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -14,7 +13,7 @@ from dualtd_jax.run.kernels.run import Run
 from dualtd_jax.run.outputs import Outputs
 from dualtd_jax.run.task import Step, Task
 from dualtd_jax.sources import walk
-from dualtd_jax.translator.code import BOOL, Buffer, Code, Value
+from dualtd_jax.translator.code import BOOL, INT32, Buffer, Code, Value
 from dualtd_jax.translator.program import Program, assign, call
 
 
@@ -56,15 +55,9 @@ class Walker:
         self.position = self._saved
         if in_registers:
             self.position = jax.tree.map(lambda x: code.temporary(x.dtype, x.shape), self._saved)
-        word, action = (Shape((), np.dtype(x)) for x in (np.uint32, np.int32))
-        world = self._saved.world
-        self._draw = Program.trace(
-            type(shared.sampler).draw,
-            shared.sampler,
-            world,
-            action if task.acts else None,
-            (word, word),
-        )
+        word, action = Shape((), np.dtype(np.uint32)), Shape((), INT32) if task.acts else None
+        given = shared.sampler, self._saved.world, action, (word, word)
+        self._draw = Program.trace(type(shared.sampler).draw, *given)
         drawn = walk.Drawn(self._draw.results, *[Shape((), BOOL)] * 2)  # type: ignore[arg-type]
         self._drawn = jax.tree.map(lambda x: code.temporary(x.dtype, x.shape), drawn)
         self._bits = tuple(code.temporary(np.dtype(np.uint32), ()) for _ in range(2 * self._acts))
@@ -94,11 +87,8 @@ class Walker:
     ) -> None:
         """One step, given its `walk.step_bits`. `after_record` is told if the run has ended."""
         code, position, sampler, run = self._code, self.position, self._given[0], self.run
-        clock, action, drawn = (
-            halves(time),
-            run.state.choice.action if self._acts else None,
-            self._drawn,
-        )
+        clock, drawn = halves(time), self._drawn
+        action = run.state.choice.action if self._acts else None
         event = self._draw(code, sampler, position.world, action, bits[:2])
         assign(code, [drawn.event, self._bits], [event, bits[2 : 2 + len(self._bits)]])
         move = call(code, walk.move, sampler, position, clock[1], drawn.event)
