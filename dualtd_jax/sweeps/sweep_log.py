@@ -79,6 +79,8 @@ def sweep_log(
     >>> results["error"].isel(step=-1).mean("seed").squeeze().idxmin().item()
     0.5
     """
+    for name in {"error", "metrics"} & settings.keys():
+        raise ValueError(f"a log has no exact values for {name}; pass your own function as score")
     axes = {"gamma": gamma, "lam": lam, "step_size": step_size, **settings}
     work = Replays(log, learners, axes, held_out, folds, score, records)
     return execution.results_of(work, progress, out, shard)
