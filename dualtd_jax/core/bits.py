@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dualtd_jax.core.types import Array
+from dualtd_jax.core.types import Array, Index
 
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
 _PARITY = np.uint32(0x1BD11BDA)
@@ -45,10 +45,15 @@ def seed_words(seeds: np.ndarray) -> np.ndarray:
 _seed_words = jax.jit(jax.vmap(lambda seed: key_words(jax.random.key(seed))))
 
 
-def uniform(bits: Words, index: int) -> jax.Array:
-    """A number in [0, 1) that is independent of those for other bits or another index."""
-    word, _ = threefry(bits, (np.uint32(index), np.uint32(0)))
-    return (word >> 8).astype(float) * 2.0**-24  # 24 bits are exact in both precisions.
+def uniform(bits: Words, index: Index) -> jax.Array:
+    """A number in (0, 1) for each index, independent of those for other bits or other indices."""
+    if isinstance(index, tuple) or not jnp.issubdtype(jnp.result_type(index), jnp.integer):
+        raise ValueError(
+            f"uniform's index is {index!r}; pass a whole number, or jnp.arange(n) for n draws"
+        )
+    word, _ = threefry(bits, (jnp.asarray(index).astype(jnp.uint32), np.uint32(0)))
+    # These midpoints are exact in both precisions, and their logarithms are finite.
+    return ((word >> 9).astype(float) + 0.5) * 2.0**-23
 
 
 def as_key(bits: Words) -> jax.Array:

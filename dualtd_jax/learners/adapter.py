@@ -17,6 +17,7 @@ from dualtd_jax.core.isolation import isolated
 from dualtd_jax.core.programs import is_ours
 from dualtd_jax.core.snapshots import fingerprint, snapshot
 from dualtd_jax.core.types import Array, PyTree
+from dualtd_jax.core.vectors import largest_size
 from dualtd_jax.learners.agent import Agent, Choice
 from dualtd_jax.learners.contract import Learner, as_users_learner
 from dualtd_jax.problems import Problem
@@ -44,7 +45,7 @@ def as_learner(learner: Any) -> Learner:
     return (_AdaptedAgent if callable(act) else _Adapted)(*_split(structure, leaves, traced))
 
 
-def as_given(learner: Learner) -> Any:
+def as_given(learner: object) -> Any:
     """The object that the user passed, which is what the user's own functions get."""
     return getattr(learner, "original", learner)
 
@@ -146,7 +147,6 @@ class _Adapted(_Split, Learner):
     finalize = _forwarded("finalize", computes=True)
     restarted = _forwarded("restarted", computes=True)
     magnitude = _forwarded("magnitude", computes=True)
-    magnitude_at = _forwarded("magnitude_at", computes=True)
     state_count = _forwarded("state_count")
     setting_defaults = _forwarded("setting_defaults")
     takes_step_size = _forwarded("takes_step_size")
@@ -158,6 +158,16 @@ class _Adapted(_Split, Learner):
     least_step_size = _forwarded("least_step_size")
     shares_trace = _forwarded("shares_trace")
     feature_table = _forwarded("feature_table")
+
+    def magnitude_at(self, state: PyTree, observations: PyTree, hyper: Hyper) -> jax.Array:
+        """If only `values` reads the learner, and these are no indices, its weights stand in."""
+        original = self.original
+        has_value = isinstance(original, Learner) and type(original).value is not Learner.value
+        if has_value or all(
+            x.dtype.kind in "iu" and x.ndim == 1 for x in jax.tree.leaves(observations)
+        ):
+            return _forwarded("magnitude_at", computes=True)(self, state, observations, hyper)
+        return largest_size(*(x.astype(float) for x in jax.tree.leaves(state.weights)))
 
     def on_states(self, states: int) -> Learner:
         original = self.original

@@ -20,6 +20,7 @@ from dualtd_jax.learners.controller import Controller, by_pair
 from dualtd_jax.learners.dual import dual_td
 from dualtd_jax.learners.incremental import Incremental, Schedule
 from dualtd_jax.learners.linear import td
+from dualtd_jax.learners.network import Network
 from dualtd_jax.learners.options import as_built, shared_options
 from dualtd_jax.learners.policies import EpsilonGreedy, Policy
 from dualtd_jax.learners.simplex import checked_timing
@@ -182,6 +183,8 @@ def _controller(
 
 
 def _sizes(problem: Sizes, features: Features | None) -> tuple[Any, int]:
+    if isinstance(features, Network):
+        raise ValueError("features is a Network, which only td takes; pass an array or a function")
     if isinstance(problem, Problem):
         return problem.states, problem.actions
     if not isinstance(problem, tuple | list) or len(problem) != 2:

@@ -110,9 +110,11 @@ class Nonlinear(Incremental):
         return self._magnitude(state, jax.vmap(partial(self._apply, state.weights))(observations))
 
     def least_step_size(self, hyper: Hyper, steps: int, distribution: np.ndarray) -> float:
-        if hyper.step_size is None:  # the default depends on gradients that are not yet known
-            return 0.0
-        return super().least_step_size(hyper, steps, distribution)
+        # In float64 a seed would draw other parameters, so Kahan summation guards it instead.
+        return np.inf
+
+    def uncompensated(self, state: LearnerState) -> LearnerState:
+        return state
 
     def user_code(self) -> dict[str, Any]:
         return super().user_code() | {"network": self.network}

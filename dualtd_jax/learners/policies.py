@@ -85,7 +85,7 @@ class EpsilonGreedy(Policy):
     _ignores_scale = True
 
     def __init_subclass__(cls) -> None:
-        if "probabilities" in vars(cls):  # The shortcuts hold only for ε-greedy itself.
+        if cls.probabilities is not EpsilonGreedy.probabilities:  # The shortcuts no longer hold.
             cls._sample, cls._ignores_scale = Policy._sample, False  # type: ignore[method-assign]
 
     def probabilities(self, values: jax.Array, hyper: Hyper) -> jax.Array:

@@ -6,7 +6,7 @@ import jax
 
 from dualtd_jax.core.bits import Words, uniform
 from dualtd_jax.core.hyper import Hyper
-from dualtd_jax.core.types import Flag
+from dualtd_jax.core.types import Flag, Index
 from dualtd_jax.core.vectors import Vector, dot
 
 
@@ -45,8 +45,8 @@ class Sample(NamedTuple):
     random_bits: Words | None = None
     is_linear: bool = True
 
-    def uniform(self, index: int = 0) -> jax.Array:
-        """A random number in [0, 1) for this step. Each index gives an independent one."""
+    def uniform(self, index: Index = 0) -> jax.Array:
+        """A random number in (0, 1) for this step. Each index gives an independent one."""
         if self.random_bits is None:
             raise ValueError(
                 "the sample has no random bits; set uses_random_bits = True in the rule"

@@ -12,6 +12,12 @@ from dualtd_jax.run.divergence import with_divergence
 from dualtd_jax.sources.budget import Budget
 
 BAD_ACTION, BAD_STEP = -1, -2  # in place of the record from which a run has diverged
+_FAULTS = {
+    BAD_STEP: "the source gave a reward or an observation that is not finite, or a state that the "
+    "learner has no row for; find that step with dtd.sample",
+    BAD_ACTION: "act chose an action that its state does not offer, or the policy's probabilities "
+    "were negative, all zero or not finite. Before exp, subtract the largest value",
+}
 
 
 class Ending(NamedTuple):
@@ -73,15 +79,13 @@ def as_reported(series: Mapping[str, Array], diverged_from: Array) -> dict[str, 
     }
 
 
-def require_good_steps(diverged_from: Array) -> None:
-    """Compiled code cannot raise, so it marks the runs in which users' code went wrong."""
-    if (diverged_from == BAD_STEP).any():
-        raise ValueError(
-            "the source gave a reward or an observation that is not finite, or a state that the "
-            "learner has no row for; find that step with dtd.sample"
-        )
-    if (diverged_from == BAD_ACTION).any():
-        raise ValueError(
-            "the learner chose an action that its state does not offer; have act return an "
-            "offered one, from 0, or have the policy give some of them a positive probability"
-        )
+def require_good_steps(diverged_from: np.ndarray, seeds: np.ndarray | None = None) -> None:
+    """Compiled code cannot raise, so it marks the runs in which users' code went wrong.
+
+    Args:
+      seeds: those along the last axis, if the runs are a sweep's.
+    """
+    for mark, fault in _FAULTS.items():
+        if (marked := diverged_from == mark).any():
+            where = "" if seeds is None else f"at seed {seeds[marked.any(0)][0]}, "
+            raise ValueError(where + fault)

@@ -1,6 +1,7 @@
 """What `simulate` returns."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -27,7 +28,7 @@ class _ControlFields(NamedTuple):
 class _WithMetrics:
     """Gives a named tuple the attribute `metrics`, which unpacking the tuple leaves out."""
 
-    metrics: dict[str, jax.Array]
+    metrics: Mapping[str, jax.Array] = MappingProxyType({})
 
     def __new__(
         cls, *fields: PyTree, metrics: dict[str, jax.Array] | None = None, **named: PyTree
@@ -38,7 +39,7 @@ class _WithMetrics:
 
     def __init_subclass__(cls) -> None:
         def flatten(run: Any) -> tuple[list[PyTree], None]:
-            named = run._asdict() | {"metrics": run.metrics}
+            named = run._asdict() | {"metrics": dict(run.metrics)}
             return [(jax.tree_util.GetAttrKey(name), x) for name, x in named.items()], None
 
         def unflatten(_: None, children: Iterable[PyTree]) -> PyTree:

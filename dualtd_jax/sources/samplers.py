@@ -5,6 +5,7 @@ follow. For a problem that is three integers, so that a block of steps takes lit
 """
 
 from dataclasses import dataclass, field, replace
+from string import digits
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -120,17 +121,16 @@ class SourceSampler:
         return self.signed.source
 
     def program(self, acts: bool) -> programs.Program:
-        """All that the source computes, in float64 so that none of its numbers is rounded."""
-        with jax.enable_x64(True):
-            action = np.int32(0) if acts else None
-            return programs.trace(lambda *x: self.draw(self.init(x[1]), *x), action, NO_BITS)
+        """All that the source computes."""
+        action = np.int32(0) if acts else None
+        return programs.trace(lambda *x: self.draw(self.init(x[1]), *x), action, NO_BITS)
 
     def in_precision(self, dtype: np.dtype) -> "SourceSampler":
         return self
 
     def init(self, bits: Words) -> PyTree:
         random = Random(jax.tree.map(jnp.asarray, bits))
-        return jax.tree.map(_as_standard, isolated(self.source.init, random))
+        return jax.tree.map(_strongly_typed, isolated(self.source.init, random))
 
     def observe(self, world: PyTree) -> jax.Array:
         observation = isolated(self.source.observe, world)
@@ -139,7 +139,8 @@ class SourceSampler:
                 f"the source's observation is a {type(observation).__name__}; "
                 "have its method observe return one array or number"
             )
-        return _as_standard(observation)
+        observation = in_current_precision(observation)
+        return observation.astype(jnp.int32) if observation.dtype.kind in "iu" else observation
 
     def draw(
         self, world: PyTree, action: jax.Array | None, bits: Words
@@ -147,12 +148,13 @@ class SourceSampler:
         found = isolated(self.source.step, world, action, Random(bits))
         if not isinstance(found, tuple) or len(found) != 3:
             raise ValueError("the source's step must return (world, reward, terminated)")
-        following, (_, reward, terminated) = jax.tree.map(_as_standard, found[0]), found
+        following, (_, reward, terminated) = jax.tree.map(_strongly_typed, found[0]), found
         if (theirs := _types(following)) != (ours := _types(world)):
             raise ValueError(
                 f"the source's init returns {ours} and its step returns {theirs}; "
-                "give the worlds one structure, and their arrays the same shapes and types"
+                "give both the same shapes and kinds of numbers"
             )
+        following = jax.tree.map(lambda new, old: new.astype(old.dtype), following, world)
         for name, number in ("reward", reward), ("terminated", terminated):
             checks.require_shape(f"the source's {name}", number, (), "one number")
         given = jnp.asarray(reward, float), self.observe(following), jnp.asarray(terminated, bool)
@@ -182,11 +184,11 @@ def first_observation(source: Source) -> jax.Array:
     return sampler.observe(sampler.init(NO_BITS))
 
 
-def _as_standard(leaf: Array) -> jax.Array:
-    """Integers and floats have one width each, whatever Python's numbers promoted them to."""
-    array = in_current_precision(leaf)
-    return array.astype(jnp.int32) if jnp.issubdtype(array.dtype, jnp.signedinteger) else array
+def _strongly_typed(leaf: Array) -> jax.Array:
+    return jnp.asarray(leaf, jnp.result_type(leaf))
 
 
 def _types(world: PyTree) -> str:
-    return str(jax.tree.map(lambda x: f"{x.dtype}{list(x.shape)}", world)).replace("'", "")
+    """Each array's kind and shape, such as float[2]."""
+    described = jax.tree.map(lambda x: f"{x.dtype.name.rstrip(digits)}{list(x.shape)}", world)
+    return str(described).replace("'", "")

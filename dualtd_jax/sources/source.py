@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 
 from dualtd_jax.core import bits
-from dualtd_jax.core.types import Array, Flag, PyTree, Scalar
+from dualtd_jax.core.types import Array, Flag, Index, PyTree, Scalar
 
 
 class Random(NamedTuple):
@@ -14,8 +14,8 @@ class Random(NamedTuple):
 
     bits: bits.Words
 
-    def uniform(self, index: int = 0) -> jax.Array:
-        """A random number in [0, 1). Each index gives an independent one."""
+    def uniform(self, index: Index = 0) -> jax.Array:
+        """A random number in (0, 1). Each index gives an independent one, and an array many."""
         return bits.uniform(self.bits, index)
 
     def key(self) -> jax.Array:

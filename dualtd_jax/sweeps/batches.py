@@ -111,14 +111,19 @@ def batch_of(task: Task, places: np.ndarray, dtype: np.dtype, step: Step) -> Bat
         learner = signed(
             _short_run, learner, hyper, reference, step, own_metric=task.has_own_metric
         )
-        start = jax.jit(_first_state)(learner, step.transition.state)
+        start = jax.jit(_first_state, static_argnums=1)(
+            learner, _on_source(reference), step.transition.state
+        )
     return Batch(task._replace(learner=learner), start, places, dtype)
 
 
 def _short_run(learner: Learner, hyper: Hyper, reference: Reference | None, step: Step) -> PyTree:
     """All the users' code that the batch's runs reach."""
     observation = step.transition.state
-    state, task = _first_state(learner, observation), Task(learner, hyper, reference)
+    state, task = (
+        _first_state(learner, _on_source(reference), observation),
+        Task(learner, hyper, reference),
+    )
     if reference is not None:
         return task.everything(state, step)
     # On a log, the learner is scored one observation at a time.
@@ -131,6 +136,13 @@ def _short_run(learner: Learner, hyper: Hyper, reference: Reference | None, step
     return task.everything(state, step), final, value, size
 
 
-def _first_state(learner: Learner, observation: PyTree) -> PyTree:
+def _on_source(reference: Reference | None) -> bool:
+    """Such runs keep their Kahan summation. For the others, a sufficient precision is chosen."""
+    return reference is not None and reference.probe is not None
+
+
+def _first_state(learner: Learner, compensated: bool, observation: PyTree) -> PyTree:
     state = learner.init_for(observation)
-    return jax.tree.map(in_current_precision, learner.uncompensated(state))
+    if not compensated:
+        state = learner.uncompensated(state)
+    return jax.tree.map(in_current_precision, state)

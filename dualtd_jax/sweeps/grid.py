@@ -140,7 +140,9 @@ def _require_known_axes(names: Iterable[str], known: Collection[str]) -> None:
     for name in (name for name in names if name not in known):
         nearest = difflib.get_close_matches(name, [*known, *_ARGUMENTS], n=1)
         cure = (
-            f"did you mean {nearest[0]!r}?" if nearest else "a rule lists its own in extra_settings"
+            f"did you mean {nearest[0]!r}?"
+            if nearest
+            else "list a rule's or a policy's in extra_settings, a learner's in setting_defaults"
         )
         raise ValueError(f"there is no axis {name!r} for these learners; {cure}")
 

@@ -99,7 +99,7 @@ class Paths:
         ending, initial_error, updates = jax.tree.map(
             lambda x: x.reshape(*shape, *x.shape[1:]), outputs[1:4]
         )
-        require_good_steps(ending.diverged_from)
+        require_good_steps(ending.diverged_from, seeds)
         series = {x: y.reshape(*shape, -1, *y.shape[1:]) for x, y in outputs.series.items()}
         series, diverged = as_reported(series, ending.diverged_from), ending.diverged_from != NEVER
         bits = np.array([8 * batch.dtype.itemsize for batch in self._batches], np.int8)

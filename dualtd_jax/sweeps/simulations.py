@@ -165,7 +165,7 @@ class Simulations(Work):
 
     def _solved(self, problem: Sampled, grid: Grid) -> Truth | Unsolved:
         if isinstance(problem, Source):
-            return Unsolved(problem, self.acts)
+            return Unsolved(problem, self.acts, self.dtype)
         kind = OptimalTruth if self.acts else Truth
         return kind(problem, grid.coordinates["gamma"], self.budget.max_steps)
 

@@ -186,9 +186,9 @@ class TruthInSpan:
 class Unsolved:
     """Stands in for a `Truth` and its `TruthInSpan` on a user's source, which has neither."""
 
-    def __init__(self, source: Source, acts: bool) -> None:
-        self.problem, self.sampler = source, sampler_of(source, acts)
-        with jax.enable_x64(True):
+    def __init__(self, source: Source, acts: bool, dtype: np.dtype | None) -> None:
+        with jax.enable_x64(dtype == np.float64):
+            self.problem, self.sampler = source, sampler_of(source, acts)
             self._reference = unsolved_reference(np.asarray(first_observation(source)), {})
 
     def in_span(self, features: Array | None) -> "Unsolved":
@@ -198,7 +198,8 @@ class Unsolved:
         return jax.tree.map(lambda x: x[..., None], self._reference)
 
     def needs_float64(self, learner: Learner, settings: Hyper, steps: int, floored: bool) -> bool:
-        return True  # Nothing is known that would rule out a stall.
+        """Never, as a source may draw other steps in float64. Kahan summation prevents stalls."""
+        return False
 
     def prepared(self, name: str, metric: Metric, *unused: object) -> Prepared:
         return metric.own(name)

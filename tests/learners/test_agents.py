@@ -96,12 +96,18 @@ class Ranked(dtd.Policy):
         return hyper.favour ** (values[:, None] > values).sum(1).astype(float)
 
 
+class Mixed(Ranked, dtd.EpsilonGreedy):
+    def check_settings(self, hyper):
+        pass
+
+
 @pytest.mark.parametrize(
     ("kind", "policy", "setting", "weights"),
     [
         (dtd.sarsa, dtd.Softmax(), {"temperature": 2.0}, np.exp(np.arange(3) / 2)),
         (dtd.dual_q_learning, dtd.Softmax(), {"temperature": 2.0}, np.exp(np.arange(3) / 2)),
         (dtd.q_learning, Ranked(), {"favour": 3.0}, 3.0 ** np.arange(3)),
+        (dtd.sarsa, Mixed(), {"favour": 3.0}, 3.0 ** np.arange(3)),
     ],
 )
 def test_a_policy_explores_with_its_own_probabilities(kind, policy, setting, weights):

@@ -103,3 +103,13 @@ def test_each_seed_of_a_sweep_learns_from_its_own_parameters(problem):
     gaps = np.tanh(expected["hidden"]) @ expected["out"][0] - dtd.exact.values(problem, HYPER.gamma)
     error = np.sqrt(dtd.exact.state_distribution(problem, 5) @ gaps**2)
     np.testing.assert_allclose(results["error"].sel(step_size=0.05, seed=1)[-1], error, rtol=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:.*runs as a scan")
+def test_a_seeds_parameters_do_not_depend_on_the_step_size(problem):
+    with jax.enable_x64(False):
+        learner = dtd.td(dtd.Network(lambda key: jax.random.normal(key, (6,)), lambda w, s: w[s]))
+        grid = {"gamma": 0.9, "step_size": [1e-7, 0.1], "seeds": [3]}
+        results = dtd.sweep(problem, learner, **grid, total_steps=20_000)
+        run = dtd.simulate(problem, learner, dtd.Hyper(0.9), jax.random.key(3), 1)
+    np.testing.assert_allclose(results["initial_error"], run.initial_error, 1e-5)

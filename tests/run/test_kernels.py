@@ -11,7 +11,7 @@ import pytest
 import cases
 import dualtd_jax as dtd
 from dualtd_jax.run import learn, simulate
-from dualtd_jax.run.kernels import cpu_walk, traced
+from dualtd_jax.run.kernels import cpu, cpu_walk
 from dualtd_jax.run.kernels.cpu_layout import Layout
 from dualtd_jax.sweeps import paths
 from dualtd_jax.translator import native
@@ -115,8 +115,8 @@ def test_a_log_may_be_overwritten_once_learn_returns():
 @pytest.mark.parametrize("axes", [(0, None), (None, 0), (0, 0)])
 def test_vmap_of_simulate(arrays, problem, features, axes, monkeypatch, x64):
     """Over settings or keys it is one call of the kernel, and over both a call for each pair."""
-    plans, plan = [], traced.cpu.Plan.cut
-    monkeypatch.setattr(traced.cpu.Plan, "cut", lambda *args: plans.append(args) or plan(*args))
+    plans, plan = [], cpu.Plan.cut
+    monkeypatch.setattr(cpu.Plan, "cut", lambda *args: plans.append(args) or plan(*args))
     gammas, keys = np.array([0.5, 0.9, 0.7]), jax.random.split(jax.random.key(0), 3)
     learner, loop = cases.pair("dual, step", arrays, problem, features)
 

@@ -1,6 +1,7 @@
 """A simulator that a user has written, in place of a finite problem, on every path."""
 
 import sys
+import warnings
 from functools import partial
 
 import jax
@@ -11,9 +12,11 @@ import xarray
 
 import dualtd_jax as dtd
 import host_cupy
+from dualtd_jax.core import bits
 from dualtd_jax.core.xla import translating
 from dualtd_jax.run.kernels import cpu_acting, gpu
 from dualtd_jax.sweeps import paths
+from learners.test_extending import PlainTable, State
 
 BUDGET = {"episodes": 30, "max_steps": 6}
 KEY = jax.random.key(1)
@@ -69,7 +72,7 @@ def by_numpy(steps, step_size):
         weights = weights + step_size * (step.reward + (ahead - now) @ weights) * trace
         if step.terminated or step.truncated:
             trace, firsts = 0 * trace, [*firsts, weights[0]]
-    return firsts
+    return np.array(firsts)
 
 
 def take(path, monkeypatch):
@@ -119,7 +122,7 @@ def test_a_table_finds_a_sources_values_and_a_folder_knows_the_source(tmp_path):
         sweep(type("Longer", (Countdown,), {"init": lambda *_: 2})(), seeds=3)
 
 
-def test_control_on_a_source(monkeypatch, tmp_path):
+def test_control_on_a_source(monkeypatch, tmp_path, x64):
     options = {"gamma": 0.9, "step_size": 0.1, "seeds": 3, "error": first_weight, **BUDGET}
     learner = dtd.q_learning((None, 2), features)
     results = dtd.sweep(Drift(), learner, **options, out=tmp_path)
@@ -128,6 +131,59 @@ def test_control_on_a_source(monkeypatch, tmp_path):
     take("scan", monkeypatch)
     by_scan = dtd.sweep(Drift(), learner, **options)
     xarray.testing.assert_allclose(by_scan.drop_vars("kernel"), results.drop_vars("kernel"))
+
+
+class Queue(dtd.Source):
+    def init(self, random):
+        return 0
+
+    def step(self, length, action, random):
+        length = jax.lax.cond(random.uniform() < 0.7, lambda: jnp.minimum(length + 1, 3), lambda: 0)
+        return length, jax.random.normal(random.key()), False
+
+
+@pytest.mark.parametrize("learner", [dtd.tabular_td(4), PlainTable()], ids=["built in", "own"])
+def test_a_sweeps_seed_is_simulates_even_with_jax_keys(learner):
+    def last_weight(learner, state, hyper, true_values):
+        return state.weights[3]
+
+    jax.clear_caches()
+    with pytest.warns(RuntimeWarning, match="Queue.* runs as a scan"):
+        results = dtd.sweep(
+            Queue(), learner, gamma=0.9, step_size=1e-3, seeds=[1], **BUDGET, error=last_weight
+        )
+    with warnings.catch_warnings(action="ignore"):
+        run = dtd.simulate(
+            Queue(), learner, dtd.Hyper(0.9, 0, 1e-3), KEY, **BUDGET, error=last_weight
+        )
+    assert run.error[-1] != 0
+    np.testing.assert_allclose(results["error"].squeeze(), run.error, 1e-5)
+
+
+def test_a_plain_agent_acts_on_observations():
+    class Hasty:
+        def init(self):
+            return State(jnp.zeros(1))
+
+        def update(self, state, step, hyper):
+            return State(state.weights + step.valid * step.action)
+
+        def act(self, state, observation, key, hyper):
+            return 1
+
+        def values(self, state, hyper):
+            return state.weights
+
+    results = dtd.sweep(Drift(), Hasty(), gamma=0.9, seeds=2, **BUDGET, error=first_weight)
+    assert (results["error"] == results["episode_length"].cumsum("episode")).all()
+
+
+def test_uniform_numbers_have_finite_logarithms(monkeypatch):
+    for word in 0, 2**32 - 1:
+        monkeypatch.setattr(bits, "threefry", lambda *_, x=word: (jnp.uint32(x), None))
+        assert 0 < dtd.Random(bits.NO_BITS).uniform() < 1
+    with pytest.raises(ValueError, match="whole number"):
+        dtd.Random(bits.NO_BITS).uniform((4,))
 
 
 class Mistranslated(Countdown):

@@ -13,7 +13,9 @@ from jax.extend.backend import register_backend_cache
 from jax.tree_util import PyTreeDef
 
 from dualtd_jax.core.types import PyTree
+from dualtd_jax.learners.adapter import as_given
 from dualtd_jax.run.task import Task
+from dualtd_jax.sources.samplers import SourceSampler
 from dualtd_jax.translator.code import UntranslatableError
 from dualtd_jax.translator.native import Function
 
@@ -75,9 +77,11 @@ def have_compiled(task: Task, *functions: Function) -> bool:
 
 def fall_back(arguments: PyTree, reason: str) -> None:
     """Say that the learner of the task among `arguments` gets no kernel."""
-    first = next(filter(_is_task, jax.tree.leaves(arguments, _is_task)), None)
-    code = first.learner.user_code().values() if first else ()
-    names = (getattr(x, "__name__", type(x).__name__) for x in code)
+    parts = jax.tree.leaves(arguments, lambda x: isinstance(x, Task | SourceSampler))
+    code = [x.source for x in parts if isinstance(x, SourceSampler)]
+    for task in [x for x in parts if isinstance(x, Task)][:1]:  # Later ones have no learner.
+        code += task.learner.user_code().values()
+    names = (getattr(x, "__name__", type(x).__name__) for x in map(as_given, code))
     who = f"A learner with {' and '.join(names)}" if code else "A learner"
     warn_once(f"{who} runs as a scan, which is slower than a kernel, as {reason}.")
 
@@ -96,7 +100,3 @@ def _reason(error: BaseException) -> str:
     if not isinstance(error, UntranslatableError):
         return f"compiling {operation} failed with {error!r}"
     return str(error) if operation in str(error) else f"{error}, in {operation}"
-
-
-def _is_task(node: object) -> bool:
-    return isinstance(node, Task)

@@ -38,7 +38,9 @@ def passes(sampler: Sampler, task: Task) -> bool:
             for ours, theirs in zip(*map(jax.tree.leaves, (found, expected)), strict=True)
         )
         if not trial.passed:
-            fall_back(task, "its source gave other steps in a kernel. Please report this")
+            fall_back(
+                (sampler, task), "its source gave other steps in a kernel. Please report this"
+            )
     return bool(trial.passed)
 
 
