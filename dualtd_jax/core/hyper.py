@@ -38,6 +38,7 @@ class Hyper:
     lam: Any
     step_size: Any
     traceless = False  # whether an update may skip the eligibility trace
+    _is_gentle = False  # whether, besides, αρ is known to be at most 1
 
     def __init__(
         self,
@@ -108,6 +109,13 @@ class TracelessHyper(Hyper):
     @classmethod
     def unchecked(cls, **fields: object) -> Hyper:
         return super().unchecked(**fields | {"lam": 0.0})
+
+
+@jax.tree_util.register_pytree_node_class
+class GentleHyper(TracelessHyper):
+    """Settings under which tabular TD only averages a value with its target, and cannot blow up."""
+
+    _is_gentle = True
 
 
 def meant_setting(name: str) -> str | None:

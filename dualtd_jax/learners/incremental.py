@@ -142,7 +142,7 @@ class Incremental(Representation, Learner):
         terms = own + at_the_end
 
         peak = state.peak_error
-        if self._may_overshoot(hyper):  # then a run can blow up and recover between two records
+        if self._may_overshoot(hyper):
             largest = jnp.abs(jax.lax.stop_gradient(td_error(flat.weights, sample, hyper)))
             peak = jnp.where(step.valid & (largest > peak), largest, peak)
             if terms and isinstance(terms[0].direction, Sparse):  # as in `added`, read then write
@@ -250,10 +250,14 @@ class Incremental(Representation, Learner):
         return factor * jnp.asarray(isolated(self.schedule, state.steps), state.peak_error.dtype)
 
     def _may_overshoot(self, hyper: Hyper) -> bool:
-        """Without traces, a table's default TD step only averages a value with its target."""
-        plain = hyper.step_size is None and self.schedule is None and self.optimizer is None
-        one_value = plain and hyper.traceless and self.is_tabular
-        return self.takes_step_size() and not (one_value and self.rule.claim("direction_is_trace"))
+        """Whether a run could blow up and recover, so that its TD errors must be watched."""
+        plain = self.is_tabular and hyper.traceless and self.schedule is self.optimizer is None
+        if hyper.step_size is None:  # The default step only averages a value with its target.
+            averages = self.rule.claim("direction_is_trace")
+        else:
+            is_td = programs.is_ours(self.rule) and self.changes_only_visited_row
+            averages = hyper._is_gentle and is_td
+        return self.takes_step_size() and not (plain and averages)
 
     # What the engine asks of a learner.
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from dualtd_jax.core import checks
 from dualtd_jax.core.bits import NO_BITS
-from dualtd_jax.core.hyper import Hyper, TracelessHyper
+from dualtd_jax.core.hyper import GentleHyper, Hyper, TracelessHyper
 from dualtd_jax.core.pytrees import in_current_precision
 from dualtd_jax.core.types import Array, Flag, PyTree
 from dualtd_jax.learners.contract import Learner
@@ -32,6 +32,7 @@ def batches(
 ) -> Iterator[Batch]:
     """A sweep's batches, in this precision or, for None, in the one that each setting needs."""
     only_rms = all(metric.kind == "rms" for metric in metrics.values())
+    on_policy = truth.sampler.problem is None or truth.sampler.problem.behavior is None
     for name, entry in grid.entries.items():
         learner, (settings, places) = entry.learner, grid.settings(name)
         in_span = truth.in_span(learner.feature_table())
@@ -40,6 +41,8 @@ def batches(
             double |= in_span.needs_float64(learner, settings, budget.most_steps, only_rms)
         for precision, among in ("float32", ~double), ("float64", double):
             for hyper, chosen in by_kind_of_step(learner, settings, among):
+                if on_policy and learner.feature_table() is None and _is_gentle(hyper):
+                    hyper = GentleHyper.unchecked(**vars(hyper))
                 gamma = hyper.gamma if np.ptp(hyper.gamma) else hyper.gamma[:1]
                 task = Task(learner, hyper, in_span.reference(gamma))
                 batch = Batch(task, None, places[chosen], np.dtype(precision))
@@ -47,6 +50,10 @@ def batches(
                     parts = _with_metrics(batch, truth, metrics)
                 step = task.map_settings(lambda x: x[..., 0]).example_step()
                 yield from (batch_of(x.task, x.places, x.dtype, step) for x in parts)
+
+
+def _is_gentle(hyper: Hyper) -> bool:
+    return hyper.traceless and hyper.step_size is not None and bool(hyper.step_size.max() <= 1)
 
 
 def _with_metrics(
