@@ -50,6 +50,6 @@ PYTHON
 draft=$(mktemp)
 trap '[[ ! -s $draft ]] || publish "$draft"; rm "$draft"' EXIT
 status=0
-timeout 210 python -m pytest tests/run/test_gpu.py || status=$?
+timeout 210 python -m pytest -m "" tests/run/test_gpu.py || status=$?
 timeout 350 python benchmarks/compare.py --suite gpu --repeats 1 --json "$draft" || status=$?
 exit $status

@@ -20,6 +20,7 @@ from peers.workload import Workload
 SMALL = Workload("dual_td", step_sizes=(0.02,), garnet=10, seeds=60, episodes=7, steps=100)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "work",
     [
@@ -58,6 +59,7 @@ def test_the_peers_find_the_library_s_exact_solution(termination, steps):
     np.testing.assert_allclose(work.distribution, expected, atol=1e-8)
 
 
+@pytest.mark.slow
 def test_a_race_refuses_a_peer_that_learns_something_else_even_in_one_run():
     def prepare(work):
         return plain_jax.prepare(work._replace(step_sizes=(0.2,)))

@@ -31,6 +31,7 @@ def command(tmp_path_factory):
     return finished, out, xarray.load_dataset(out / "figure1.nc")
 
 
+@pytest.mark.slow
 def test_paper_writes_its_figure_data_and_table(command):
     finished, out, results = command
     assert {path.stem for path in out.iterdir()} == {"figure1", "report", "claims", "errors"}
@@ -94,6 +95,7 @@ def test_verdicts_follow_the_data(command):
     assert table.loc["Lower error", "draws_held"].tolist() == [3, 1, 2]
 
 
+@pytest.mark.slow
 def test_the_full_report_has_every_control(tmp_path):
     arguments = ["paper", "--out", str(tmp_path), "--seeds", "2", "--episodes", "101", "--full"]
     assert cli.main(arguments) == 0

@@ -22,6 +22,7 @@ def run(program, **environment):
     return done
 
 
+@pytest.mark.slow
 def test_inputs_may_be_sharded_on_a_mesh_with_explicit_axes():
     program = """
 mesh = jax.make_mesh((2,), ("x",), axis_types=(jax.sharding.AxisType.Explicit,))
@@ -60,6 +61,7 @@ np.testing.assert_allclose(values, backup, 0, 1e-4)
     assert "no buffer_callback" in run(without + START + program, JAX_PLATFORMS="cpu").stderr
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.name != "posix", reason="sends a POSIX signal")
 def test_ctrl_c_stops_a_long_run():
     """Each run would take many minutes. The signal comes once it has looked for one."""

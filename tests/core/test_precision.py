@@ -45,6 +45,7 @@ LEARNERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", LEARNERS)
 def test_float64_after_a_float32_closure(arrays, features, kind):
     def build():
@@ -75,6 +76,7 @@ def test_exact_values_and_bases_after_a_float32_closure(arrays):
         np.testing.assert_allclose(closure(0.0), expected, rtol=1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("build", [dtd.tabular_td, dtd.dual_tabular_td])
 def test_compensated_tables_have_the_float64_gradient(problem, build):
     def loss(step_size):

@@ -73,6 +73,7 @@ def test_long_runs_of_periodic_and_reducible_chains():
         np.testing.assert_allclose(exact.fixed_point(problem, learner, HYPER, 2), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("max_steps", [2, 30])
 @pytest.mark.parametrize("kind", [*cases.KINDS, "successor"])
 def test_runs_approach_their_limits(arrays, problem, features, kind, max_steps):
@@ -110,6 +111,7 @@ def test_the_limit_of_a_table_that_learns_its_rewards_has_the_true_values(proble
     np.testing.assert_allclose(found, exact.values(problem, 0.9), atol=1e-12)
 
 
+@pytest.mark.slow
 def test_a_constant_reward_gives_features_of_rank_one():
     problem = dtd.Problem.from_arrays(np.full((4, 1, 4), 0.25), np.full(4, 2))
     features = dtd.dual_features(dtd.bases.random(problem), problem)
@@ -118,6 +120,7 @@ def test_a_constant_reward_gives_features_of_rank_one():
         np.testing.assert_allclose(features @ exact.fixed_point(problem, learner, HYPER), 2)
 
 
+@pytest.mark.slow
 def test_an_unstable_learner_has_no_limit_but_on_the_simplex():
     star, hyper = dtd.problems.baird_star(), dtd.Hyper(0.99)
     features = dtd.features.baird(star)
@@ -158,6 +161,7 @@ def test_rest_points_of_stiff_and_turning_flows(k, rank):
             np.testing.assert_allclose(weights, by_enumeration(matrix, offset), atol=1e-7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("project", [None, "step"])
 def test_limits_under_jit_vmap_and_grad(problem, features, project):
     def limit(gamma, lam, features):

@@ -87,6 +87,7 @@ def check_every_solver(seed, gamma):
     assert_close(pairs.max(1)[:LIVE], best[:LIVE], sizes[:LIVE])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gamma", [0.9, 1])
 def test_every_solver_matches_brute_force_on_each_states_own_scale(gamma):
     for seed in range(20):

@@ -137,6 +137,7 @@ def test_lemmas_7_to_9_the_mean_update(d):
     assert gap @ update <= (d.gamma - 1) * d.steady @ (d.features @ gap) ** 2 / SLACK < 0
 
 
+@pytest.mark.slow
 @for_any_draw
 def test_the_bound_that_holds_on_the_simplex(d):
     bound = exact.simplex_error_bound(d.problem, dtd.dual_td(d.features), d.hyper)

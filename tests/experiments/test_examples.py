@@ -78,6 +78,7 @@ def test_the_plain_jax_example_equals_the_library():
     )
 
 
+@pytest.mark.slow
 def test_the_gradient_finds_what_a_sweep_finds():
     example = script("tune_by_gradient")
     grid = {"lam": np.linspace(0, 1, 11), "step_size": np.linspace(0.05, 1, 20)}
@@ -121,6 +122,7 @@ def test_bairds_star_with_and_without_rewards(experiment, tmp_path):
     assert diverged.values.tolist() == [1, 1, 0]
 
 
+@pytest.mark.slow
 def test_on_collision_only_emphatic_td_does_well_at_lambda_0(experiment):
     scores = experiment("collision")["error"].mean(["step", "seed"]).min(["step_size", "eta"])
     assert scores.sel(lam=0.9).max() < 0.11
@@ -128,6 +130,7 @@ def test_on_collision_only_emphatic_td_does_well_at_lambda_0(experiment):
     assert scores.sel(lam=0).drop_sel(learner="emphatic").min() > 0.25
 
 
+@pytest.mark.slow
 def test_every_table_finds_the_path_along_the_cliff(experiment, tmp_path):
     results = experiment("cliff_walking")
     optimal = np.isclose(results["greedy_value"], -(1 - 0.95**13) / (1 - 0.95)).all(-1).squeeze()
@@ -137,6 +140,7 @@ def test_every_table_finds_the_path_along_the_cliff(experiment, tmp_path):
     assert "exact optimal values, and what each best setting learned" in page
 
 
+@pytest.mark.slow
 def test_every_table_comes_close_to_optimal_on_mountain_car(experiment):
     results = experiment("mountain_car_control", "seeds = 4", "seeds = 2")
     uniform = dtd.exact.start_value(dtd.problems.mountain_car(), 0.99, np.full((222, 3), 1 / 3))
@@ -144,6 +148,7 @@ def test_every_table_comes_close_to_optimal_on_mountain_car(experiment):
     assert (regret < 0.01 * (results["optimal_value"] - float(uniform))).all()
 
 
+@pytest.mark.slow
 def test_a_control_experiment_with_a_policy_and_metrics_ends_in_a_report(tmp_path):
     (experiment := tmp_path / "cliff.toml").write_text(
         'seeds = 2\nepisodes = 30\nmetrics = ["max"]\n[problem]\nname = "cliff_walking"\n'

@@ -45,6 +45,7 @@ def sweep(tmp_path, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", sorted({path.stem for path in EXAMPLES.glob("*.toml")} - REPRODUCTIONS - {"clipped_td"})
 )
@@ -56,6 +57,7 @@ def test_in_every_example_some_learner_learns(name, tmp_path, capsys):
     assert gain.min() < (1 if name == "fresh_draws" else 0.8)
 
 
+@pytest.mark.slow
 def test_a_file_is_the_same_sweep_as_in_python(sweep):
     more = """
     project = 3
@@ -159,6 +161,7 @@ def test_mistakes_are_refused_before_any_work(old, new, message, sweep, capsys):
     assert not Path("out").exists()
 
 
+@pytest.mark.slow
 def test_the_first_format_still_opens_and_grows(tmp_path, capsys):
     folder = shutil.copytree(Path(__file__).parents[1] / "stored" / "format_1", tmp_path / "old")
     old, path = xarray.load_dataset(folder / "results.nc"), folder / "experiment.toml"
@@ -169,6 +172,7 @@ def test_the_first_format_still_opens_and_grows(tmp_path, capsys):
     xarray.testing.assert_equal(xarray.load_dataset(folder / "results.nc").sel(seed=[0, 1]), old)
 
 
+@pytest.mark.slow
 def test_the_second_format_still_opens_and_grows(tmp_path, capsys):
     folder = shutil.copytree(Path(__file__).parents[1] / "stored" / "format_2", tmp_path / "old")
     old, path = xarray.load_dataset(folder / "results.nc"), folder / "experiment.toml"
@@ -180,6 +184,7 @@ def test_the_second_format_still_opens_and_grows(tmp_path, capsys):
     xarray.testing.assert_equal(kept.drop_vars(["episode_return", "episode_length"]), old)
 
 
+@pytest.mark.slow
 def test_rules_optimizers_and_bases_of_pairs_are_those_of_python(tmp_path):
     (path := tmp_path / "control.toml").write_text("""
         seeds = 2

@@ -66,6 +66,7 @@ def test_a_users_agent_and_the_returns_of_its_episodes(kernel, monkeypatch):
     assert results["greedy_value"] == pytest.approx(1 + 0.5 * 2 + 0.25 * 3)
 
 
+@pytest.mark.slow
 def test_a_record_has_the_mean_of_the_episodes_since_the_last():
     given = CORRIDOR, Hesitant(waits=5), dtd.Hyper(0.5), KEY
     run = dtd.simulate(*given, episodes=5, max_steps=4, record_every=2)
@@ -74,6 +75,7 @@ def test_a_record_has_the_mean_of_the_episodes_since_the_last():
     np.testing.assert_array_equal(run.metrics["episode_length"], [np.nan, 4, 4, 3])
 
 
+@pytest.mark.slow
 def test_an_agent_that_draws_from_its_key_takes_the_scan():
     class Coin(Hesitant):
         def act(self, state, observation, key, hyper):
@@ -101,6 +103,7 @@ class Mixed(Ranked, dtd.EpsilonGreedy):
         pass
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "policy", "setting", "weights"),
     [

@@ -37,6 +37,7 @@ def assert_alike(found, expected):
     jax.tree.map(lambda *both: np.testing.assert_allclose(*both, 1e-8, 1e-10), found, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LEARNERS)
 def test_the_contract(problem, features, name, compilations, tmp_path):
     learner, hyper = LEARNERS[name](problem, features), dtd.Hyper(0.8, 0.5)

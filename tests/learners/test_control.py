@@ -63,6 +63,7 @@ def test_published_optimal_values():
     assert exact.value_iteration(CLIFF, 1).values[36] == -13
 
 
+@pytest.mark.slow
 def test_undiscounted_optima_terminate_or_are_refused():
     lake = dtd.Problem.from_gymnasium(gymnasium.make("FrozenLake-v1"))
     best = exact.policy_iteration(lake, 1)
@@ -94,6 +95,7 @@ def test_a_learner_follows_its_equations(problem, steps, greedy, form):
     np.testing.assert_allclose(found, expected, atol=1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("primal", "dual"), [(dtd.sarsa, dtd.dual_sarsa), (dtd.q_learning, dtd.dual_q_learning)]
 )
@@ -142,6 +144,7 @@ def test_sarsa_learns_the_values_of_its_own_exploration_and_q_learning_the_optim
     np.testing.assert_allclose(results["optimal_value"], arrays["initial"] @ best.max(1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gamma", [GAMMA, 1])
 def test_the_regret_and_the_greedy_value_are_exact(arrays, problem, gamma):
     options = {"gamma": gamma, "step_size": 0.5, "seeds": 6, "episodes": 3, "keep_weights": True}
@@ -165,6 +168,7 @@ def test_on_the_cliff_q_learning_takes_the_edge_and_sarsa_keeps_away():
     assert len(np.unique(results["updates"])) > 15
 
 
+@pytest.mark.slow
 def test_a_run_does_not_depend_on_its_company_its_path_or_a_traced_problem(problem, monkeypatch):
     learner, hyper = dtd.sarsa(problem), dtd.Hyper(GAMMA, 0.5, 0.2, epsilon=0.3)
     grid = {"gamma": GAMMA, "lam": 0.5, "step_size": [0.1, 0.2], "epsilon": [0.3, 1]}
@@ -231,6 +235,7 @@ def test_a_traced_action_out_of_range_is_not_clamped():
     assert np.isnan(found.weights).any()
 
 
+@pytest.mark.slow
 def test_a_free_loop_is_not_optimal_where_only_ending_counts():
     loop = dtd.Problem.from_outcomes(0, [0, 1], [0, 1], 1, [0, -1], [False, True])
     assert (
@@ -241,6 +246,7 @@ def test_a_free_loop_is_not_optimal_where_only_ending_counts():
     assert (results["error"][..., -1] == 1).all()
 
 
+@pytest.mark.slow
 def test_the_regret_looks_past_short_episodes_and_q_star_is_found_on_a_long_chain():
     state, action = np.divmod(np.arange(600), 2)
     following = np.maximum(state + 2 * action - 1, 0)

@@ -24,6 +24,7 @@ def streams(problem):
     return jax.tree.map(np.asarray, sample(keys))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("double", [False, True])
 @pytest.mark.parametrize("form", ["table", "dual", "tdc", "adam"])
 def test_streams_share_weights_and_keep_their_own_traces(features, streams, form, double):
@@ -126,6 +127,7 @@ def test_new_parameters_of_function_features_compile_nothing(function, compilati
     assert not compiled
 
 
+@pytest.mark.slow
 def test_kernel_bases_learn_a_continuous_problem():
     """x′ = 0.8x + noise and r = x², so that v is a known quadratic."""
     noise = np.random.default_rng(0).normal(0, 0.6, 40_001)
@@ -149,6 +151,7 @@ def test_kernel_bases_learn_a_continuous_problem():
     assert errors[1] < min(best_constant / 3, errors[0] * 2 / 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [dtd.tabular_td, dtd.dual_q_learning])
 def test_vmap_over_problems_of_different_sizes(kind):
     problems = [dtd.problems.gridworld(["S..", "..G"], slip=slip) for slip in (0, 0.3)]
@@ -162,6 +165,7 @@ def test_vmap_over_problems_of_different_sizes(kind):
         np.testing.assert_allclose(found, list(map(run, problems)), rtol=1e-9)
 
 
+@pytest.mark.slow
 def test_vmap_over_features(problem, features):
     def run(features):
         return dtd.simulate(problem, dtd.dual_td(features), HYPER, jax.random.key(0), 10, 5).error
@@ -175,6 +179,7 @@ def final_error(problem, steps, lam, step_size, features):
     return dtd.simulate(problem, dtd.td(features), hyper, key, total_steps=steps).error[-1]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("x64")
 def test_a_gradient_through_a_million_steps_is_right_and_small(problem, features):
     error, at = partial(final_error, problem, 10**6), (0.5, 1e-4, features)
@@ -228,6 +233,7 @@ def test_anchors_do_not_follow_the_episodes_period():
     np.testing.assert_allclose(found, 0.9 ** np.arange(9, -1, -1), rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_kernel_bases_ignore_padding_and_units():
     points = np.random.default_rng(0).random((41, 2))
     steps, valid = dtd.Transition(points[:-1], points[:-1, 0], points[1:]), np.arange(40) % 3 > 0

@@ -33,6 +33,7 @@ class ResidualGradient(dtd.Rule):
         return dtd.Increment(sample.ratio * slope, sample.signal - dtd.dot(slope, weights)), memory
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tabular", [False, True])
 def test_a_rule_runs_on_features_and_tables(arrays, problem, features, tabular):
     features = np.eye(6) if tabular else features
@@ -157,6 +158,7 @@ class Awkward(NamedTuple):
         return self.features @ state.weights
 
 
+@pytest.mark.slow
 def test_a_learner_that_cannot_be_translated(arrays, problem, features):
     def loop(steps, gamma, alpha):
         return oracle.linear(steps, features, gamma, 0, lambda t: alpha)

@@ -45,6 +45,7 @@ def test_every_step_follows_the_equations(arrays, problem, features, steps, kind
     assert learner.value(state, 2, hyper) == pytest.approx(learner.values(state, hyper)[2])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("double", [False, True])
 @pytest.mark.parametrize("kind", cases.KINDS)
 def test_learn_in_parts_with_gaps(arrays, problem, features, steps, kind, double):

@@ -130,6 +130,7 @@ CALLS = {
 PLACES = ["slot", "mapping", "read-only mapping", "class attribute", "global", "schedule"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("place", "call"),
     [(place, call) for place in PLACES for call in ("update", "own jit")]
@@ -194,6 +195,7 @@ class CallsBack(Gained):
         return jax.pure_callback(lambda: np.float32(GAIN), np.float32(0), vmap_method="sequential")
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*pure_callback")
 @pytest.mark.parametrize("place", ["slot", "global", "callback"])
 def test_a_folder_tells_them_apart_too(place, monkeypatch, tmp_path):
@@ -281,6 +283,7 @@ def by_every_call(call):
     return 1 - results["error"].values.ravel()[-1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "call", "reason"),
     [

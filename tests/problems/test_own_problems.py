@@ -67,6 +67,7 @@ def test_states_that_offer_different_actions(as_given):
     np.testing.assert_allclose(dtd.exact.values(problem.with_policy([1, 0]), 0.5), [6, 8])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(30))
 def test_terminations_anywhere_keep_their_meaning(seed):
     rng = np.random.default_rng(seed)

@@ -300,6 +300,7 @@ def test_labels_stay_text_in_every_format(tmp_path):
     assert len(dtd.plots.learning_curves(results, axes()).get_legend().get_texts()) == 3
 
 
+@pytest.mark.slow
 def test_the_command_from_an_example_and_then_from_its_results_alone(tmp_path, capsys):
     inputs, out = shutil.copytree(EXAMPLES, tmp_path / "inputs"), tmp_path / "out"
     assert cli.main(["report", str(tmp_path)]) == 2
@@ -325,6 +326,7 @@ def test_the_command_from_an_example_and_then_from_its_results_alone(tmp_path, c
     assert "values-gamma-1.png" in page.files
 
 
+@pytest.mark.slow
 def test_a_released_folder_still_has_its_learned_values_drawn(tmp_path):
     folder = shutil.copytree(Path(__file__).parents[1] / "stored" / "format_2", tmp_path / "old")
     texts = Parsed(dtd.report(folder)).texts

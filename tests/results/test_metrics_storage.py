@@ -91,6 +91,7 @@ def test_metrics_pass_through_shards_and_growth(tmp_path):
             fill(tmp_path, frame_of(metrics=others))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("edit", "kept"),
     [
@@ -127,6 +128,7 @@ def test_runs_from_before_episodes_were_recorded_are_kept(tmp_path):
     np.testing.assert_array_equal(results["episode_return"], expected)
 
 
+@pytest.mark.slow
 def test_a_large_metric_is_never_in_memory_whole(tmp_path, monkeypatch):
     monkeypatch.setattr(results_file, "_BYTES_AT_ONCE", 2**19)
     values, attrs = np.ones((3, 1, 3, 10_000), np.float32), {"hashes": "{}"}

@@ -69,6 +69,7 @@ def test_stored_results_are_those_in_memory_and_say_how_they_were_made(sweep, tm
     assert list(contents(tmp_path)) == [tmp_path / "results.nc"]
 
 
+@pytest.mark.slow
 def test_only_what_is_new_is_computed_and_nothing_is_dropped(
     sweep, computed, tmp_path, monkeypatch
 ):
@@ -83,6 +84,7 @@ def test_only_what_is_new_is_computed_and_nothing_is_dropped(
     assert xarray.load_dataset(tmp_path / "results.nc")["ran"].sum() == 9 * 6 + 4
 
 
+@pytest.mark.slow
 def test_a_full_disk_at_every_write_loses_nothing(sweep, computed, tmp_path, monkeypatch):
     expected, flush = sweep(), storage._flush
     monkeypatch.setattr(threads, "cores", lambda: 1)
@@ -126,6 +128,7 @@ class Noisy(dtd.Rule):
         return memory
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", ["kernel", "scan", "gpu", "log", "control"])
 def test_a_long_run_goes_on_from_its_checkpoint(path, problem, features, tmp_path, monkeypatch):
     monkeypatch.setattr(monitor, "SECONDS_BETWEEN_CHECKPOINTS", 0)
@@ -192,6 +195,7 @@ def learners_like(features, /, **changes):
     }
 
 
+@pytest.mark.slow
 def test_a_different_experiment_is_refused(sweep, arrays, features, tmp_path):
     sweep(out=tmp_path, learners=learners_like(features))
     before = contents(tmp_path)

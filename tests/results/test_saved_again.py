@@ -40,6 +40,7 @@ def save_again(path, edit, **options):
     edit(xarray.load_dataset(path)).to_netcdf(path, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("edit", "options", "stored"),
     [

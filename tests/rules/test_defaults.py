@@ -12,6 +12,7 @@ REWARDS = np.where(np.random.default_rng(0).random(100_000) < 0.1, 1e4, 0)
 ONE_STATE = dtd.Transition(np.zeros(len(REWARDS), int), REWARDS, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "gamma", "lam"),
     [

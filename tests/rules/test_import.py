@@ -16,6 +16,7 @@ RULE = Path(__file__).parents[2] / "examples" / "clipped_td.py"
 EXPERIMENT = str(RULE.with_suffix(".toml"))
 
 
+@pytest.mark.slow
 def test_the_example_sweeps_in_a_kernel_and_reports_without_its_file(tmp_path):
     assert len(RULE.read_text("utf-8").splitlines()) < 30
     assert cli.main(["sweep", EXPERIMENT, "--out", str(tmp_path), "--import", str(RULE)]) == 0

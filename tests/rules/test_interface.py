@@ -172,6 +172,7 @@ def test_random_bits_are_uniform_and_fresh_and_follow_the_key(tmp_path):
     assert learner.update(loaded, step, hyper).memory == learner.update(first, step, hyper).memory
 
 
+@pytest.mark.slow
 def test_each_seed_of_a_sweep_has_its_own_bits(problem):
     learner, budget = dtd.td(np.ones((6, 4)), rule=Moments()), {"total_steps": 2000}
     results = dtd.sweep(problem, learner, gamma=GAMMA, seeds=3, keep_weights=True, **budget)

@@ -58,6 +58,7 @@ def test_learning_from_steps_is_semi_gradient_td(problem, optimizer, tmp_path):
     assert not np.allclose(start.weights["hidden"], learner.init().weights["hidden"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rule", [dtd.TD(), dtd.EmphaticTD(), dtd.TDRC()], ids=repr)
 def test_a_linear_network_is_linear_td_with_its_default_step(problem, features, rule):
     network = dtd.Network(
@@ -85,6 +86,7 @@ def test_mistakes_are_named():
         dtd.dual_td(NETWORK)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*runs as a scan")
 def test_each_seed_of_a_sweep_learns_from_its_own_parameters(problem):
     learner, budget = dtd.td(NETWORK), {"episodes": 30, "max_steps": 5}

@@ -78,6 +78,7 @@ def inverse_time(count):
     return 1 / (1 + count / 3000)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RULES)
 def test_a_rule_reaches_its_limit(problem, name):
     rule, _, settings = RULES[name]
@@ -98,6 +99,7 @@ def test_a_rule_reaches_its_limit(problem, name):
         assert gap > 0.008 if differs else gap < 1e-9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rule", [dtd.ReplacingTD(), dtd.EmphaticTD()], ids=repr)
 def test_the_limit_of_unbounded_episodes_is_that_of_long_ones(problem, sparse_features, rule):
     learner, hyper = dtd.td(sparse_features, rule=rule), dtd.Hyper(GAMMA, 0.7)
@@ -106,6 +108,7 @@ def test_the_limit_of_unbounded_episodes_is_that_of_long_ones(problem, sparse_fe
     assert np.abs(found[0] - found[2]).max() > 1e-3
 
 
+@pytest.mark.slow
 def test_on_bairds_star_td_diverges_and_the_off_policy_rules_do_not():
     star = dtd.problems.baird_star()
     start, features = [1, 1, 1, 1, 1, 1, 10, 1], dtd.features.baird(star)
@@ -123,6 +126,7 @@ def test_on_bairds_star_td_diverges_and_the_off_policy_rules_do_not():
     assert (final[1:] < 0.02 * results["initial_error"].max().item()).all()
 
 
+@pytest.mark.slow
 def test_the_simplex_bounds_the_dual_form_on_the_star_with_rewards():
     star = dtd.problems.baird_star(reward=2)
     bases = np.zeros((8, 7, 7))  # each row has a share on the state that pays, and the rest on 0
@@ -175,6 +179,7 @@ def step(rule, state=None, **settings):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["tiles", "more than states", "function"])
 def test_lstd_bears_dependent_features_in_float32(kind):
     grid, hyper = dtd.problems.gridworld(), dtd.Hyper(0.99 if kind == "more than states" else 0.9)

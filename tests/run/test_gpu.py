@@ -72,6 +72,7 @@ def assemble(source, architecture="sm_90"):
     return log.decode()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [kind for kind in cases.KINDS if kind != "dual table"])
 def test_every_supported_learner(arrays, problem, features, kind, sources):
     learner = cases.pair(kind, arrays, problem, features)[0]
@@ -80,6 +81,7 @@ def test_every_supported_learner(arrays, problem, features, kind, sources):
         assert " 0 bytes stack frame" in log  # the weights stay in registers
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["table", "dual, step"])
 def test_float64_default_steps_and_no_trace(arrays, problem, features, kind, sources):
     learner = cases.pair(
@@ -89,6 +91,7 @@ def test_float64_default_steps_and_no_trace(arrays, problem, features, kind, sou
     assert_kernel_matches_scan(problem, learner[0], sources, dtype="float64", **changes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tabular", [False, True])
 def test_weights_too_many_for_registers_in_several_parts(tabular, sources, monkeypatch):
     monkeypatch.setattr(gpu, "_LIMIT", Limit(10**5, 1))
@@ -97,6 +100,7 @@ def test_weights_too_many_for_registers_in_several_parts(tabular, sources, monke
     assert_kernel_matches_scan(problem, dtd.tabular_td(problem) if tabular else learner, sources)
 
 
+@pytest.mark.slow
 def test_other_errors_at_every_third_episode(problem, features, sources):
     learner = dtd.dual_td(features)
     metrics = {"max": "max", "w": lambda learner, state, hyper, values: state.weights}
@@ -104,6 +108,7 @@ def test_other_errors_at_every_third_episode(problem, features, sources):
     assert_kernel_matches_scan(problem, learner, sources, **recorded, dtype="float64")
 
 
+@pytest.mark.slow
 def test_a_users_rule_and_learner(problem, features, sources):
     learners = {"rule": dtd.td(features, rule=ResidualGradient()), "learner": PlainTable()}
     assert_kernel_matches_scan(problem, learners, sources)
@@ -120,6 +125,7 @@ class Poisoned(dtd.TD):
         return dtd.Increment(direction + poison, error), memory
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["table", "linear", "dual, step", "dual, episode"])
 def test_nan_and_overflow_are_divergence(arrays, problem, features, kind, sources):
     learner = cases.pair(kind, arrays, problem, features, rule=Poisoned())[0]
@@ -128,6 +134,7 @@ def test_nan_and_overflow_are_divergence(arrays, problem, features, kind, source
     assert (results["diverged"] == expected).all()
 
 
+@pytest.mark.slow
 def test_the_rest_goes_through_scan(problem, features):
     learners = {
         "M": dtd.dual_tabular_td(problem),
@@ -150,6 +157,7 @@ def refuse(*args, **kwargs):
     raise OSError("no luck")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["import", "compile", "launch", "disagree"])
 def test_a_fault_is_told_once_and_scan_takes_over(problem, features, fault, monkeypatch):
     jax.clear_caches()
@@ -182,6 +190,7 @@ def test_a_users_matrix_product_is_not_rounded_to_tf32():
     assert "HIGHEST" in product
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     ["replacing", "emphatic", "gtd2", "lstd", "adam", "sarsa", "q_learning", "dual_q_learning"],

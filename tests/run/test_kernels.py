@@ -91,6 +91,7 @@ def test_each_run_keeps_its_own_last_state(arrays, problem, features, layout, mo
         np.testing.assert_allclose(weights, expected, atol=1e-11)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lam", [0, 0.7])
 @pytest.mark.parametrize("kind", ["table", "dual table", "linear", "dual, episode"])
 def test_a_long_log_with_gaps(arrays, problem, features, kind, lam, monkeypatch, x64):

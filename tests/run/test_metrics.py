@@ -45,6 +45,7 @@ def by_definition(error, weights, values, arrays, problem, learner, features, ma
     return special.get(error, np.sqrt(share @ gaps**2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("error", "kind"),
     [

@@ -37,6 +37,7 @@ def test_a_budget_of_steps(arrays, problem, features, x64):
     assert results["updates"].item() == 5003
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["table", "dual table", "linear", "dual, step", "dual, episode"])
 def test_grad_matches_finite_differences(arrays, problem, features, kind, x64):
     def loss(numbers):
@@ -140,6 +141,7 @@ def test_mistakes_are_named(problem):
             dtd.simulate(*arguments, KEY, 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["table", "dual, step"])
 def test_grad_of_a_mean_over_keys_and_settings(arrays, problem, features, kind, x64):
     learner = cases.pair(kind, arrays, problem, features)[0]

@@ -120,6 +120,7 @@ def test_whole_numbers_stand_for_themselves(form, tmp_path):
     assert stretches(dtd.load_log(tmp_path / "log.csv")) == [[10, 2, 7]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lam", [0, 0.6])
 @pytest.mark.parametrize("kind", ["table", "dual table", "linear", "dual, step"])
 def test_td_errors_are_those_before_each_update(arrays, problem, features, log, kind, lam):

@@ -84,6 +84,7 @@ def take(path, monkeypatch):
         monkeypatch.setattr(paths, "on_cpu", lambda: False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", ["kernel", "scan", "gpu"])
 def test_a_sweep_learns_from_the_steps_that_sample_gives(path, monkeypatch, x64):
     take(path, monkeypatch)
@@ -98,6 +99,7 @@ def test_a_sweep_learns_from_the_steps_that_sample_gives(path, monkeypatch, x64)
     assert one["updates"] == steps.valid.sum()
 
 
+@pytest.mark.slow
 def test_simulate_follows_a_changed_source_and_has_a_derivative(x64):
     source, hyper = Drift(), dtd.Hyper(0.9, 0.5, 0.1)
     run = partial(dtd.simulate, learner=dtd.td(features), hyper=hyper, key=KEY, error=first_weight)

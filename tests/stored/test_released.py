@@ -20,6 +20,7 @@ def assert_close(actual, expected):
     xarray.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(cases.SWEEPS.keys() - {"unfinished"}))
 def test_a_folder_opens_whole_and_grows(name, tmp_path, capsys):
     sweep, folder = cases.SWEEPS[name], shutil.copytree(cases.HERE / name, tmp_path / name)

@@ -42,6 +42,7 @@ def test_each_learner_lies_on_only_its_own_axes(problem, learners):
     assert len(dtd.compare(results.sel(eta=4)).settings) == 2
 
 
+@pytest.mark.slow
 def test_a_folder_gains_an_axis_and_still_serves_the_earlier_request(problem, learners, tmp_path):
     def sweep(out=tmp_path, **axes):
         return dtd.sweep(problem, learners, step_size=0.1, **RUNS, **axes, out=out).drop_attrs()

@@ -94,6 +94,7 @@ def assert_finished_with(expected):
     xarray.testing.assert_equal(xarray.load_dataset("out/results.nc"), expected)
 
 
+@pytest.mark.slow
 def test_each_signal_in_turn_and_a_second_process(start, expected, capsys):
     Path("hold").touch()
     interruptible = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
@@ -124,6 +125,7 @@ def test_a_disk_that_fills_while_the_results_are_written(start, expected):
     assert_finished_with(expected)
 
 
+@pytest.mark.slow
 def test_two_distributed_processes_resume_after_one_dies(start, expected):
     def both():
         with socket.socket() as probe:
@@ -175,11 +177,13 @@ np.testing.assert_allclose(spread["error"], alone["error"], rtol=1e-6)
 """
 
 
+@pytest.mark.slow
 def test_a_sweep_spreads_over_the_local_devices():
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "3", "JAX_PLATFORMS": "cpu"}
     subprocess.run([sys.executable, "-c", ON_DEVICES], env=environment, check=True)
 
 
+@pytest.mark.slow
 def test_the_slurm_array_script(start, expected):
     """With a stand-in for `sbatch` that runs each job at once."""
     Path("sbatch").write_text(SBATCH)

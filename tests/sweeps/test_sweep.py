@@ -26,6 +26,7 @@ def assert_runs_match_alone(results, problem, learner, rtol, budget=BUDGET):
         np.testing.assert_allclose(run["initial_error"], alone.initial_error, rtol=rtol)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", cases.KINDS)
 def test_a_sweeps_run_equals_the_same_run_alone(arrays, problem, features, kind, x64):
     learner = cases.pair(kind, arrays, problem, features)[0]
@@ -33,6 +34,7 @@ def test_a_sweeps_run_equals_the_same_run_alone(arrays, problem, features, kind,
     assert_runs_match_alone(results, problem, learner, 1e-10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["table", "dual table", "dual, step"])
 def test_the_path_for_other_devices_agrees(arrays, problem, features, kind, monkeypatch):
     monkeypatch.setattr(paths, "on_cpu", lambda: False)
@@ -52,6 +54,7 @@ def test_scan_in_many_jobs(problem, features, monkeypatch):
     xarray.testing.assert_allclose(pieces.drop_vars("kernel"), usual.drop_vars("kernel"), 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("k", [1, 20, 3000])
 def test_few_and_many_features(problem, k):
     features = np.random.default_rng(0).normal(size=(6, k)) / np.sqrt(k)

@@ -52,6 +52,7 @@ def episodes(lengths, limit, timed):
     return dtd.Log.from_arrays(ages * timed, 1, (ages + 1) * timed, terminated, ages + 1 == limit)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gamma", [0.95, 1])
 @pytest.mark.parametrize("limit", [14, 30])
 @pytest.mark.parametrize("behavior", [None, [0.45, 0.55]])
@@ -66,6 +67,7 @@ def test_completed_returns_average_to_the_values(as_observations, behavior, limi
     np.testing.assert_allclose(means, dtd.exact.values(problem, gamma)[:8], rtol=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("problem", "gamma", "limit", "as_observations"),
     [

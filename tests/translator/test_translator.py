@@ -62,6 +62,7 @@ def all_pairs(numbers, dtype):
     return np.meshgrid(*[np.array(numbers).astype(dtype)] * 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("language", LANGUAGES)
 def test_floats_with_nan_and_infinity(language, x64):
     def function(x, y):
@@ -92,6 +93,7 @@ def test_floats_with_nan_and_infinity(language, x64):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("language", LANGUAGES)
 @pytest.mark.parametrize("dtype", [np.int32, np.uint32, np.int8, np.int64])
 def test_integers_that_overflow_or_divide_by_zero(language, dtype, x64):
@@ -111,6 +113,7 @@ def test_integers_that_overflow_or_divide_by_zero(language, dtype, x64):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("language", LANGUAGES)
 @pytest.mark.parametrize("shape", [(2, 3), (5, 17), (1, 131), (35, 9)])
 def test_shapes_products_and_reductions(language, shape, x64):
@@ -130,6 +133,7 @@ def test_shapes_products_and_reductions(language, shape, x64):
     assert_same(language, function, normal(*shape), normal(shape[1], seed=1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("language", LANGUAGES)
 def test_hundreds_of_pieces(language, x64):
     assert_same(language, lambda x: 2 * jnp.stack([x + i for i in range(400)]), normal())
