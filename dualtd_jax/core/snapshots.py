@@ -35,6 +35,19 @@ def fingerprint(thing: object) -> object:
     return content, *map(id, references)
 
 
+class ComparedByContents:
+    """A base for users' objects that become part of a pytree's structure, and so of cache keys."""
+
+    def __eq__(self, other: object) -> bool:
+        return type(self) is type(other) and fingerprint(self) == fingerprint(other)
+
+    def __hash__(self) -> int:
+        return hash(type(self))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}()"
+
+
 def _pickled(thing: object) -> tuple[bytes, list[object]]:
     writer = _Writer(content := io.BytesIO())
     writer.references = []

@@ -49,7 +49,7 @@ class Sheet:
         text = text[start:]
         spaced = _parse(text, self._separator, len(self.header), above)
         is_tight = text.isascii() and not any(x in text for x in {*' \t"'} - {self._separator})
-        cells = spaced if is_tight else np.frompyfunc(str.strip, 1, 1)(spaced)
+        cells = spaced if is_tight else np.asarray(np.frompyfunc(str.strip, 1, 1)(spaced))
         blank = cells == ""
         comment = blank[:, 1:].all(1) & ~blank[:, 0]
         comment[comment] = [bool(re.match(r"#(\s|#|$)|```", cell)) for cell in cells[comment, 0]]

@@ -13,14 +13,14 @@ import numpy as np
 from dualtd_jax.core.bits import Words
 from dualtd_jax.core.hyper import Hyper, check_positive, check_unit_interval
 from dualtd_jax.core.isolation import isolated
-from dualtd_jax.core.snapshots import fingerprint
+from dualtd_jax.core.snapshots import ComparedByContents
 from dualtd_jax.core.vectors import larger
 
 _MOST_UNROLLED = 32  # Up to this many actions, the code avoids operations that kernels lack.
 _ROUNDINGS_IN_A_TIE = 16
 
 
-class Policy(ABC):
+class Policy(ComparedByContents, ABC):
     """How a control learner explores. Subclass it, and pass an instance as `policy=`.
 
     Attributes:
@@ -30,15 +30,6 @@ class Policy(ABC):
 
     extra_settings: ClassVar[Mapping[str, float]] = {}
     _ignores_scale = False  # whether a positive multiple of q gives the same probabilities
-
-    def __eq__(self, other: object) -> bool:
-        return type(self) is type(other) and fingerprint(self) == fingerprint(other)
-
-    def __hash__(self) -> int:
-        return hash(type(self))
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}()"
 
     @abstractmethod
     def probabilities(self, values: jax.Array, hyper: Hyper) -> jax.Array:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from dualtd_jax.core.hyper import Hyper
 from dualtd_jax.core.isolation import isolated
-from dualtd_jax.core.snapshots import fingerprint
+from dualtd_jax.core.snapshots import ComparedByContents
 from dualtd_jax.core.types import Array, PyTree
 from dualtd_jax.core.vectors import length
 from dualtd_jax.rules.increments import Increments
@@ -26,7 +26,7 @@ _DESCRIPTIONS = {
 }
 
 
-class Rule(ABC):
+class Rule(ComparedByContents, ABC):
     """An update rule. Subclass it, and pass an instance to any learner as `rule=`.
 
     A subclass inherits every attribute. The last three are claims about the step, so they lapse in
@@ -65,15 +65,6 @@ class Rule(ABC):
     # Stored results know a built-in rule by these two. Raise the version when its numbers change.
     stored_name: ClassVar[str | None] = None
     version = 1
-
-    def __eq__(self, other: object) -> bool:
-        return type(self) is type(other) and fingerprint(self) == fingerprint(other)
-
-    def __hash__(self) -> int:
-        return hash(type(self))
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}()"
 
     def init(self, weights: jax.Array) -> Any:
         """What the rule remembers between steps. Default: a trace of zeros."""
