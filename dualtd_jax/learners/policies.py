@@ -39,7 +39,7 @@ class Policy(ComparedByContents, ABC):
         probabilities of the others are normalised, so any non-negative weights will do.
         """
 
-    def check_settings(self, hyper: Hyper) -> None:  # noqa: B027
+    def check_settings(self, hyper: Hyper) -> None:
         """Raise ValueError for extra settings, each a number or an array, that it cannot use."""
 
     def _distribution(

@@ -87,7 +87,7 @@ class Rule(ComparedByContents, ABC):
         """The memory after an episode's last step. Default: zeros."""
         return jax.tree.map(jnp.zeros_like, memory)
 
-    def check_settings(self, hyper: Hyper) -> None:  # noqa: B027
+    def check_settings(self, hyper: Hyper) -> None:
         """Raise ValueError for extra settings, each a number or an array, that it cannot use."""
 
     def default_step(self, tabular: bool, on_simplex: bool) -> DefaultStep:
