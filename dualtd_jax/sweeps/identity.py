@@ -89,14 +89,14 @@ def of_learner(name: str, entry: Entry, step: Transition, has_states: bool) -> d
 def _of_built_in(keys: Keys, learner: Any) -> dict[str, str] | None:
     if learner.user_code().keys() - {"schedule"} or not (identity := learner.stored_identity()):
         return None
-    (kind, attributes), hashes = identity, {keys.code: "built in"}
-    attributes["schedule"] = None
-    if learner.schedule is not None:
-        with afresh():
-            schedule = trace(learner.schedule, np.int32(0))
-        attributes["schedule"] = digest(schedule)
-        hashes |= {keys.callback: "yes"} if callbacks(schedule) else {}
-    return hashes | {keys.kind: digest(kind, attributes)}
+    kind, attributes = identity
+    if learner.schedule is None:
+        return {keys.code: "built in", keys.kind: digest(kind, attributes | {"schedule": None})}
+    # A schedule is known by its program, so like any users' code it belongs to a revision.
+    with afresh():
+        schedule = trace(learner.schedule, np.int32(0))
+    opaque = {keys.callback: "yes"} if callbacks(schedule) else {}
+    return {keys.code: digest(kind, attributes, schedule)} | opaque
 
 
 def of_metric(metric: Metric) -> str:

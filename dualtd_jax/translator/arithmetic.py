@@ -126,4 +126,5 @@ ELEMENTWISE: dict[str, Callable[..., Value]] = {
     "shift_right_logical": partial(_shift, "lshr"),
     "sign": _sign,
     "square": lambda x: x * x,
+    "one_minus_square": lambda x: (x + 1) * (x.code.constant(1, x.dtype) - x),
 }

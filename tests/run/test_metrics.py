@@ -157,7 +157,9 @@ def test_several_metrics_at_once(problem, features, path, monkeypatch, x64):
         grid = {"gamma": [0.5, 0.9], "lam": 0.5, "step_size": [0.1, 1e30], "seeds": 2}
         results = dtd.sweep(problem, learner, **grid, **budget, metrics=metrics)
         assert results["w"].dims == (*results["error"].dims, "w_index")
-        assert (results[list(metrics)].sel(step_size=1e30, episode=6).to_array() == np.inf).all()
+        assert (
+            results[list(metrics)].sel(step_size=1e30, episode=6).to_dataarray() == np.inf
+        ).all()
         found = results.sel(gamma=0.9, step_size=0.1, seed=1).squeeze()
 
     steps = jax.device_get(dtd.sample(problem, jax.random.key(1), **budget))
