@@ -10,10 +10,11 @@ from dualtd_jax.core.bits import one_key
 from dualtd_jax.core.sharding import on_any_mesh
 from dualtd_jax.core.transition import Transition
 from dualtd_jax.core.types import PyTree
+from dualtd_jax.problems.alias import lookup
 from dualtd_jax.problems.problem import Problem
 from dualtd_jax.sources import walk
 from dualtd_jax.sources.budget import Budget
-from dualtd_jax.sources.samplers import Sampler, sampler_of
+from dualtd_jax.sources.samplers import Outcome, Sampler, sampler_of
 from dualtd_jax.sources.source import Source
 
 MOST_SAMPLED_STEPS = 2**29
@@ -74,11 +75,20 @@ def next_block(
 ) -> tuple[walk.Position, walk.Drawn, jax.Array]:
     """The position after a block, its steps, and the mask of those within the run."""
     high, lows = clock = block_clock(number, budget)
+    problem = sampler.problem
 
-    def step(position: walk.Position, given: PyTree) -> tuple[walk.Position, walk.Drawn]:
-        return walk.advance(sampler, budget.limits, position, (high, given[0]), given[1])
+    def step(position: walk.Position, given: PyTree) -> tuple[walk.Position, PyTree]:
+        position, drawn = walk.advance(sampler, budget.limits, position, (high, given[0]), given[1])
+        # With more than one number a step, XLA no longer compiles the loop as one kernel.
+        return position, drawn if problem is None else walk.packed(drawn.event.number, *drawn[1:])
 
     position, drawn = lax.scan(step, position, (lows, walk.step_bits(position.key, clock)))
+    if problem is not None:
+        outcomes, *flags = walk.unpacked(drawn)
+        states = (
+            lookup(x, outcomes) for x in (problem.outcomes.state, problem.outcomes.next_state)
+        )
+        drawn = walk.Drawn(Outcome(outcomes, *states), *flags)
     times = jnp.arange(budget.block_size, dtype=jnp.int32)
     last_record = jnp.where(drawn.due, times, -1).max()
     return position, drawn, (position.records < budget.records) | (times <= last_record)

@@ -22,6 +22,7 @@ Clock = tuple[Any, Any]  # the high and low words of a step's number
 
 # The clock's top bits say what the random bits are for, so that no two uses share any.
 _RESTART, _FIRST_START, _CHOICE = np.uint32(1 << 31), np.uint32(1 << 30), np.uint32(1 << 29)
+_ENDED, _DUE = np.int32(-(1 << 31)), np.int32(1 << 30)  # the flags in a step's code
 
 
 class Position(NamedTuple):
@@ -131,6 +132,19 @@ def settle(
         episodes,
     )
     return after, due, due & (after.records == limits.records)
+
+
+def packed(outcome: jax.Array, ended: jax.Array, due: jax.Array) -> jax.Array:
+    """A problem's step as one integer, its code."""
+    return outcome | ended.astype(jnp.int32) * _ENDED | due.astype(jnp.int32) * _DUE
+
+
+def unpacked(code: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    return code & (_DUE - 1), code < 0, code & _DUE != 0
+
+
+def is_eventful(code: jax.Array) -> jax.Array:
+    return code & (_ENDED | _DUE) != 0
 
 
 def _is_due(position: Position, ended: jax.Array, low: jax.Array) -> jax.Array:

@@ -22,8 +22,6 @@ from dualtd_jax.translator.program import Program, assign, call
 
 MOST_SEEDS = 16  # in a group. One chain alone would wait on memory at every step
 _REALS = "reward", "ratio"
-# A step's code is the number of its outcome, with these two flags.
-_ENDED, _DUE = np.int32(-(1 << 31)), np.int32(1 << 30)
 _CHUNK = 32  # steps whose random bits are made together
 BLOCK = 2048 + _CHUNK  # with a power of two, the seeds' rows would compete for the same cache sets
 
@@ -62,10 +60,11 @@ def step_at(source: tuple[ProblemSampler, Block], time: jax.Array) -> Step:
     """A step from one seed's row of a block."""
     sampler, block = source
     code, *states = row(block.integers, time)
-    drawn = walk.Drawn(Outcome(code & (_DUE - 1), *states), code < 0, code & _DUE != 0)
+    outcome, *flags = walk.unpacked(code)
+    drawn = walk.Drawn(Outcome(outcome, *states), *flags)
     step = scan.as_step(sampler, drawn, time < block.length)
     reals = dict(zip(_REALS, row(block.reals, time), strict=False))
-    eventful = code & (_ENDED | _DUE) != 0  # The inner loop then tests both flags at once.
+    eventful = walk.is_eventful(code)  # The inner loop then tests both flags at once.
     return step._replace(transition=step.transition._replace(**reals), eventful=eventful)
 
 
@@ -159,7 +158,7 @@ class _Writer:
         with code.when(move.eventful[()], rare=True):
             after, due, last = call(code, walk.settle, *self.given, position, move, clock)
             self.add(cursor.recorded, code.convert(due[()], INT64))
-            flagged = call(code, _with_flags, outcome.number, move.ended, due)
+            flagged = call(code, walk.packed, outcome.number, move.ended, due)
             assign(code, [position, integers.at(0)], [after, flagged])
             with code.when(last[()], rare=True):
                 code.store(block.length, (seed,), time + 1)
@@ -173,10 +172,6 @@ class _Writer:
 
     def add(self, counter: Buffer, amount: Value | int) -> None:
         self.code.store(counter, (), self.code.load(counter) + amount)
-
-
-def _with_flags(outcome: jax.Array, ended: jax.Array, due: jax.Array) -> jax.Array:
-    return outcome | ended.astype(jnp.int32) * _ENDED | due.astype(jnp.int32) * _DUE
 
 
 def _bits(position: walk.Position, high: jax.Array, low: jax.Array) -> Any:
