@@ -39,6 +39,7 @@ class Assembly:
             "updates": np.zeros(runs, np.int64),
             "precision": np.zeros(runs, np.int8),
             "kernel": np.zeros(runs, bool),
+            "on_gpu": np.zeros(runs, bool),
         }
         self._weights = np.full((runs, frame.width), np.nan, frame.dtype)
 

@@ -26,7 +26,7 @@ class Contents:
     def __init__(self, results: Path, pieces: Sequence[Path], request: Frame) -> None:
         heads = list(share.heads(pieces))
         self.pieces = {path: request.with_defaults(labels) for path, labels, _ in heads}
-        self._provenances = [provenance for *_, provenance in heads]
+        self._provenances = {path: provenance for path, _, provenance in heads}
         self._results, self._request = results, request
         self._stored = stored = StoredRuns(results, request) if results.exists() else None
         self.attrs: dict[str, Any] = stored.attrs if stored else {}  # of `results.nc`
@@ -65,19 +65,20 @@ class Contents:
         found = {
             key: [
                 part
-                for one in (self.attrs, *self._provenances)
+                for one in (self.attrs, *self._provenances.values())
                 for part in one.get(key, "").split(", ")
                 if part
             ]
             for key in share.PROVENANCE
         }
+        found["device"].sort()  # the pieces come in no fixed order
         return {key: ", ".join(dict.fromkeys(parts)) for key, parts in found.items()}
 
     def read(self) -> Iterator[Piece]:
         if self._stored:
             yield from self._stored.pieces()
         for path, labels in self.pieces.items():
-            yield Piece(labels, share.read_runs(path))
+            yield Piece(labels, share.read_runs(path, self._provenances[path]))
 
 
 def _masked(frame: Frame, runs: np.ndarray) -> Masked:

@@ -97,7 +97,10 @@ class Folder:
         problem: Problem | None,
         patient: bool,
     ) -> Iterator[Share]:
-        """Lock a share for writing. If another process has it, wait if `patient`, or refuse."""
+        """Lock a share for writing. If another process has it, wait if `patient`, or refuse.
+
+        `attrs["device"]` lists the kinds of device on offer. Each piece stores those that it used.
+        """
         path = self._work / f"{index}-of-{count}"
         with ExitStack() as held:
             with self._lock():  # other processes lock shares briefly, to test if they are in use
@@ -121,7 +124,8 @@ class Folder:
                     _save_request(path, frame, attrs | {"hashes": hashes})
                     self._keep_problem(problem, attrs)
                 storage.remove_drafts(self.path, re.escape(self.results.name))
-            yield Share(path, frame, done, (runs * frame.run_bytes + _SMALL_FILES_BYTES) * unmerged)
+            merged_bytes = (runs * frame.run_bytes + _SMALL_FILES_BYTES) * unmerged
+            yield Share(path, frame, done, merged_bytes, str(attrs["device"]))
 
     def require_room(self, needed: int) -> None:
         if needed > (free := shutil.disk_usage(self.path).free):

@@ -20,7 +20,7 @@ EPISODE_METRICS = "episode_return", "episode_length"  # recorded for every learn
 # The names of the variables and dimensions of results.
 _IN_RESULTS = frozenset(
     """learner seed episode step weight weights error initial_error diverged ran updates precision
-    kernel""".split()  # noqa: SIM905
+    kernel on_gpu""".split()  # noqa: SIM905
 ).union(CONTROL_VALUES, EPISODE_METRICS)
 # No extra axis may have one of these names, which results, their files, tables and `Hyper` use.
 RESERVED = _IN_RESULTS.union(
@@ -30,7 +30,7 @@ RESERVED = _IN_RESULTS.union(
 )
 MOST_ERRORS = 2**32
 MOST_RUNS = 2**28
-BYTES_PER_RUN = 20  # besides its curves and weights
+BYTES_PER_RUN = 21  # besides its curves and weights
 
 Labels = dict[str, np.ndarray]  # by axis, a value for each setting; under "seed", the seeds
 
@@ -49,6 +49,7 @@ class Runs(NamedTuple):
     diverged: Any = None  # default: whether the last error is infinite
     # By name, each further metric: (settings, seeds, records), and then a vector's own axis.
     metrics: Mapping[str, np.ndarray] | None = None
+    on_gpu: Any = False  # or on any other accelerator
 
 
 class Piece(NamedTuple):

@@ -15,8 +15,7 @@ import numpy as np
 
 from dualtd_jax.core.programs import digest
 from dualtd_jax.core.version import __version__
-from dualtd_jax.core.xla import default_device
-from dualtd_jax.results import storage
+from dualtd_jax.results import devices, storage
 from dualtd_jax.results.frame import Frame, Labels, Piece, Runs
 from dualtd_jax.results.layout import SETTINGS
 
@@ -30,22 +29,24 @@ _METRIC = "metrics."  # begins the name of a metric's array in a piece
 
 
 class Share:
-    def __init__(self, path: Path, frame: Frame, done: np.ndarray, merged_bytes: int) -> None:
-        self._path = path
+    def __init__(
+        self, path: Path, frame: Frame, done: np.ndarray, merged_bytes: int, device: str
+    ) -> None:
+        self._path, self._device = path, device
         self.done = done  # the mask of the frame's runs that the whole folder has
         self.merged_bytes = merged_bytes  # of the `results.nc` that is still to be written
         self._frame_key = digest(
             json.dumps([x.tolist() for x in frame.settings.values()]), frame.seeds
         )
         versions = {name: version(name) for name in LIBRARIES[1:]}
-        own = {"device": default_device().device_kind, "dualtd_jax": __version__}
-        self._provenance = json.dumps(own | versions)
+        self._versions = {"dualtd_jax": __version__} | versions
 
     def add(self, piece: Piece) -> None:
         path = self._path / PIECES.replace("*", uuid.uuid4().hex)
         fields = {name: x for name, x in piece.runs._asdict().items() if x is not None}
         metrics = {_METRIC + name: x for name, x in fields.pop("metrics", {}).items()}
-        _save(path, **piece.labels, **fields, **metrics, provenance=self._provenance)
+        provenance = {"device": devices.used(self._device, piece.runs.on_gpu)} | self._versions
+        _save(path, **piece.labels, **fields, **metrics, provenance=json.dumps(provenance))
 
     def checkpoint(self, places: np.ndarray, seeds: np.ndarray) -> "Checkpoint":
         name = CHECKPOINTS.replace("*", digest(self._frame_key, places, seeds))
@@ -105,13 +106,13 @@ def heads(paths: Sequence[Path]) -> Iterator[tuple[Path, Labels, dict[str, str]]
             yield path, labels, provenance
 
 
-def read_runs(path: Path) -> Runs:
+def read_runs(path: Path, provenance: dict[str, str]) -> Runs:
     # Read the bytes first, so that a failure of the disk is not taken for a damaged piece.
     fields = _arrays(io.BytesIO(path.read_bytes()), _is_result)
     names = [name for name in fields if name.startswith(_METRIC)]
     metrics = {name.removeprefix(_METRIC): fields.pop(name) for name in names}
     if {*Runs._fields} - Runs._field_defaults.keys() <= fields.keys():
-        return Runs(**fields, metrics=metrics)
+        return Runs(**{"on_gpu": devices.only_gpus(provenance)} | fields, metrics=metrics)
     if path.is_symlink():
         raise ValueError(f"{path} is damaged; remove it, and run the sweep again to replace it")
     path.unlink()

@@ -8,11 +8,12 @@ from pathlib import Path
 import numpy as np
 import xarray
 
-from dualtd_jax.results import layout, storage
+from dualtd_jax.results import devices, layout, storage
 from dualtd_jax.results.frame import CONTROL_VALUES, EPISODE_METRICS, Frame, Piece, Runs
 from dualtd_jax.results.results_file import blocks, read_block
 
 _PER_RUN = "initial_error", "updates", "precision", "kernel"
+_OPTIONAL = "ran", "diverged", "on_gpu"
 _LOSSY_ENCODINGS = {"scale_factor", "add_offset", "least_significant_digit", "significant_digits"}
 
 
@@ -41,7 +42,7 @@ class StoredRuns:
             self._needed = ["error", *_PER_RUN, *["weights"] * bool(request.width)]
             self._needed += [x for x in request.metrics if x in metrics or x not in EPISODE_METRICS]
             self._needed += CONTROL_VALUES if layout.is_control(results) else ()
-            self.variables = [x for x in (*self._needed, "ran", "diverged") if x in results]
+            self.variables = [x for x in (*self._needed, *_OPTIONAL) if x in results]
             if change := self._untrusted_change(request):
                 raise ValueError(
                     f"{path} was saved again, and {change}; put the sweep's own file back, "
@@ -67,6 +68,7 @@ class StoredRuns:
                     fields |= {name: fields[name][:, :, order] for name in self.frame.curves}
                 metrics = {name: fields.pop(name) for name in self.frame.metrics}
                 fields["precision"] = np.where(whole, fields["precision"], 0)
+                fields.setdefault("on_gpu", np.array(devices.only_gpus(self.attrs)))
                 yield Piece(self.frame.labels(places, seeds), Runs(**fields, metrics=metrics))
 
     def _untrusted_change(self, request: Frame) -> str | None:
@@ -116,7 +118,7 @@ class StoredRuns:
             missing = np.isnan(self._read("error", block, (len(places), len(seeds))))
             present[np.ix_(places, seeds)] = ~missing.all(-1)
             whole[np.ix_(places, seeds)] &= ~missing.any(-1)
-        for name in (x for x in _PER_RUN[1:] if x in results):
+        for name in (x for x in (*_PER_RUN[1:], "on_gpu") if x in results):
             whole &= ~np.isnan(self._read(name, {}, size))
         return present, whole
 

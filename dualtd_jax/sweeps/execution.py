@@ -14,6 +14,7 @@ from tqdm.auto import tqdm
 
 from dualtd_jax.core import checks
 from dualtd_jax.core.xla import default_device, on_cpu
+from dualtd_jax.results import devices
 from dualtd_jax.results.assembly import Assembly
 from dualtd_jax.results.frame import BYTES_PER_RUN, Frame, Piece, Runs
 from dualtd_jax.run import threads
@@ -43,7 +44,9 @@ def results_of(
             raise ValueError("shard needs out, a folder where the shares can meet")
         assembly = Assembly(frame)
         _compute(work, frame, frame.shares(1) == 0, assembly.add, None, progress)
-        return assembly.dataset().assign_attrs(work.attrs, device=default_device().device_kind)
+        ran = assembly.per_run["ran"]
+        device = devices.used(default_device().device_kind, assembly.per_run["on_gpu"][ran])
+        return assembly.dataset().assign_attrs(work.attrs, device=device)
     say = partial(print, file=sys.stderr) if progress else lambda _: None
     folder = store(work, Path(out), shard, progress, say)
     return folder.load(frame) if shard is None else frame.empty_dataset()
@@ -72,6 +75,7 @@ def store(
     )
     folder, frame = Folder(out), work.frame()
     attrs = {**work.attrs, "experiment": json.dumps(work.description()), **(attrs or {})}
+    attrs["device"] = default_device().device_kind
     problem = work.problem()
     if problem is not None:
         attrs["problem_hash"] = identity.of_problem(problem)

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from dualtd_jax.core.bits import seed_words
-from dualtd_jax.core.xla import on_cpu
+from dualtd_jax.core.xla import default_device, on_cpu
 from dualtd_jax.results.frame import Runs
 from dualtd_jax.run import scan_tiles
 from dualtd_jax.run.batch import Batch
@@ -105,6 +105,7 @@ class Paths:
         bits = np.array([8 * batch.dtype.itemsize for batch in self._batches], np.int8)
         per_run = initial_error, updates, bits[owners, None], np.bool_(bool(kernel)), ending.weights
         runs = Runs(series.pop("error"), *per_run, diverged=diverged, metrics=series or None)
+        runs = runs._replace(on_gpu=default_device().platform != "cpu")
         if ending.greedy_actions is None:
             return runs
         truth: Any = self._truth

@@ -59,10 +59,10 @@ def sweep(
 
     Returns:
       `error`, over learner, gamma, lam, step_size, seed and episode (or step); and without the
-      last, `diverged`, `ran`, `updates`, `initial_error`, `precision` and `kernel`. An error is
-      +inf once its run has diverged, and NaN where a learner's own grid left the run out.
-      Each metric is a variable like `error`. Control adds `episode_return` and `episode_length`,
-      and `greedy_value` and `optimal_value` as in `ControlRun`.
+      last, `diverged`, `ran`, `updates`, `initial_error`, `precision`, `kernel` and `on_gpu`.
+      An error is +inf once its run has diverged, and NaN where a learner's own grid left the run
+      out. Each metric is a variable like `error`. Control adds `episode_return` and
+      `episode_length`, and `greedy_value` and `optimal_value` as in `ControlRun`.
 
     >>> import dualtd_jax as dtd
     >>> problem = dtd.problems.random_mdp(states=10)

@@ -219,7 +219,7 @@ class Replays(Work):
         updates = np.broadcast_to(steps.valid, len(self._log)).sum()
         per_run = np.asarray(initial_error)[:, None], updates, np.int8(64), np.bool_(bool(kernel))
         errors = with_divergence(errors[:, None], diverged_from)
-        return Runs(errors, *per_run, diverged=diverged_from != NEVER)
+        return Runs(errors, *per_run, diverged=diverged_from != NEVER, on_gpu=not on_cpu())
 
 
 @jax.jit

@@ -57,6 +57,7 @@ def fill(path, frame, shards=1):
     """Store the runs that the folder lacks, as a sweep would, and return their number."""
     asked = " ".join(name for name in frame.metrics if name != "episode_return")
     attrs, computed = {"hashes": json.dumps({"the metrics": asked} if asked else {})}, 0
+    attrs["device"] = "cpu"
     for index in range(shards):
         with Folder(path).share(index, shards, frame, attrs, None, False) as share:
             pending = (frame.shares(shards) == index) & ~share.done
@@ -131,7 +132,7 @@ def test_runs_from_before_episodes_were_recorded_are_kept(tmp_path):
 @pytest.mark.slow
 def test_a_large_metric_is_never_in_memory_whole(tmp_path, monkeypatch):
     monkeypatch.setattr(results_file, "_BYTES_AT_ONCE", 2**19)
-    values, attrs = np.ones((3, 1, 3, 10_000), np.float32), {"hashes": "{}"}
+    values, attrs = np.ones((3, 1, 3, 10_000), np.float32), {"hashes": "{}", "device": "cpu"}
     tracemalloc.start()
     for seeds in 50, 51:
         frame = frame_of(seeds, metrics={"wide": (10_000,)})
