@@ -183,22 +183,75 @@ def test_a_sweep_spreads_over_the_local_devices():
     subprocess.run([sys.executable, "-c", ON_DEVICES], env=environment, check=True)
 
 
+# Stand-ins for Slurm's commands. `sbatch` notes its options, and runs a copy of the script at once.
+SLURM = {
+    "scontrol": """
+echo 'MaxArraySize            = 1001'
+echo 'SchedulerParameters     = bf_continue,max_array_tasks=2'""",
+    "sbatch": """
+options= last=0
+until [[ $1 == *.sh ]]; do [[ $1 != --array=* ]] || last=${1##*-}; options+=" $1"; shift; done
+echo $options >>submitted
+cp "$1" spooled && shift
+for task in $(seq 0 $last); do
+  SLURM_CPUS_ON_NODE=2 SLURM_ARRAY_TASK_ID=$task bash spooled "$@" >&2
+done
+echo "$(grep -c . submitted);cluster" """,
+    "srun": """
+echo "$1 $2" >submitted && shift 2
+export SLURM_JOB_ID=1 SLURM_STEP_NODELIST=127.0.0.1 SLURM_NTASKS=2
+SLURM_PROCID=1 SLURM_LOCALID=1 "$@" &
+SLURM_PROCID=0 SLURM_LOCALID=0 "$@"
+wait $!""",
+}
+
+
+def on_slurm(script, *arguments, commands=SLURM, **environment):
+    """Run a script, and return the options of what it submitted and what it printed."""
+    for name, body in commands.items():
+        Path(name).write_text(f"#!/usr/bin/env bash\nset -eu\n{body}\n")
+        Path(name).chmod(0o755)
+    path = os.pathsep.join([os.getcwd(), str(Path(sys.executable).parent), os.environ["PATH"]])
+    command = [Path(__file__).parents[2] / "scripts" / script, *arguments]
+    said = subprocess.check_output(
+        command, env=os.environ | environment | {"PATH": path}, text=True
+    )
+    return Path("submitted").read_text().splitlines(), said
+
+
 @pytest.mark.slow
 def test_the_slurm_array_script(start, expected):
-    """With a stand-in for `sbatch` that runs each job at once."""
-    Path("sbatch").write_text(SBATCH)
-    Path("sbatch").chmod(0o755)
-    path = os.pathsep.join([os.getcwd(), str(Path(sys.executable).parent), os.environ["PATH"]])
-    script = Path(__file__).parents[2] / "scripts" / "slurm_array.sh"
     Path("e.toml").rename("my $e.toml")
-    subprocess.run([script, "my $e.toml", "out", "2"], env=os.environ | {"PATH": path}, check=True)
+    on_slurm("slurm_array.sh", "my $e.toml", "out", "3")
     assert_finished_with(expected)
 
 
-SBATCH = """#!/usr/bin/env bash
-set -eu
-last=0
-while [[ $1 == --* ]]; do [[ $1 != --array=* ]] || last=${1##*-}; shift; done
-for task in $(seq 0 "$last"); do SLURM_ARRAY_TASK_ID=$task bash "$@" >&2; done
-echo 1234
-"""
+@pytest.mark.parametrize(
+    ("shards", "merge", "expected"),
+    [
+        ("-p gpu --gpus=1 --gres gpu:1 -G2 --mem-per-gpu 4G --time=5", "", "-p gpu --time=5"),
+        ("--partition=gpu -G 1", "", "--partition=gpu"),
+        ("-p gpu --gpus 1", "-- -p cpu", "-p cpu"),
+    ],
+)
+def test_slurm_arrays_fit_the_limit_and_the_merge_holds_no_gpu(start, shards, merge, expected):
+    arguments = f"e.toml out 3 {shards} {merge}".split()
+    submitted, _ = on_slurm("slurm_array.sh", *arguments, commands=SLURM | {"dualtd": ":"})
+    assert submitted == [
+        f"--array=0-1 --parsable {shards}",
+        f"--array=0-0 --parsable {shards}",
+        f"--kill-on-invalid-dep=yes {expected} --dependency=afterok:1:2",
+    ]
+
+
+@pytest.mark.slow
+def test_the_distributed_slurm_script(start, expected):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = str(probe.getsockname()[1])
+    local = {"JAX_COORDINATOR_BIND_ADDRESS": f"127.0.0.1:{port}", "no_proxy": "127.0.0.1"}
+    job = {"JAX_COORDINATOR_PORT": port, "SLURM_CPUS_PER_TASK": "2"}
+    submitted, said = on_slurm("slurm_distributed.sh", "e.toml", "out", **local, **job)
+    assert submitted == ["--gpu-bind=none --cpus-per-task=2"]
+    assert said.count("192 runs") == 2
+    assert_finished_with(expected)
