@@ -12,7 +12,7 @@ from matplotlib.ticker import MaxNLocator
 
 from dualtd_jax.core import checks
 from dualtd_jax.reporting.comparison import Best, Comparison, Results, compare
-from dualtd_jax.reporting.style import LineStyle, axes_or_new, line_style, plain_log_ticks
+from dualtd_jax.reporting.style import LineStyle, axes_or_new, line_style, plain_log_ticks, spread
 from dualtd_jax.reporting.text import TITLE_WIDTH, for_matplotlib, symbol
 from dualtd_jax.results.frame import EPISODE_METRICS
 from dualtd_jax.results.statistics import mean_interval
@@ -49,7 +49,7 @@ def learning_curves(
     comparison, ax, shown = compare(results, metric), axes_or_new(ax), []
     _require_curve(comparison, variable)
     for row in comparison.best_at(gamma):
-        runs, style = _curves_of(comparison, row, variable), _style_of(comparison, row.learner)
+        runs, style = _curves_of(comparison, row, variable), style_of(comparison, row.learner)
         times, infinite = runs[comparison.time].values, np.isinf(runs.values)
         # A diverged run has the worst error, but it has no rank on another metric.
         ranked = np.ma.masked_array(runs, np.isnan(runs.values) | infinite & (variable != "error"))
@@ -83,28 +83,19 @@ def sensitivity(
     A triangle at the top edge is a score beyond the axis.
     """
     comparison, ax, shown = compare(results, metric), axes_or_new(ax), []
-    scores, worst = (
-        comparison.scores.sel(gamma=comparison.gamma(gamma)),
-        _worst_shown(comparison, gamma),
-    )
-    lines = [(x, x.lam, _style_of(comparison, x.learner)) for x in comparison.best_at(gamma)]
+    worst = _worst_shown(comparison, gamma)
+    lines = [(x, x.lam, style_of(comparison, x.learner)) for x in comparison.best_at(gamma)]
     if learner is not None:
         best = _best_of(comparison, learner, gamma)
         lams = _grid_of(comparison, best)["lam"].values
-        lams = lams[np.unique(np.linspace(0, len(lams) - 1, _MOST_LINES).round().astype(int))]
-        lines = [(best, lam, line_style(number)) for number, lam in enumerate(lams)]
+        lines = [(best, lam, line_style(i)) for i, lam in enumerate(spread(lams, _MOST_LINES))]
     for row, lam, style in lines:
         runs = comparison.plane(row).sel(lam=lam).dropna("step_size", how="all").sortby("step_size")
         infinite, sizes = (runs == np.inf).sum("seed").values, runs["step_size"].values
-        label = (
-            f"λ = {lam:.3g}"
-            if learner
-            else f"{row.learner}, λ = {lam:.3g}{_extras(comparison, row)}"
-        )
-        label += (
-            f" ({infinite.sum()} of {int(runs.count())} {_word_for_infinite(comparison)})"
-            * bool(infinite.any())
-        )
+        label = f"λ = {lam:.3g}"
+        label = label if learner else f"{row.learner}, {label}{_extras(comparison, row)}"
+        if infinite.any():
+            label += f" ({infinite.sum()} of {int(runs.count())} {_word_for_infinite(comparison)})"
         if np.isnan(sizes[-1]):
             level = float(runs[-1].mean())
             size = comparison.step_size_name(row.learner, np.nan)
@@ -113,17 +104,13 @@ def sensitivity(
             shown.append(np.array([level]))
         if (given := ~np.isnan(sizes)).any():
             marker = "o" if given.sum() <= 30 else ""
-            shown.append(_band(ax, sizes[given], runs[given], label, style, marker))
+            shown.append(_band(ax, sizes[given], runs[given], label, style, marker, worst))
             _mark_top(ax, sizes[given & (infinite > 0)], "x", style)
             _mark_top(ax, sizes[given][shown[-1] > worst], "^", style)
-    sizes = scores["step_size"].dropna("step_size").values
-    if (
-        len(sizes) > 1
-        and 0 < 10 * sizes.min() <= sizes.max()
-        and np.ptp(np.diff(np.sort(sizes))) > 1e-9
-    ):
+    sizes = np.sort(comparison.scores["step_size"].dropna("step_size"))
+    if len(sizes) > 1 and 0 < 10 * sizes[0] <= sizes[-1] and np.ptp(np.diff(sizes)) > 1e-9:
         ax.set_xscale("log")
-        plain_log_ticks(ax.xaxis, sizes.min(), sizes.max())
+        plain_log_ticks(ax.xaxis, sizes[0], sizes[-1])
     else:
         ax.locator_params("x", nbins=5)
     ax.set(xlabel="Step size α", ylabel=_score_name(comparison))
@@ -157,7 +144,7 @@ def heat_map(
     image = ax.imshow(np.ma.masked_invalid(means), colormaps["viridis_r"], norm, **cells)
     beyond = (np.isfinite(means) & (means > high)).any()
     bar = ax.figure.colorbar(image, ax=ax, extend="max" if beyond else "neither")
-    bar.set_label(_score_name(comparison))
+    bar.set_label(_score_name(comparison, "\n"))
     if low > 0:
         plain_log_ticks(bar.ax.yaxis, low, high)
     if infinite.any():
@@ -167,18 +154,15 @@ def heat_map(
     spot = (grid.indexes[axis].get_loc(getattr(row, axis)) for axis in ("step_size", "lam"))
     ax.plot(*spot, "*", mfc="none" if row.diverged else "white", mec="black", ms=11, zorder=2)
 
-    for axis, name in (ax.xaxis, "step_size"), (ax.yaxis, "lam"):
+    size_name = partial(comparison.step_size_name, row.learner)
+    for axis, name, text in (ax.xaxis, "step_size", size_name), (ax.yaxis, "lam", "{:.3g}".format):
         ticks = np.arange(0, grid.sizes[name], -(-grid.sizes[name] // _MOST_TICKS))
-        text = (
-            partial(comparison.step_size_name, row.learner) if axis is ax.xaxis else "{:.3g}".format
-        )
         axis.set_ticks(ticks, [text(x) for x in grid[name].values[ticks]])
     for label in ax.get_xticklabels():
         label.set(rotation=45, ha="right", rotation_mode="anchor")
     title = for_matplotlib(row.learner + _extras(comparison, row), TITLE_WIDTH)
-    title += f"\n(grey: {infinite.sum():,} runs {_word_for_infinite(comparison)})" * bool(
-        infinite.any()
-    )
+    if infinite.any():
+        title += f"\n(grey: {infinite.sum():,} runs {_word_for_infinite(comparison)})"
     ax.set(xlabel="Step size α", ylabel="λ", title=title)
     return ax
 
@@ -225,8 +209,8 @@ def _curves_of(comparison: Comparison, row: Best, variable: str) -> xarray.DataA
     """A variable over the scoring seeds and evenly spaced records, +inf after divergence."""
     runs, time = comparison.runs(row, variable), comparison.time
     runs = runs if time in runs.dims else runs.expand_dims(time)
-    points = np.linspace(0, runs.sizes[time] - 1, _MOST_POINTS).astype(int)
-    runs = runs.isel({time: np.unique(points)}).compute().transpose("seed", ...)
+    points = spread(np.arange(runs.sizes[time]), _MOST_POINTS)
+    runs = runs.isel({time: points}).compute().transpose("seed", ...)
     if variable != "error":
         diverged = _curves_of(comparison, row, "error") == np.inf
         if "diverged" in comparison.results:
@@ -250,7 +234,7 @@ def _grid_of(comparison: Comparison, row: Best) -> xarray.DataArray:
     return grid.dropna("lam", how="all").dropna("step_size", how="all").sortby(["lam", "step_size"])
 
 
-def _style_of(comparison: Comparison, learner: str) -> LineStyle:
+def style_of(comparison: Comparison, learner: str) -> LineStyle:
     return line_style(comparison.scores.indexes["learner"].get_loc(learner))
 
 
@@ -274,20 +258,27 @@ def _axis_name(comparison: Comparison, variable: str = "error") -> str:
     return for_matplotlib(names.get(variable, variable))
 
 
-def _score_name(comparison: Comparison) -> str:
+def _score_name(comparison: Comparison, space: str = " ") -> str:
     when = "mean over {}s" if comparison.metric == "mean" else "last {}"
-    return f"{_axis_name(comparison)}, {when.format(comparison.time)}"
+    return f"{_axis_name(comparison)},{space}{when.format(comparison.time)}"
 
 
 def _band(
-    ax: Axes, x: np.ndarray, runs: xarray.DataArray, label: str, style: LineStyle, marker: str
+    ax: Axes,
+    x: np.ndarray,
+    runs: xarray.DataArray,
+    label: str,
+    style: LineStyle,
+    marker: str,
+    worst: float = np.inf,
 ) -> np.ndarray:
     """Draw the mean over seeds and its interval where they are finite, and return the mean."""
     summary = mean_interval(runs)
     mean, low, high = (summary[name].where(np.isfinite).values for name in ("mean", "low", "high"))
     ax.plot(x, mean, label=for_matplotlib(label), marker=marker, ms=3, lw=1.3, **style)
     low = np.maximum(low, 0) if runs.min() >= 0 else low
-    ax.fill_between(x, low, high, color=style["color"], alpha=0.2, lw=0)
+    # The interval of a score beyond the axis would flood the whole panel.
+    ax.fill_between(x, low, high, ~(mean > worst), color=style["color"], alpha=0.2, lw=0)
     if len(x) == 1:
         ax.vlines(x, low, high, style["color"])
     ax.update_datalim(np.c_[x, x], updatey=False)
@@ -295,10 +286,10 @@ def _band(
 
 
 def _mark_top(ax: Axes, x: np.ndarray, marker: str, style: LineStyle) -> None:
-    """Draw markers at the top edge, in a row below those of the earlier lines."""
+    """Draw triangles at the top edge, and crosses in a row below those of the earlier lines."""
     if len(x):
-        taken = sum(marks.get_gid() == "top" for marks in ax.collections)
-        edge: Any = {"transform": ax.get_xaxis_transform(), "clip_on": False, "gid": "top"}
+        taken = sum(marks.get_gid() == marker == "x" for marks in ax.collections)
+        edge: Any = {"transform": ax.get_xaxis_transform(), "clip_on": False, "gid": marker}
         heights = np.full(len(x), 0.98 - 0.035 * (taken % 8))
         ax.scatter(x, heights, 20, style["color"], marker=marker, zorder=3, **edge)
 
@@ -307,11 +298,9 @@ def _worst_shown(comparison: Comparison, gamma: float | None) -> float:
     """The upper limit of axes and colours, which leaves every learner's least score visible."""
     gamma = comparison.gamma(gamma)
     untrained: Any = comparison.results.get("initial_error", xarray.DataArray(np.inf))
-    untrained = float(
-        (untrained.sel(gamma=gamma) if "gamma" in untrained.dims else untrained).max()
-    )
+    untrained = untrained.sel(gamma=gamma) if "gamma" in untrained.dims else untrained
     least = comparison.scores.sel(gamma=gamma).mean("seed").min(comparison.axes[2:]).values
-    worst = _WORST_SHOWN * least[np.isfinite(least)].max(initial=untrained)
+    worst = _WORST_SHOWN * least[np.isfinite(least)].max(initial=float(untrained.max()))
     return worst if worst > 0 else np.inf
 
 

@@ -20,7 +20,7 @@ from dualtd_jax.problems.problem import Problem, require_problem
 from dualtd_jax.reporting import curves, maps, replay, tables
 from dualtd_jax.reporting.comparison import Comparison, Results, compare, results_path
 from dualtd_jax.reporting.page import Page
-from dualtd_jax.reporting.style import line_style
+from dualtd_jax.reporting.style import spread
 from dualtd_jax.reporting.text import TITLE_WIDTH, for_matplotlib
 from dualtd_jax.results import layout, storage, stored_problem
 from dualtd_jax.results.frame import EPISODE_METRICS
@@ -78,8 +78,7 @@ def report(
     with storage.opened(path) if path else nullcontext(results) as opened:
         comparison = compare(opened, metric)
         gammas = comparison.best["gamma"].unique()
-        picked = np.linspace(0, len(gammas) - 1, MOST_DISCOUNTS_DRAWN).round().astype(int)
-        drawn = gammas[np.unique(picked)]
+        drawn = list(spread(gammas, MOST_DISCOUNTS_DRAWN))
         drawn = drawn if gamma is None else list(map(comparison.gamma, np.atleast_1d(gamma)))
         page = Page(folder / "index.html", _files(comparison, drawn))
         checks.writable_folder("out", folder)
@@ -168,27 +167,18 @@ def _error_figures(page: Page, comparison: Comparison, gamma: float) -> None:
         figure.set_size_inches(max(4.6, width + 3), max(height, 0.8 + len(boxes) * (line + 0.1)))
         page.figure(f"{name}-{suffix}", _with_legend_below(figure), caption)
 
-    crosses = " Crosses at the top mark diverged runs" + " and other infinite errors" * bool(
-        comparison.infinite
-    )
-    spread = "folds, which give no intervals" if comparison.folds else "seeds, with 95% intervals"
+    crosses = "Crosses at the top mark diverged runs"
+    crosses += " and other infinite errors" if comparison.infinite else ""
+    seeds = "folds, which give no intervals" if comparison.folds else "seeds, with 95% intervals"
     caption = "The best settings, on the seeds that score them, with 95% intervals of the mean."
-    caption = f"The best settings, over all {spread}." if comparison.folds else caption
-    single(
-        "curves",
-        curves.learning_curves,
-        3.2,
-        f"{caption}{crosses}, and a thin line is the median from there on.",
-    )
+    caption = f"The best settings, over all {seeds}." if comparison.folds else caption
+    caption += f" {crosses}, and a thin line is the median from there on."
+    single("curves", curves.learning_curves, 3.2, caption)
     _metric_figures(page, comparison, gamma)
+    marks = f"{crosses}, and triangles scores beyond the axis."
     if (sizes["step_size"] > 1).any():
-        caption = f"Each learner at its best λ, over all {spread}."
-        single(
-            "sensitivity",
-            curves.sensitivity,
-            3.2,
-            f"{caption}{crosses}, and triangles scores beyond the axis.",
-        )
+        caption = f"Each learner at its best λ, over all {seeds}. {marks}"
+        single("sensitivity", curves.sensitivity, 3.2, caption)
     if names := list(sizes.index[sizes["lam"] > 1]):
         figure, panels = _panels(len(names), 3.3, 2.8)
         for name, ax in zip(names, panels, strict=True):
@@ -200,11 +190,11 @@ def _error_figures(page: Page, comparison: Comparison, gamma: float) -> None:
         for name, ax in zip(names, panels, strict=True):
             curves.sensitivity(comparison, ax, gamma=gamma, learner=name)
             ax.legend(loc="upper center", bbox_to_anchor=(0.45, -0.2), **_SMALL_LEGEND)
-        caption = "Each learner's score against the step size, for up to eight of its λ."
+        caption = f"Each learner's score against the step size, for up to eight of its λ. {marks}"
         page.figure(f"lambda-curves-{suffix}", figure, caption)
     if 0 < math.comb(len(rows), 2) <= 66:
         caption = "Paired differences with 95% intervals. A filled dot survives the correction."
-        caption = f"Paired differences over all {spread}." if comparison.folds else caption
+        caption = f"Paired differences over all {seeds}." if comparison.folds else caption
         single("differences", curves.differences, 1, caption)
 
 
@@ -253,8 +243,7 @@ def _state_figures(
         figure, (ax,) = _panels(1, 4.6, 3.2)
         maps.values(problem, exact, ax, label="exact", color="black", lw=1.6)
         for name, (values, _) in learned.items():
-            style = line_style(comparison.scores.indexes["learner"].get_loc(name))
-            maps.values(problem, values, ax, label=name, **style)
+            maps.values(problem, values, ax, label=name, **curves.style_of(comparison, name))
         _with_legend_below(figure)
     else:
         figure, panels = _panels(1 + len(learned), 3.2, _map_height(problem))
@@ -273,16 +262,17 @@ def _state_figures(
         figure, panels = _panels(
             len(states) * (1 + len(matrices)), 3.2, _map_height(problem), len(states)
         )
-        scales: dict[int, Any] = {}
-        sources = [
-            ("exact", {"gamma": gamma}),
-            *((name, {"learned": x}) for name, x in matrices.items()),
-        ]
-        for ((name, source), state), ax in zip(product(sources, states), panels, strict=True):
-            maps.occupancy(problem, state, ax, **source)
-            if ax.images:  # a learned row uses the exact row's colour scale
-                ax.images[0].set_clim(scales.setdefault(state, ax.images[0].get_clim()))
-            ax.set_title(f"{ax.get_title()}\n{for_matplotlib(name, TITLE_WIDTH)}")
+        sources: list[tuple[str, Any]] = [("exact", {"gamma": gamma})]
+        sources += [(name, {"learned": x}) for name, x in matrices.items()]
+        for column, state in enumerate(states):  # each column has one scale
+            own, style = panels[column :: len(states)], dict[str, Any]()
+            for (name, source), ax in zip(sources, own, strict=True):
+                maps.occupancy(problem, state, ax, **source, **style)
+                ax.set_title(f"{ax.get_title()}\n{for_matplotlib(name, TITLE_WIDTH)}")
+                style = {"norm": own[0].images[0].norm} if ax.images else {}
+            limits = [ax.get_ylim() for ax in own]
+            for ax in own if problem.positions is None else ():
+                ax.set_ylim(np.min(limits), np.max(limits))
         of_runs = ", exact and as learned on the first seed" * bool(matrices)
         page.figure(f"occupancy-{suffix}", figure, f"Rows of M{of_runs}.")
 

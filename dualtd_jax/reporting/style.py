@@ -30,6 +30,11 @@ def line_style(number: int) -> LineStyle:
     return {"color": _COLORS[number % len(_COLORS)], "ls": _DASHES[number % len(_DASHES)]}
 
 
+def spread(values: np.ndarray, most: int) -> np.ndarray:
+    """At most this many of the values, evenly picked from the first to the last."""
+    return values[np.unique(np.linspace(0, len(values) - 1, most).round().astype(int))]
+
+
 def plain_log_ticks(axis: Axis, low: float, high: float) -> None:
     """Label a logarithmic axis with ordinary numbers, even where it spans under a decade."""
     decades = abs(np.log10(high / low))

@@ -24,9 +24,8 @@ def mean_interval(errors: "xarray.DataArray", confidence: float = 0.95) -> "xarr
         raise ValueError(f"confidence is {confidence}; pass a number between 0 and 1, such as 0.95")
     errors, seeds = errors.astype(np.float64), errors.count("seed")
     mean = errors.sum("seed") / seeds.where(seeds > 0)
-    squares = ((errors.where(np.isfinite(mean), 0) - mean.where(np.isfinite(mean), 0)) ** 2).sum(
-        "seed"
-    )
+    finite = np.isfinite(mean)
+    squares = ((errors.where(finite, 0) - mean.where(finite, 0)) ** 2).sum("seed")
     freedom = (seeds - 1).where(seeds > 1)
     quantiles = stdtrit(np.arange(-1, errors.sizes["seed"]), (1 + confidence) / 2)  # by count
     half_width = seeds.copy(data=quantiles[seeds.values]) * np.sqrt(squares / freedom / seeds)

@@ -183,7 +183,14 @@ def test_no_learner_is_left_off_the_axes():
     results["initial_error"] = xarray.ones_like(results["error"][..., 0])
     ax = dtd.plots.sensitivity(results, axes())
     assert 200 < ax.get_ylim()[1] < 9000
-    assert [x.get_offsets()[0, 0] for x in ax.collections if x.get_gid() == "top"] == [0.1]
+    assert [x.get_offsets()[0, 0] for x in ax.collections if x.get_gid() == "^"] == [0.1]
+
+
+def test_the_interval_of_a_score_beyond_the_axis_is_left_out():
+    results = made_up([[[[1, 1.1], [0.5, 0.6], [1, 9000]]]])
+    results["initial_error"] = xarray.ones_like(results["error"][..., 0])
+    (band,) = dtd.plots.sensitivity(results, axes()).collections[0].get_paths()
+    assert {*band.vertices[:, 0]} == {0.001, 0.01}
 
 
 def test_figures_draw_the_numbers_on_the_axes_that_they_are_given():
