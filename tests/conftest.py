@@ -1,12 +1,16 @@
-import hypothesis
+from contextlib import suppress
+
 import jax
 import numpy as np
 import pytest
 
 import dualtd_jax as dtd
 
-hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
-hypothesis.settings.load_profile("seeded")
+with suppress(ModuleNotFoundError):  # scripts/check_gpu.sh does without it
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+    settings.load_profile("seeded")
 
 
 @pytest.fixture
