@@ -48,9 +48,8 @@ import sys
 import jax
 
 from dualtd_jax.core.gpu_notice import why_gpu_is_unusable
-from dualtd_jax.run.kernels import gpu
 
-if (why := why_gpu_is_unusable()) or gpu.cuda_device() is None:
+if (why := why_gpu_is_unusable()) or jax.default_backend() != "gpu":
     sys.exit(f"JAX has no usable CUDA device: {why or jax.devices()}")
 import cupy
 
