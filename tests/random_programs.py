@@ -70,6 +70,11 @@ OPERATIONS = [
     lambda x, y, z: lax.cond(z.sum() > 0, lambda x: x, lambda x: x, x),
     lambda x, y, z: lax.switch(index(z), [jnp.negative, lambda x: x, lambda x: x - y], x),
     lambda x, y, z: halved_until_small(x, y),
+    lambda x, y, z: x.argmax(-1, keepdims=True) + y.argmin(0, keepdims=True) + 0.0,
+    lambda x, y, z: tame(x.cumsum(-1) - lax.cummax(y, 0, reverse=True)),
+    lambda x, y, z: lax.pad(x, z.min(), [(1, -1, 0)] * x.ndim),
+    lambda x, y, z: lax.scan(lambda c, row: (tame(c + row), c - z.max()), y[0], x)[1],
+    lambda x, y, z: lax.fori_loop(0, 3, lambda i, x: x.at[i].add(y[i])[::-1], x),
 ]
 
 

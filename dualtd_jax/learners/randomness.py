@@ -1,7 +1,7 @@
 """A learner's own randomness, derived from the two words of a run's seed.
 
-Rules cannot use JAX's keys, which kernels cannot translate. Their generator's state is a 64-bit
-counter that starts at a random place, and each step's bits are a hash of it.
+A rule's generator is a 64-bit counter that starts at a random place, and each step's bits are a
+hash of it.
 """
 
 import math

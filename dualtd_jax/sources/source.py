@@ -19,7 +19,7 @@ class Random(NamedTuple):
         return bits.uniform(self.bits, index)
 
     def key(self) -> jax.Array:
-        """A JAX key. Kernels cannot translate keys, so a source that uses one runs as a scan."""
+        """A JAX key, for `jax.random`. It is the same at each call, so split it for more."""
         return bits.as_key(self.bits)
 
 

@@ -8,7 +8,8 @@ import numpy as np
 from dualtd_jax.translator.code import COMPARISONS, Number, UntranslatableError, Value
 
 LIBRARY = frozenset(
-    "acos asin atan atan2 cbrt cos cosh erf exp exp2 expm1 log log1p sin sinh tan tanh".split()  # noqa: SIM905
+    """acos acosh asin asinh atan atan2 atanh cbrt cos cosh erf erfc exp exp2 expm1 log log1p sin
+    sinh tan tanh""".split()  # noqa: SIM905
 )
 
 

@@ -57,6 +57,7 @@ class Value:
     __sub__, __floordiv__, __mod__ = map(_operator, ("sub", "div", "rem"))
     __lt__, __le__, __gt__, __ge__ = map(_operator, ("lt", "le", "gt", "ge"))
     __and__, __or__, __xor__ = map(_operator, ("and", "or", "xor"))
+    __lshift__, __rshift__ = map(_operator, ("shl", "lshr"))
 
     def __invert__(self) -> "Value":
         return self ^ self.code.constant(~np.zeros((), self.dtype), self.dtype)

@@ -56,7 +56,9 @@ class Source(Code):
 
     def _literal(self, number: np.ndarray) -> str:
         text = f"{int(number) % 2**64}ull" if number.dtype.kind != "f" else float(number).hex()
-        text = text.replace("inf", "(0x1p1023 * 2)").replace("nan", "(0x1p1023 * 2 * 0)")
+        text = text.replace("inf", "(0x1p1023 * 2)").replace(
+            "nan", "bitcast<double>(0xfffull << 51)"
+        )
         return f"(({_type(number.dtype)}){text})"
 
     def _operation(self, name: str, result: Value, operands: list[Value]) -> None:

@@ -18,11 +18,12 @@ if TYPE_CHECKING:
     from jax.core import ShapedArray
 
 _MOST_SCATTERED = 32
-# The options that the functions below honour, or that cannot change a result.
+# The options that the translations honour, or that cannot change a result.
 OPTIONS = frozenset(
-    """axes axis broadcast_dimensions dimension dimension_numbers dimensions dtype fill_value
-    indices_are_sorted limit_indices mode new_dtype new_sizes out_sharding permutation precision
-    preferred_element_type rounding_method shape sharding sizes slice_sizes start_indices strides
+    """axes axis bit_width broadcast_dimensions dimension dimension_numbers dimensions dtype
+    fill_value impl index_dtype indices_are_sorted limit_indices mode new_dtype new_sizes
+    num_streams out_sharding padding_config permutation platforms precision preferred_element_type
+    reps reverse rounding_method shape sharding sizes slice_sizes start_indices strides
     unique_indices update_consts update_jaxpr weak_type y""".split()  # noqa: SIM905
 )
 
@@ -59,7 +60,7 @@ def _broadcast(
     return _view(out, x, lambda at: _unbroadcast([at[a] for a in broadcast_dimensions], x.shape))
 
 
-def _reshape(out: ShapedArray, x: Array, **params: object) -> Array:
+def _reshape(out: ShapedArray, x: Array, **params: Any) -> Array:
     def source(index: Position) -> list[Index]:
         long = [(at, size) for at, size in zip(index, out.shape, strict=True) if size != 1]
         if [size for _, size in long] == [size for size in x.shape if size != 1]:
@@ -69,8 +70,8 @@ def _reshape(out: ShapedArray, x: Array, **params: object) -> Array:
             flat = flat * size + _number(x.code, at)
         return [flat // math.prod(x.shape[a + 1 :]) % size for a, size in enumerate(x.shape)]
 
-    if "new_sizes" in params and params["dimensions"] is not None:
-        raise UntranslatableError("it reshapes in another order of axes")
+    if "new_sizes" in params and (order := params["dimensions"]) is not None:
+        x = _transpose(out.update(shape=tuple(x.shape[axis] for axis in order)), x, order)
     return _view(out, x, source)
 
 
@@ -288,6 +289,19 @@ def _reduce(name: str, out: ShapedArray, x: Array, axes: Sequence[int], **_: obj
     return reduced(x, axes, ELEMENTWISE[name], identity) if axes else x
 
 
+def _arg_extreme(name: str, out: ShapedArray, x: Array, axes: Sequence[int], **_: object) -> Array:
+    """The index of the first NaN, or else of the first entry that equals the extreme."""
+    code, (axis,), x = x.code, axes, x.for_reuse()  # so that both passes see the same rounding
+    extreme, last = _reduce(name, out, x, axes), code.constant(x.shape[axis] - 1, out.dtype)
+
+    def candidate(index: Position) -> Value:
+        entry, best = x[index], extreme[index[:axis] + index[axis + 1 :]]
+        wins = code.apply("eq", entry, best) | code.apply("ne", entry, entry)
+        return code.select(wins, code.convert(code.value(index[axis]), out.dtype), last)
+
+    return _reduce("min", out, Array(code, x.shape, out.dtype, candidate, 1), axes)
+
+
 def iota(code: Code, out: ShapedArray, dimension: int, **_: object) -> Array:
     def element(index: Position) -> Value:
         return code.convert(code.value(index[dimension]), out.dtype)
@@ -298,6 +312,7 @@ def iota(code: Code, out: ShapedArray, dimension: int, **_: object) -> Array:
 PRIMITIVES: dict[str, Callable[..., Any]] = {
     **{name: partial(elementwise, function) for name, function in ELEMENTWISE.items()},
     **{f"reduce_{name}": partial(_reduce, name) for name in ("and", "or", "max", "min")},
+    **{f"arg{name}": partial(_arg_extreme, name) for name in ("max", "min")},
     "broadcast_in_dim": _broadcast,
     "concatenate": _concatenate,
     "dot_general": _dot,
@@ -310,6 +325,8 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     "rev": _reverse,
     "scatter": _scatter_set,
     "scatter-add": partial(_scatter, Value.__add__),
+    "scatter-max": partial(_scatter, larger),
+    "scatter-min": partial(_scatter, smaller),
     "scatter-mul": partial(_scatter, Value.__mul__),
     "slice": _slice,
     "split": _split,

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import jax
@@ -11,13 +12,14 @@ from jax.extend import core
 
 from dualtd_jax.core.types import PyTree
 from dualtd_jax.core.xla import translating
-from dualtd_jax.translator import arrays
+from dualtd_jax.translator import arrays, expansions, keys
 from dualtd_jax.translator.arithmetic import LIBRARY
 from dualtd_jax.translator.arrays import Array, filled, read
 from dualtd_jax.translator.code import Buffer, Code, UntranslatableError, Value, require_plain
 from dualtd_jax.translator.primitives import OPTIONS, PRIMITIVES, elementwise, iota
 
 _CALLS = {
+    "closed_call": "call_jaxpr",
     "custom_jvp_call": "call_jaxpr",
     "custom_vjp_call": "call_jaxpr",
     "custom_vmap_call": "call",
@@ -25,7 +27,15 @@ _CALLS = {
     "remat2": "jaxpr",
     "xla_metadata_call": "jaxpr",
 }
-_IDENTITIES = {"copy", "device_put", "optimization_barrier", "stop_gradient"}
+_IDENTITIES = {
+    "copy",
+    "device_put",
+    "name",
+    "optimization_barrier",
+    "random_clone",
+    "stop_gradient",
+}
+_EXPANSIONS = expansions.EXPANSIONS | keys.EXPANSIONS
 _FROM_LIBRARY = LIBRARY | {"logistic", "pow"}
 _DEEPEST = 64  # limits recursion, since computing an element recurses through its operations
 
@@ -39,6 +49,9 @@ class _Node:
     operands: tuple["_Node", ...] = ()
     constant: Any = None
     siblings: list["_Node"] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.aval = keys.as_held(self.aval)
 
 
 class Program:
@@ -122,10 +135,13 @@ class Program:
             return self._inline(params[_CALLS[name]], operands)
         if equation.effects:
             raise UntranslatableError(f"it uses {name}, which has side effects")
+        given: list[Any] = [atom.aval for atom in equation.invars]
         if name in _IDENTITIES or (
-            name == "convert_element_type" and params["new_dtype"] == operands[0].aval.dtype
+            name == "convert_element_type" and params["new_dtype"] == given[0].dtype
         ):
             return operands
+        if expand := _expansion(equation):
+            return self._inline(jax.make_jaxpr(partial(expand, **params))(*given), operands)
         if not equation.outvars:  # as for a `cond` whose branches all return their arguments
             return []
         nodes = [_Node(var.aval, equation, operands) for var in equation.outvars]
@@ -179,7 +195,8 @@ def _write(code: Code, node: _Node, operands: list[Array]) -> list[Array]:
     if node.equation is None:
         if isinstance(node.constant, jax.core.Tracer):
             raise UntranslatableError("it closes over traced numbers")
-        constant = np.asarray(node.constant, node.aval.dtype)
+        held = keys.packed(node.constant) if keys.is_key(node.constant) else node.constant
+        constant = np.asarray(held, node.aval.dtype)
         if not constant.ndim:
             return [filled(code.constant(constant, constant.dtype))]
         return [read(code, code.embedded(constant))]
@@ -192,14 +209,37 @@ def _write(code: Code, node: _Node, operands: list[Array]) -> list[Array]:
         return _branch(code, outs, *operands, branches=params["branches"])
     if primitive.name == "while":
         return _repeat(code, operands, **params)
-    if primitive.name not in PRIMITIVES:
-        raise UntranslatableError(f"it uses {primitive.name}")
+    if primitive.name == "scan":
+        return _scan(code, outs, operands, **params)
+    if refusal := _refusal(node.equation):
+        raise UntranslatableError(refusal)
+    translate = PRIMITIVES.get(primitive.name) or keys.PRIMITIVES[primitive.name]
+    if primitive.multiple_results:
+        return translate(outs, *operands, **params)
+    return [translate(*outs, *operands, **params)]
+
+
+def _expansion(equation: core.JaxprEqn) -> Callable[..., object] | None:
+    """A JAX function of simpler primitives, to inline in place of an equation."""
+    primitive = equation.primitive
+    if primitive.name == "call_hi_primitive":  # JAX's own composites, such as `searchsorted`
+        return primitive.to_lojax
+    known = primitive.name in _EXPANSIONS and not _refusal(equation)
+    return _EXPANSIONS[primitive.name] if known else None
+
+
+def _refusal(equation: core.JaxprEqn) -> str | None:
+    """Why an equation cannot be translated, if it cannot."""
+    name, params = equation.primitive.name, equation.params
+    if name not in {*PRIMITIVES, *keys.PRIMITIVES, *_EXPANSIONS}:
+        return f"it uses {name}"
+    for aval in (keys.as_held(atom.aval) for atom in (*equation.invars, *equation.outvars)):
+        if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key):
+            return f"it uses the type {aval.dtype}"
     for option in params.keys() - OPTIONS:
         if params[option] is not None:
-            raise UntranslatableError(f"it uses {primitive.name} with {option}")
-    if primitive.multiple_results:
-        return PRIMITIVES[primitive.name](outs, *operands, **params)
-    return [PRIMITIVES[primitive.name](*outs, *operands, **params)]
+            return f"it uses {name} with {option}"
+    return None
 
 
 def _branch(
@@ -238,6 +278,36 @@ def _repeat(
         leave_if(~code.any(going[()]))
         _assign_where(going[()], carry, Program(body_jaxpr)(code, fixed[cond_nconsts:], carry))
     return [read(code, buffer) for buffer in carry]
+
+
+def _scan(
+    code: Code,
+    outs: list["jax.core.ShapedArray"],
+    operands: list[Array],
+    jaxpr: core.ClosedJaxpr,
+    length: int,
+    reverse: bool,
+    **_: object,
+) -> list[Array]:
+    """Emit a loop of fixed length. All lanes share its counter, so they read rows as one."""
+    # JAX's versions count the operands in different ways, but a scanned one always loses an axis.
+    scanned = sum(len(x.shape) > y.ndim for x, y in zip(operands, jaxpr.in_avals, strict=True))
+    carried = sum(x.ndim == y.ndim for x, y in zip(outs, jaxpr.out_avals, strict=True))
+    split = len(operands) - scanned
+    fixed = [x.for_reuse() for x in operands[: split - carried]]
+    sequences = [x.for_reuse() for x in operands[split:]]
+    results = [code.temporary(out.dtype, out.shape) for out in outs]
+    carry, stacked = results[:carried], results[carried:]
+    arrays.assign(carry, operands[split - carried : split])
+    with code.loop(0, length) as step:
+        at = code.constant(length - 1) - step if reverse else step
+        found = Program(jaxpr)(code, fixed, carry, [_row(x, at) for x in sequences])
+        arrays.assign(carry + [buffer.at(at) for buffer in stacked], found)
+    return [read(code, buffer) for buffer in results]
+
+
+def _row(array: Array, at: Value) -> Array:
+    return Array(array.code, array.shape[1:], array.dtype, lambda index: array[(at, *index)])
 
 
 def _assign_where(lanes: Value, buffers: list[Buffer], results: list[Array]) -> None:

@@ -76,13 +76,13 @@ def test_a_record_has_the_mean_of_the_episodes_since_the_last():
 
 
 @pytest.mark.slow
-def test_an_agent_that_draws_from_its_key_takes_the_scan():
+def test_an_agent_that_draws_from_its_key_gets_a_kernel():
     class Coin(Hesitant):
         def act(self, state, observation, key, hyper):
             return jax.random.bernoulli(key, 0.25).astype(int)
 
-    with pytest.warns(RuntimeWarning, match="Coin runs as a scan"):
-        results = dtd.sweep(CORRIDOR, Coin(), gamma=0.5, seeds=4, episodes=500)
+    results = dtd.sweep(CORRIDOR, Coin(), gamma=0.5, seeds=4, episodes=500)
+    assert results["kernel"].all()
     assert results["episode_length"].mean() == pytest.approx(3 / 0.25, rel=0.05)
 
 

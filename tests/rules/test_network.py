@@ -87,12 +87,12 @@ def test_mistakes_are_named():
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:.*runs as a scan")
 def test_each_seed_of_a_sweep_learns_from_its_own_parameters(problem):
     learner, budget = dtd.td(NETWORK), {"episodes": 30, "max_steps": 5}
     grid = {"gamma": HYPER.gamma, "lam": HYPER.lam, "step_size": [0, HYPER.step_size]}
     results = dtd.sweep(problem, learner, **grid, **budget, seeds=2, keep_weights=True).squeeze()
     starts, ends = results["weights"].transpose("step_size", "seed", ...).values
+    assert results["kernel"].all()
     assert not np.allclose(*starts)
 
     key, start = (
@@ -107,7 +107,6 @@ def test_each_seed_of_a_sweep_learns_from_its_own_parameters(problem):
     np.testing.assert_allclose(results["error"].sel(step_size=0.05, seed=1)[-1], error, rtol=1e-6)
 
 
-@pytest.mark.filterwarnings("ignore:.*runs as a scan")
 def test_a_seeds_parameters_do_not_depend_on_the_step_size(problem):
     with jax.enable_x64(False):
         learner = dtd.td(dtd.Network(lambda key: jax.random.normal(key, (6,)), lambda w, s: w[s]))

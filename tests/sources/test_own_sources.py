@@ -1,7 +1,6 @@
 """A simulator that a user has written, in place of a finite problem, on every path."""
 
 import sys
-import warnings
 from functools import partial
 
 import jax
@@ -145,21 +144,18 @@ class Queue(dtd.Source):
 
 
 @pytest.mark.parametrize("learner", [dtd.tabular_td(4), PlainTable()], ids=["built in", "own"])
-def test_a_sweeps_seed_is_simulates_even_with_jax_keys(learner):
+def test_a_sweeps_seed_is_simulates_even_with_jax_keys(learner, monkeypatch):
     def last_weight(learner, state, hyper, true_values):
         return state.weights[3]
 
-    jax.clear_caches()
-    with pytest.warns(RuntimeWarning, match="Queue.* runs as a scan"):
-        results = dtd.sweep(
-            Queue(), learner, gamma=0.9, step_size=1e-3, seeds=[1], **BUDGET, error=last_weight
-        )
-    with warnings.catch_warnings(action="ignore"):
-        run = dtd.simulate(
-            Queue(), learner, dtd.Hyper(0.9, 0, 1e-3), KEY, **BUDGET, error=last_weight
-        )
+    options = {"gamma": 0.9, "step_size": 1e-3, "seeds": [1], "error": last_weight} | BUDGET
+    results = dtd.sweep(Queue(), learner, **options)
+    run = dtd.simulate(Queue(), learner, dtd.Hyper(0.9, 0, 1e-3), KEY, **BUDGET, error=last_weight)
+    take("scan", monkeypatch)
+    assert results["kernel"].all()
     assert run.error[-1] != 0
-    np.testing.assert_allclose(results["error"].squeeze(), run.error, 1e-5)
+    for other in results, dtd.sweep(Queue(), learner, **options):
+        np.testing.assert_allclose(other["error"].squeeze(), run.error, 1e-5)
 
 
 def test_a_plain_agent_acts_on_observations():

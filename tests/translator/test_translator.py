@@ -1,10 +1,12 @@
 """Translated functions beside XLA's, one run at a time, in lanes, and as C built for the host."""
 
+from functools import cache
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax import lax
+from jax import lax, random
 
 import dualtd_jax as dtd
 import host_cupy
@@ -17,6 +19,7 @@ from dualtd_jax.translator.llvm import Assembly
 from dualtd_jax.translator.program import assign, call
 
 RUNS = 8
+SIDES = "left", "right"
 LANGUAGES = ["alone", "narrow vectors", "lanes", "C"]
 
 
@@ -46,9 +49,14 @@ def translated(language, function, args, in_place=False):
     return args if in_place else results
 
 
+@cache
+def by_xla(function):
+    return jax.jit(jax.vmap(function))
+
+
 def assert_same(language, function, *args, in_place=False):
     found = translated(language, function, args, in_place)
-    expected = jax.jit(jax.vmap(function))(*args)
+    expected = by_xla(function)(*args)
     for i, pair in enumerate(zip(*map(jax.tree.leaves, (found, expected)), strict=True)):
         tolerance = 1e-12 if pair[1].dtype.kind == "f" else 0
         np.testing.assert_allclose(*pair, tolerance, tolerance, err_msg=f"result {i}", strict=True)
@@ -70,12 +78,22 @@ def test_floats_with_nan_and_infinity(language, x64):
             "abs ceil cos cosh exp exp2 expm1 floor isfinite isnan log log1p negative round sign"
         )
         unary += " sin sinh sqrt square tan tanh arcsin arccos arctan cbrt"
+        unary += " arcsinh arccosh arctanh cumsum cumprod argmax argmin"
         binary = "add subtract multiply divide maximum minimum fmod power arctan2 less less_equal"
-        binary += " greater greater_equal equal not_equal"
+        binary += " greater greater_equal equal not_equal nextafter"
         return (
             [getattr(jnp, name)(x) for name in unary.split()],
             [getattr(jnp, name)(x, y) for name in binary.split()],
             [x**3, x**-2, x**0, lax.rsqrt(x), lax.round(x), lax.erf(x), lax.clamp(-1.0, x, y)],
+            [
+                lax.erfc(x),
+                lax.erf_inv(x / 3),
+                lax.cummax(x),
+                lax.cummin(x),
+                y.argmax(),
+                y[:3].argmin(),
+            ],
+            [jnp.searchsorted(np.array([-np.inf, -1, 0, 0, 3, np.nan]), x, side) for side in SIDES],
             [
                 jax.nn.sigmoid(x),
                 jax.nn.relu(x),
@@ -126,7 +144,9 @@ def test_shapes_products_and_reductions(language, shape, x64):
             [m @ v, m[:, 0] @ m, m @ m.T, jnp.outer(v[:2], v), jnp.einsum("ij,ij->i", m, m)],
             [m.sum(), m.sum(0), m.max(1), m.min(), m[:, :2].prod(), (m > -2).all(0), (v + 1).sum()],
             [m - m.mean(1, keepdims=True), jnp.eye(len(v))[1], jnp.arange(len(v)) * v],
-            [(m > 0) @ (v > 0)],
+            [(m > 0) @ (v > 0), m.argmax(0), m.round().argmin(1), (m > 1).argmax(), m.cumsum(0)],
+            [lax.cumlogsumexp(m, 1, reverse=True), jnp.tile(m[:2], (2, 1, 3)), jnp.diag(m)],
+            [lax.pad(m, v[0], [(1, -1, 0), (-2, 3, 2)]), lax.reshape(m, shape, (1, 0))],
             [jax.checkpoint(jnp.sin)(v), jnp.linalg.norm(v), jnp.unstack(m[:2])[-1]],
         )
 
@@ -148,6 +168,7 @@ def test_indices_in_and_out_of_range(language, size, x64):
             [m[i], m[i, j], m[:, j], m[pair], m[pair, pair[::-1]], jnp.take(m, pair, axis=1)],
             [jnp.take_along_axis(m[:2], pair[:, None], 1), lax.dynamic_slice(m, (i, j), (2, 2))],
             [m.at[i].set(m[j]), m.at[i, j].add(1), m.at[pair].add(m[:2]), m.at[:, j].multiply(3)],
+            [m.at[pair].max(m[:2]), m.at[i].min(0)],
             [m.at[i].set(2, mode="clip")[j], lax.dynamic_update_slice(m, m[:2, :2] + 1, (i, j))],
         )
 
@@ -187,6 +208,8 @@ def test_branches_and_loops_that_differ_between_runs(language, size, x64):
         return (
             lax.cond(v[0] > 0, lambda: (v.sum(), v), lambda: (v[1], -v)),
             lax.switch(i, [jnp.sin, jnp.negative, lambda v: v[::-1]], v),
+            lax.scan(lambda c, x: (c[::-1] + x * i, (c * v, c[0])), v, v[:5], reverse=True),
+            lax.fori_loop(0, 3, lambda j, v: v.at[j].add(v[i]), v),
             lax.cond(True, jnp.exp, jnp.cos, v),
             lax.while_loop(lambda carry: abs(carry[1]).sum() > 0.1 * (i + 1), halve, (0, v)),
         )
@@ -205,6 +228,38 @@ def test_the_projection_in_a_kernel_is_the_sorted_one(language, size, x64):
         0.9,
     )
     assert_same(language, dtd.project_simplex, weights)
+
+
+@pytest.mark.parametrize("partitionable", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_keys_give_jaxs_bits(partitionable):
+    fixed = random.split(random.key(7))
+
+    def function(raw, i):
+        keys = random.split(random.fold_in(random.wrap_key_data(raw), i), (2, 9))
+        key = lax.cond(i > 3, lambda: keys[1, i], lambda: jnp.where(i > 1, fixed[1], keys[0, 0]))
+        return (
+            [random.key_data(keys), random.split(raw), random.PRNGKey(i - 2), key == fixed[1]],
+            [random.bits(key, (3, 7)), random.bits(raw, 3, np.uint8), random.uniform(key)],
+            [random.randint(key, (), -3, i), jax.vmap(random.bernoulli)(keys[0])],
+        )
+
+    raw = np.random.default_rng(0).integers(2**32, size=(RUNS, 2), dtype=np.uint32)
+    with jax.threefry_partitionable(partitionable):
+        for language in "alone", "lanes", "C":
+            assert_same(language, function, raw, np.arange(RUNS, dtype=np.int32))
+
+
+@pytest.mark.slow
+def test_draws_from_distributions(x64):
+    def function(seed, logits):
+        key = random.key(seed)
+        return (
+            [random.normal(key, (33,)), random.truncated_normal(key, -2, logits[0] ** 2)],
+            [random.categorical(key, logits), random.choice(key, logits, p=jnp.exp(logits))],
+        )
+
+    for language in "alone", "lanes", "C":
+        assert_same(language, function, np.arange(RUNS) << 30, normal(5))
 
 
 @pytest.mark.parametrize("seed", range(32))
@@ -226,6 +281,7 @@ def test_random_programs(seed, x64):
         (jnp.sort, "sort"),
         (lambda v: v.astype(jnp.bfloat16).astype(float), "bfloat16"),
         (lambda v: (jax.debug.print("{}", v), v)[1], "side effects"),
+        (lambda v: random.uniform(random.key(v.argmax(), impl="rbg")), "key<rbg>"),
         (lambda v: v.at[0].apply(jnp.cos), "apply"),
         (lambda v: lax.mul(*[v.astype(np.int8)] * 2, out_dtype=np.int32), "mul with out_dtype"),
         (lambda v: lax.dynamic_update_slice(v, v[3:], (1,)), "empty"),

@@ -47,7 +47,7 @@ def once_per_structure(build: Callable[..., T]) -> Callable[..., T | None]:
 
     @lru_cache(256)
     def built(
-        structure: PyTreeDef, shapes: tuple[Shape, ...], x64: bool, *options: Hashable
+        structure: PyTreeDef, shapes: tuple[Shape, ...], flags: Hashable, *options: Hashable
     ) -> T | None:
         arguments = structure.unflatten(shapes)
         try:
@@ -61,7 +61,8 @@ def once_per_structure(build: Callable[..., T]) -> Callable[..., T | None]:
     def for_arrays(arrays: PyTree, *options: Hashable) -> T | None:
         leaves, structure = jax.tree.flatten(arrays)
         shapes = tuple(Shape(leaf.shape, leaf.dtype) for leaf in leaves)
-        return built(structure, shapes, jax.enable_x64.value, *options)
+        flags = jax.enable_x64.value, jax.threefry_partitionable.value
+        return built(structure, shapes, flags, *options)
 
     register_backend_cache(built, build.__name__)  # for jax.clear_caches
     return for_arrays
