@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 import dualtd_jax as dtd
+from dualtd_jax.run.machine import Machine
 
 SEEDS, MAX_STEPS = 30, 1000
 MOST_SECONDS = 10  # a sweep keeps all of its errors in memory
@@ -42,7 +43,7 @@ def setup() -> dict[str, Any]:
     from joblib import cpu_count  # slow to import
 
     return {
-        "device": jax.devices()[0].device_kind,
+        "device": Machine.of().kinds,
         "cores": cpu_count(),
         "dualtd_jax": dtd.__version__,
         "jax": jax.__version__,
@@ -82,6 +83,7 @@ def measure(name: str, seconds: float) -> dict[str, Any]:
         "first_call_seconds": first_call,
         "precision": ", ".join(f"float{bits}" for bits in np.unique(results["precision"])),
         "path": "kernel" if results["kernel"].all() else "scan",
+        "device": results.attrs["device"],
     }
 
 
@@ -91,9 +93,9 @@ def table(setup: Mapping[str, object], rows: Iterable[dict[str, Any]]) -> Iterat
     yield (versions + "; device: {device}; CPU cores: {cores}").format(**setup)
     yield f"The paper's random MDP, {SEEDS} seeds; dual weights are projected at every step"
     yield ""
-    line = "{:<10} {:>7} {:>18} {:>11}  {:<10} {}".format
-    yield line("Sweep", "Runs", "Million updates/s", "First call", "Precision", "Path")
+    line = "{:<10} {:>7} {:>18} {:>11}  {:<10} {:<7} {}".format
+    yield line("Sweep", "Runs", "Million updates/s", "First call", "Precision", "Path", "Device")
     for row in rows:
         rate, first_call = row["updates_per_second"] / 1e6, row["first_call_seconds"]
         numbers = f"{row['runs']:,}", f"{rate:,.1f}", f"{first_call:.1f} s"
-        yield line(row["name"], *numbers, row["precision"], row["path"])
+        yield line(row["name"], *numbers, row["precision"], row["path"], row["device"])

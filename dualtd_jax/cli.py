@@ -21,10 +21,13 @@ from dualtd_jax.experiments import rules
 from dualtd_jax.problems import Problem
 from dualtd_jax.problems.pairs import offers
 from dualtd_jax.reporting import text
+from dualtd_jax.run.machine import Machine
 from dualtd_jax.sweeps import execution
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 _FOLDER = click.Path(file_okay=False, path_type=Path)
+_OWN_PROCESS = object()
+_MOST_PAPER_EPISODES_FOR_THE_CPU = 100_000  # Even one core makes these before a GPU is ready.
 
 
 def _import_rules(context: click.Context, _: click.Parameter, files: tuple[Path, ...]) -> None:
@@ -39,6 +42,21 @@ _IMPORT = click.option(
     callback=_import_rules,
     help="Run this Python file, so that the experiment can name its rules. May be repeated.",
 )
+
+
+_DEVICE = click.option(
+    "--device",
+    type=click.Choice(["cpu", "gpu"]),
+    help="Where all runs go.  [default: each learner's go where they should finish first]",
+)
+
+
+def _use(device: str | None) -> None:
+    """Choose the devices for the rest of the command. JAX must not have computed anything yet."""
+    context = click.get_current_context()
+    if device == "cpu" and context.obj is _OWN_PROCESS:
+        jax.config.update("jax_platforms", "cpu")  # or JAX would take the time to start the GPUs
+    context.with_resource(Machine.of(device).in_use())
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
@@ -61,11 +79,13 @@ def dualtd() -> None:
     is_flag=True,
     help="Add the projection timings, the controls, the restarting goal and a fresh draw per seed.",
 )
-def paper(out: Path, seeds: int, episodes: int, full: bool) -> None:
+@_DEVICE
+def paper(out: Path, seeds: int, episodes: int, full: bool, device: str | None) -> None:
     """Run the paper's six learners on its two problems, draw Figure 1, and judge its claims."""
     checks.whole_number("--seeds", seeds)
     checks.whole_number("--episodes", episodes)
     checks.writable_folder("--out", out)
+    _use(device or ("cpu" if seeds * episodes <= _MOST_PAPER_EPISODES_FOR_THE_CPU else None))
 
     # Imported here so that --help and mistakes are answered quickly.
     from dualtd_jax.paper import experiment, files
@@ -96,6 +116,7 @@ def solve(
     """
     if optimal and policy:
         raise ValueError("--optimal finds its own policy and would ignore --policy; pass only one")
+    _use("cpu")
     model = experiments.named_problem(problem, policy=policy, initial=initial)
     with jax.enable_x64(True):
         best = jax.device_get(exact.policy_iteration(model, gamma)) if optimal else None
@@ -138,6 +159,7 @@ def _policy_name(problem: Problem, file: Path | None) -> str:
     help="Elsewhere, the address of process 0. --shard then gives this process's number.",
 )
 @_IMPORT
+@_DEVICE
 @click.option("--dry-run", is_flag=True, help="Check the experiment, print its size and stop.")
 def sweep(
     experiment: Path,
@@ -145,6 +167,7 @@ def sweep(
     shard: str | None,
     distributed: bool,
     coordinator: str | None,
+    device: str | None,
     dry_run: bool,
 ) -> None:
     """Run a TOML experiment. Run it again to resume, or after adding seeds or grid values."""
@@ -155,6 +178,7 @@ def sweep(
     if (distributed or coordinator) and not dry_run:
         _join_processes(coordinator, share)
         share = None
+    _use("cpu" if dry_run else device)
     work = description.work()
     if dry_run:
         click.echo(execution.estimate(work, share))
@@ -197,6 +221,7 @@ def report(folder: Path, out: Path | None, metric: str, gamma: tuple[float, ...]
     """Write figures, tables and a page from the results in FOLDER."""
     from dualtd_jax.reporting.report import report as write
 
+    _use("cpu")
     page = write(folder, out, metric=metric, gamma=gamma or None, say=click.echo)
     click.echo(f"The report is {page}")
 
@@ -210,10 +235,12 @@ def report(folder: Path, out: Path | None, metric: str, gamma: tuple[float, ...]
     help="Time this row and not the others. May be repeated.",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print JSON in place of a table.")
-def benchmark(seconds: float, only: tuple[str, ...], as_json: bool) -> None:
-    """Measure updates per second on JAX's default device."""
+@_DEVICE
+def benchmark(seconds: float, only: tuple[str, ...], as_json: bool, device: str | None) -> None:
+    """Measure the updates per second of some typical sweeps."""
     most = bench.MOST_SECONDS
     checks.require(0 < seconds <= most, "--seconds", seconds, f"pass more than 0, up to {most}")
+    _use(device)
     setup, rows = bench.setup(), (bench.measure(name, seconds) for name in only or bench.SWEEPS)
     if as_json:
         click.echo(json.dumps({**setup, "sweeps": list(rows)}, indent=2))
@@ -243,7 +270,8 @@ def main(arguments: list[str] | None = None) -> int:
         atexit.register(gc.freeze)
         sys.setswitchinterval(1e-4)  # or the compiler's thread waits 5 ms for each of its calls
     try:
-        dualtd.main(arguments, prog_name="dualtd", standalone_mode=False)
+        own = _OWN_PROCESS if arguments is None else None
+        dualtd.main(arguments, prog_name="dualtd", standalone_mode=False, obj=own)
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
         return 2

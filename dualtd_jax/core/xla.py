@@ -1,7 +1,7 @@
 """Helpers for JAX and XLA: devices, precision, host callbacks and control over fusion."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from importlib import import_module
 from typing import Any, TypeVar
@@ -44,6 +44,19 @@ def local_devices() -> list[Any]:
     return [chosen] if hasattr(chosen, "client") else jax.local_devices(backend=chosen)
 
 
+def cpu_devices() -> list[Any]:
+    """This process's CPU devices or, if JAX has been started without them, its default one."""
+    try:
+        return local_devices() if on_cpu() else jax.local_devices(backend="cpu")
+    except RuntimeError:
+        return [default_device()]
+
+
+def on_device(device: Any) -> AbstractContextManager[object]:
+    """Like `jax.default_device`, which would compile everything again even for the default."""
+    return nullcontext() if device == default_device() else jax.default_device(device)
+
+
 def on_cpu() -> bool:
     return default_device().platform == "cpu"
 
@@ -58,59 +71,55 @@ def can_fill_on_host() -> bool:
 
 
 def fill_on_host(function: Callable[..., None], results: PyTree, *args: object) -> PyTree:
-    """Call `function(results, *args)` on NumPy views of CPU buffers, to fill in `results`.
+    """Call `function(results, *args)` on NumPy arrays, to fill in `results`, given their shapes.
 
-    `pure_callback` can deadlock on a CPU, because it copies on the threads that wait for it.
+    Under `vmap`, the calls run one after another.
     """
 
     def callback(context: object, *buffers: PyTree) -> None:
         function(*jax.tree.map(np.asarray, buffers))
 
-    return buffer_callback(callback, results, vmap_method="sequential")(*args)
+    def in_place(*args: object) -> PyTree:
+        """`pure_callback` can deadlock on a CPU, as it copies on the threads that wait for it."""
+        return buffer_callback(callback, results, vmap_method="sequential")(*args)
+
+    by_copying = partial(_by_copying, function, results)
+    if buffer_callback is None:
+        return by_copying(*args)
+    return lax.platform_dependent(*args, cpu=in_place, default=by_copying)
 
 
 def on_host(function: Callable[..., np.ndarray], like: jax.Array, *args: object) -> jax.Array:
-    """Call a NumPy function from JAX. The result has the shape and dtype of `like`.
-
-    Under `vmap`, the calls run one after another.
-    """
-    result = jax.ShapeDtypeStruct(like.shape, like.dtype)
+    """Call a NumPy function from JAX. The result has the shape and dtype of `like`."""
 
     def fill(out: np.ndarray, *args: object) -> None:
         out[...] = function(*args)
 
-    if buffer_callback is None:
-        return _by_copying(function, result, args)
-    return lax.platform_dependent(
-        *args,
-        cpu=partial(fill_on_host, fill, result),
-        default=lambda *args: _by_copying(function, result, args),
-    )
+    return fill_on_host(fill, jax.ShapeDtypeStruct(like.shape, like.dtype), *args)
 
 
-def _by_copying(
-    function: Callable[..., np.ndarray], result: jax.ShapeDtypeStruct, args: tuple[object, ...]
-) -> jax.Array:
-    """Call `function` through `pure_callback`, with floats passed as uint32 words.
+def _by_copying(function: Callable[..., None], results: PyTree, *args: object) -> PyTree:
+    """Call `function` through `pure_callback`, with 64-bit numbers passed as pairs of words.
 
-    The callback's thread does not see a scoped `enable_x64`, so it would round float64 values.
+    The callback's thread does not see a scoped `enable_x64`, so it would round them.
     """
-    leaves, structure = jax.tree.flatten(args)
-    dtypes = [leaf.dtype for leaf in leaves]
 
     def pack(array: A) -> A:
-        return array[..., None].view(np.uint32) if array.dtype.kind == "f" else array
+        return array[..., None].view(np.uint32) if array.dtype.itemsize == 8 else array
 
-    def unpack(words: A, dtype: np.dtype) -> A:
-        return words.view(dtype)[..., 0] if dtype.kind == "f" else words
+    def unpack(words: A, like: jax.ShapeDtypeStruct) -> A:
+        return words.view(like.dtype)[..., 0] if like.dtype.itemsize == 8 else words
 
-    def call(*words: jax.Array) -> np.ndarray:
-        args = jax.tree.unflatten(structure, map(unpack, map(np.asarray, words), dtypes))
-        return pack(np.ascontiguousarray(function(*args), result.dtype))
+    def call(*words: PyTree) -> PyTree:
+        filled = jax.tree.map(lambda x: np.empty(x.shape, x.dtype), results)
+        function(filled, *jax.tree.map(unpack, jax.tree.map(np.array, words), given))
+        return jax.tree.map(pack, filled)
 
-    packed = [pack(jnp.asarray(leaf)) for leaf in leaves]
-    words = jax.pure_callback(call, jax.eval_shape(pack, result), *packed, vmap_method="sequential")
-    return unpack(words, result.dtype)
+    args = jax.tree.map(jnp.asarray, args)
+    given, results = jax.eval_shape(lambda *both: both, args, results)
+    packed = jax.eval_shape(partial(jax.tree.map, pack), results)
+    words = jax.pure_callback(call, packed, *jax.tree.map(pack, args), vmap_method="sequential")
+    return jax.tree.map(unpack, words, results)
 
 
 @jax.custom_jvp

@@ -19,6 +19,7 @@ from numpy.typing import ArrayLike
 from dualtd_jax.core import checks
 from dualtd_jax.core.sharding import on_any_mesh
 from dualtd_jax.core.types import PyTree
+from dualtd_jax.core.xla import default_device, on_device
 from dualtd_jax.exact.float64 import call_with_x64
 from dualtd_jax.problems.pairs import pair_sums
 from dualtd_jax.problems.problem import Problem
@@ -42,13 +43,13 @@ def in_float64(function: Callable[P, T]) -> Callable[P, T]:
         if checks.is_traced((args, kwargs)):
             return call_with_x64(lambda: jax.tree.map(_narrowed, compute()))
 
-        def compute_now() -> T:
-            with jax.enable_x64(True):
+        def compute_now(device: object) -> T:
+            with jax.enable_x64(True), on_device(device):
                 return jax.device_get(compute())
 
         # A new thread is outside any trace of the caller's, so argument checks see concrete values.
         with ThreadPoolExecutor(1) as pool:
-            return jax.tree.map(jnp.asarray, pool.submit(compute_now).result())
+            return jax.tree.map(jnp.asarray, pool.submit(compute_now, default_device()).result())
 
     return on_any_mesh(wrapped)
 

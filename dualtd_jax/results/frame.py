@@ -26,7 +26,7 @@ _IN_RESULTS = frozenset(
 RESERVED = _IN_RESULTS.union(
     """metrics place order wanted provenance file allow_pickle row mean low high score seeds metric
     held_out at_edge grid_settings grid_runs grid_diverged count index Index replace traceless
-    unchecked""".split()  # noqa: SIM905
+    unchecked device""".split()  # noqa: SIM905
 )
 MOST_ERRORS = 2**32
 MOST_RUNS = 2**28

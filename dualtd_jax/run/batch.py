@@ -20,10 +20,19 @@ class Batch(NamedTuple):
     @property
     def touched(self) -> int:
         """How many weights a step changes."""
-        is_table = self.task.learner.feature_table() is None and hasattr(
-            self.start.weights, "shape"
-        )
-        return math.prod(weight_shape(self.start)[is_table and self.task.hyper.traceless :])
+        return math.prod(weight_shape(self.start)[self._changes_one_row :])
+
+    @property
+    def step_width(self) -> int:
+        """The size of the largest array that a step changes, such as LSTD's matrix."""
+        if self._changes_one_row:
+            return self.touched
+        return max(self.touched, *(leaf.size for leaf in jax.tree.leaves(self.start)))
+
+    @property
+    def _changes_one_row(self) -> bool:
+        has_rows = hasattr(self.start.weights, "shape")
+        return self.task.learner.feature_table() is None and has_rows and self.task.hyper.traceless
 
     def precision(self) -> AbstractContextManager[object]:
         """The context in which to trace and run the batch."""
@@ -35,6 +44,11 @@ class Batch(NamedTuple):
         index[places] = np.arange(len(places))
         settings = np.flatnonzero(index[self.places] >= 0)
         return settings, index[self.places[settings]]
+
+    def settings_at(self, places: np.ndarray) -> np.ndarray:
+        """The setting at each of these, which must be among the batch's places."""
+        order = np.argsort(self.places)
+        return order[np.searchsorted(self.places, places, sorter=order)]
 
     def part(self, chosen: np.ndarray) -> "Batch":
         task = self.task.map_settings(lambda x: x if x.shape[-1] == 1 else x[..., chosen])

@@ -80,8 +80,7 @@ def over_settings_and_keys(
             results = batched(sampler, Task(task.learner, *settings), state, keys)
             results = jax.tree.map(lambda x: _split_off(x, 0, size), results)
         else:
-            axes = jax.tree.map(lambda is_mapped: 0 if is_mapped else None, tuple(mapped))
-            results = jax.vmap(otherwise, axes)(*args)
+            results = jax.vmap(otherwise, _axes(mapped))(*args)
         return results, jax.tree.map(lambda _: True, results)
 
     return batched
@@ -100,6 +99,33 @@ def _split_off(leaf: jax.Array, axis: int, size: int) -> jax.Array:
         *leaf.shape[:axis], size, leaf.shape[axis] // size, *leaf.shape[axis + 1 :]
     )
     return jnp.moveaxis(parts, axis, 0)
+
+
+def where_cheapest(
+    kernel: Callable[..., PyTree],
+    scan: Callable[..., PyTree],
+    prefers_scan: Callable[[int], bool],
+    runs: int = 1,
+) -> Callable[..., PyTree]:
+    """`kernel`, except on an accelerator that `prefers_scan` for as many runs as `vmap` makes."""
+
+    @jax.custom_batching.custom_vmap
+    def either(*args: PyTree) -> PyTree:
+        if prefers_scan(runs):
+            return jax.lax.platform_dependent(*args, cpu=kernel, default=scan)
+        return kernel(*args)
+
+    @either.def_vmap
+    def rule(size: int, mapped: PyTree, *args: PyTree) -> tuple[PyTree, PyTree]:
+        kernels, scans = (jax.vmap(function, _axes(mapped)) for function in (kernel, scan))
+        results = where_cheapest(kernels, scans, prefers_scan, runs * size)(*args)
+        return results, jax.tree.map(lambda _: True, results)
+
+    return either
+
+
+def _axes(mapped: PyTree) -> PyTree:
+    return jax.tree.map(lambda is_mapped: 0 if is_mapped else None, tuple(mapped))
 
 
 def closes_over_tracers(

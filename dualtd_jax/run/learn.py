@@ -1,5 +1,6 @@
 """Learning from transitions that already exist."""
 
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -19,13 +20,16 @@ from dualtd_jax.learners.contract import Learner
 from dualtd_jax.learners.state import step_shape
 from dualtd_jax.learners.user_code import checked_hyper, signed
 from dualtd_jax.run import scan
-from dualtd_jax.run.dispatch import closes_over_tracers, with_derivative_of
+from dualtd_jax.run.costs import SECONDS_TO_CALL_BACK, Load
+from dualtd_jax.run.dispatch import closes_over_tracers, where_cheapest, with_derivative_of
 from dualtd_jax.run.kernels import traced
+from dualtd_jax.run.machine import Device, Machine
 from dualtd_jax.run.task import Step, Task
 from dualtd_jax.sources.log import Log
 from dualtd_jax.sources.validation import checked_log
 
-_FEWEST_STEPS_FOR_A_KERNEL = 1024  # calling one costs about as much as scanning these
+# Calling a kernel costs about as much as scanning these steps.
+_FEWEST_STEPS_FOR_A_KERNEL = {"cpu": 1024, "accelerator": 8}
 _STEPS_AT_ONCE = 2**20  # JAX copies what it is given, and a part stays in cache
 
 
@@ -37,6 +41,7 @@ def learn(
     state: PyTree = None,
     *,
     td_errors: bool = False,
+    device: Device = None,
 ) -> Any:
     """The learner's state after `steps`, from `sample` or from a log.
 
@@ -45,7 +50,7 @@ def learn(
     from `init(streams=n)`, the fields have a second axis of n streams.
 
     With `td_errors`, the result is the state and each step's r + γv(s′) − v(s), from just before
-    its update and on the scale of v. An invalid step's is 0.
+    its update and on the scale of v. An invalid step's is 0. `device` is as in `simulate`.
 
     >>> import dualtd_jax as dtd
     >>> log = Transition(state=[0, 1], reward=[1, 2], next_state=[1, 0], terminated=[0, 1])
@@ -71,13 +76,21 @@ def learn(
     if learner.user_code():
         one_step = partial(_one_step, keep_trace, td_errors)
         learner = signed(one_step, learner, hyper, state, steps.first())
-    task, errors = Task(learner, hyper), []
-    for part in [steps] if checks.is_traced((task, state, steps)) else _parts(steps, count):
-        state, found = _learn(task, state, jax.tree.map(jnp.asarray, part), keep_trace, td_errors)
-        errors.append(found)
-        # JAX may read NumPy's arrays in place, and the caller may go on to overwrite them.
-        jax.block_until_ready(state)
-    return (state, jnp.concatenate(errors)) if td_errors else state
+    task, errors, machine = Task(learner, hyper), [], Machine.of(device)
+    given, options = (task, state, steps), (keep_trace, td_errors, machine)
+
+    def load() -> Load:
+        return Load.of_run(task, learner.checked_state(state), count)._replace(
+            seeds=math.prod(streams)
+        )
+
+    with machine.placing(load, given):
+        for part in [steps] if checks.is_traced(given) else _parts(steps, count):
+            state, found = _learn(task, state, jax.tree.map(jnp.asarray, part), *options)
+            errors.append(found)
+            # JAX may read NumPy's arrays in place, and the caller may go on to overwrite them.
+            jax.block_until_ready(state)
+        return (state, jnp.concatenate(errors)) if td_errors else state
 
 
 def _one_step(
@@ -95,21 +108,36 @@ def _one_step(
     return moved, learner.value(state, step.state, hyper) if td_errors else None
 
 
+def _prefers_scan(machine: Machine, one: Load, logs: int) -> bool:
+    """Under `vmap`, the kernel is called for one log after another."""
+    by_kernel = logs * (one.by_cpu_kernel(1) + SECONDS_TO_CALL_BACK)
+    return machine.prefers_scan(one._replace(seeds=logs), by_kernel)
+
+
 def _parts(steps: Transition, count: int) -> Iterator[Transition]:
     for first in range(0, count, _STEPS_AT_ONCE):
         span = slice(first, first + _STEPS_AT_ONCE)
         yield jax.tree.map(lambda x, span=span: x[span] if x.ndim else x, steps)
 
 
-@partial(jax.jit, static_argnames=("keep_trace", "td_errors"))
+@partial(jax.jit, static_argnames=("keep_trace", "td_errors", "machine"))
 def _learn(
-    task: Task, state: PyTree, steps: Transition, keep_trace: bool, td_errors: bool
+    task: Task,
+    state: PyTree,
+    steps: Transition,
+    keep_trace: bool,
+    td_errors: bool,
+    machine: Machine,
 ) -> tuple[PyTree, Any]:
     state, count = task.learner.checked_state(state), len(steps.reward)
     fold: Callable[..., PyTree] = partial(scan.over_log, td_errors=td_errors)
-    suits = on_cpu() and count >= _FEWEST_STEPS_FOR_A_KERNEL and steps.reward.ndim == 1
+    fewest = _FEWEST_STEPS_FOR_A_KERNEL["cpu" if on_cpu() else "accelerator"]
+    suits = not machine.insists and count >= fewest and steps.reward.ndim == 1
     suits = suits and not closes_over_tracers(task, state, Step(steps.at(0)))
     if suits and (kernel := traced.learner_of_logs(task, state, steps, td_errors)):
+        if machine.accelerators:
+            load = Load.of_run(task, state, count)
+            kernel = where_cheapest(kernel, fold, partial(_prefers_scan, machine, load))
         fold = with_derivative_of(fold, kernel)
     if not keep_trace:
         return fold(task, state, steps, jnp.int32(count))

@@ -38,6 +38,14 @@ class Outputs(NamedTuple):
     updates: Any = None
     td_errors: Any = None  # one for each step of a log
 
+    def put(self, rows: np.ndarray, found: "Outputs") -> None:
+        """Copy in the outputs of some runs, which belong in these rows."""
+
+        def copy(ours: np.ndarray, theirs: Array) -> None:
+            ours.reshape(len(self.updates), -1)[rows] = np.asarray(theirs).reshape(len(rows), -1)
+
+        jax.tree.map(copy, self, found)
+
 
 class Recording(NamedTuple):
     """What is to be kept of some sampled runs."""

@@ -7,8 +7,8 @@ import jax
 import numpy as np
 
 from dualtd_jax.core.types import PyTree
-from dualtd_jax.core.xla import default_device, on_cpu
-from dualtd_jax.run import scan
+from dualtd_jax.core.xla import default_device
+from dualtd_jax.run import plan, scan
 from dualtd_jax.run.batch import Batch
 from dualtd_jax.run.monitor import Job, Monitor
 from dualtd_jax.run.outputs import Ending, Outputs, Recording
@@ -21,58 +21,49 @@ _MOST_SEEDS = {"cpu": 32, "device": 1024}
 _LIMITS = {"cpu": Limit(2**26, 1e9), "device": Limit(2**30, 1e11)}
 
 
-def cut(
-    batch: Batch, whole: Tile, recording: Recording, workers: int, steps: float = 0
-) -> Iterator[Tile]:
-    """Tiles of one shape, so that one program runs them all."""
-    kind = "cpu" if on_cpu() else "device"
-    numbers = sum(leaf.size for leaf in jax.tree.leaves(batch.start))
-    # Within a block, a vector metric has a place at every step.
-    numbers += recording.budget.block_size * sum(map(sum, recording.series.values()))
-    fitting = _LIMITS[kind].runs(batch, batch.dtype.itemsize * numbers + recording.run_bytes, steps)
-    return whole.split(fitting, _MOST_SEEDS[kind], workers)
+class Plan(plan.Plan):
+    """It has one batch."""
 
+    is_kernel = False
 
-def fill(
-    sampler: Sampler, recording: Recording, batch: Batch, keys: np.ndarray, outputs: Outputs
-) -> None:
-    """Run the whole batch for every key, tile by tile."""
-    whole = Tile(np.arange(len(batch.places)), np.arange(len(keys)))
-    for settings, seeds in cut(batch, whole, recording, 1):
-        rows = settings[:, None] * len(keys) + seeds
-        run(sampler, recording.budget, batch.part(settings), keys[seeds], outputs, rows, Monitor())
+    def __init__(
+        self, sampler: Sampler, recording: Recording, batch: Batch, on_accelerator: bool = False
+    ) -> None:
+        super().__init__(sampler, recording)
+        self.batches, self.on_accelerator = [batch], on_accelerator
 
+    def cut(self, whole: Tile, workers: int, steps: float = 0) -> Iterator[Tile]:
+        """Tiles of one shape, so that one program runs them all."""
+        (batch,), recording = self.batches, self.recording
+        kind = "device" if self.on_accelerator else "cpu"
+        numbers = sum(leaf.size for leaf in jax.tree.leaves(batch.start))
+        # Within a block, a vector metric has a place at every step.
+        numbers += recording.budget.block_size * sum(map(sum, recording.series.values()))
+        run_bytes = batch.dtype.itemsize * numbers + recording.run_bytes
+        return whole.split(_LIMITS[kind].runs(batch, run_bytes, steps), _MOST_SEEDS[kind], workers)
 
-def run(
-    sampler: Sampler,
-    budget: Budget,
-    batch: Batch,
-    keys: np.ndarray,
-    outputs: Outputs,
-    rows: np.ndarray,
-    monitor: Monitor,
-) -> None:
-    """Run one tile, and put its results in these rows of the outputs, (settings, seeds)."""
+    def run(
+        self, tile: Tile, rows: np.ndarray, keys: np.ndarray, outputs: Outputs, monitor: Monitor
+    ) -> None:
+        batch = self.batches[0].part(self.batches[0].settings_at(tile.places))
+        budget, rows = self.recording.budget, rows[:, None] + tile.seeds
 
-    def advance(carry: PyTree, _: int) -> tuple[PyTree, int]:
-        block, progress, updates = carry
-        progress = _advance(sampler, budget, task, block, progress)
-        updates = updates + np.asarray(progress.block_length)
-        recorded = np.broadcast_to(progress.position.records, rows.shape).sum()
-        return (block + np.uint32(1), progress, updates), int(recorded)
+        def advance(carry: PyTree, _: int) -> tuple[PyTree, int]:
+            block, progress, updates = carry
+            progress = _advance(sampler, budget, task, block, progress)
+            updates = updates + np.asarray(progress.block_length)
+            recorded = np.broadcast_to(progress.position.records, rows.shape).sum()
+            return (block + np.uint32(1), progress, updates), int(recorded)
 
-    with batch.precision():
-        sampler, task = jax.device_put((sampler, batch.task))
-        start = jax.device_put(batch.start, default_device())
-        progress, initial_error = _begin(sampler, budget, task, start, keys)
-        first = np.uint32(0), progress, np.zeros(rows.shape, np.int64)
-        job = Job(lambda: "scan", first, advance, rows.size * budget.records)
-        _, progress, updates = monitor.run(job)
-        ending = _end(task, progress.state, jax.tree.map(lambda x: x[:0], outputs.ending))
-    for name, series in outputs.series.items():
-        series.reshape(-1, budget.records, *series.shape[1:])[rows] = progress.series[name]
-    found = Outputs({}, ending, initial_error, updates)
-    jax.tree.map(lambda ours, x: ours.__setitem__(rows, x), outputs._replace(series={}), found)
+        with batch.precision():
+            given = self.sampler, batch.task, batch.start
+            sampler, task, start = jax.device_put(given, default_device())
+            progress, initial_error = _begin(sampler, budget, task, start, keys[tile.seeds])
+            first = np.uint32(0), progress, np.zeros(rows.shape, np.int64)
+            job = Job(lambda: "scan", first, advance, rows.size * budget.records)
+            _, progress, updates = monitor.run(job)
+            ending = _end(task, progress.state, jax.tree.map(lambda x: x[:0], outputs.ending))
+        outputs.put(rows.ravel(), Outputs(progress.series, ending, initial_error, updates))
 
 
 def _axes(task: Task) -> scan.Progress:

@@ -22,10 +22,17 @@ from dualtd_jax.learners.contract import Learner
 from dualtd_jax.learners.state import step_shape
 from dualtd_jax.learners.user_code import checked_hyper, signed
 from dualtd_jax.problems.problem import Problem
-from dualtd_jax.run import scan
-from dualtd_jax.run.dispatch import closes_over_tracers, over_settings_and_keys, with_derivative_of
+from dualtd_jax.run import scan, threads
+from dualtd_jax.run.costs import Load
+from dualtd_jax.run.dispatch import (
+    closes_over_tracers,
+    over_settings_and_keys,
+    where_cheapest,
+    with_derivative_of,
+)
 from dualtd_jax.run.divergence import NEVER
 from dualtd_jax.run.kernels import traced
+from dualtd_jax.run.machine import Device, Machine
 from dualtd_jax.run.metrics import Kind, Kinds, Metric, read_metrics
 from dualtd_jax.run.outputs import Ending, Recording, as_reported, require_good_steps
 from dualtd_jax.run.reference import (
@@ -62,6 +69,7 @@ def simulate(
     error: Kind = "rms",
     metrics: Kinds | None = None,
     record_every: int | None = None,
+    device: Device = None,
 ) -> Any:
     """Sample and learn, and record the error after each episode.
 
@@ -81,6 +89,8 @@ def simulate(
         names to names or functions. These functions may return a vector.
       record_every: how many episodes, or steps of `total_steps`, lie between records. The end is
         always recorded.
+      device: "cpu" for the CPU's kernel, or "gpu" or one of JAX's accelerators for the scan there.
+        Default: whichever is estimated to finish first.
 
     Returns:
       A `Run`, or for control a `ControlRun`.
@@ -109,9 +119,14 @@ def simulate(
     learner = signed(_short_run, learner, hyper, state, reference, own_metric=has_own_metric)
     if is_tracing():
         interrupts.listen()  # This lasts, as the traced program may run at any later time.
-    with interrupts.listening():
-        given = sampler, learner, hyper, one_key(key), state, measured, budget
-        run, diverged_from = jax.block_until_ready(_simulate(*given))
+    given, machine = (sampler, learner, hyper, one_key(key), state, measured), Machine.of(device)
+
+    def load() -> Load:
+        task = Task(learner, hyper, reference)
+        return Load.of_run(task, jax.eval_shape(_untrained, task), budget.most_steps)
+
+    with interrupts.listening(), machine.placing(load, given):
+        run, diverged_from = jax.block_until_ready(_simulate(*given, budget, machine))
     if not checks.is_traced(run):
         require_good_steps(np.asarray(diverged_from))
         if isinstance(run, ControlRun) and hyper.gamma == 1:
@@ -119,7 +134,7 @@ def simulate(
     return run
 
 
-@partial(jax.jit, static_argnames="budget")
+@partial(jax.jit, static_argnames=("budget", "machine"))
 def _simulate(
     sampler: Sampler,
     learner: Learner,
@@ -128,6 +143,7 @@ def _simulate(
     state: PyTree,
     metrics: dict[str, Metric],
     budget: Budget,
+    machine: Machine,
 ) -> tuple[Run | ControlRun, jax.Array]:
     if (problem := sampler.problem) is None:
         observation = sampler.observe(sampler.init(NO_BITS))
@@ -141,14 +157,13 @@ def _simulate(
     if state is not None:
         first = task.begin(learner.restarted(learner.checked_state(state), hyper))
     recorded, entries = task.record(first)
-    already_diverged = recorded.watch.too_large
-    initial_error = jnp.where(already_diverged, jnp.inf, entries["error"])
+    already_diverged, initial_error = recorded.watch.too_large, task.error_alone(first)
 
     shapes = {name: entry.shape for name, entry in entries.items()}
     run: Callable[..., PyTree] = partial(_by_scan, budget, _bounded_loop)
     if not closes_over_tracers(task, first.learned, task.example_step(), sampler):
         recording = Recording(budget, jnp.result_type(float), shapes)
-        run = with_derivative_of(run, partial(_fastest, recording))
+        run = with_derivative_of(run, partial(_fastest, machine, recording))
     series, (diverged_from, *_, learned) = run(sampler, task, first.learned, key)
 
     diverged_from = jnp.where(already_diverged, 0, diverged_from)
@@ -175,12 +190,20 @@ def _short_run(learner: Learner, hyper: Hyper, state: PyTree, reference: Referen
 
 
 def _fastest(
-    recording: Recording, sampler: Sampler, task: Task, state: PyTree, key: jax.Array
+    machine: Machine,
+    recording: Recording,
+    sampler: Sampler,
+    task: Task,
+    state: PyTree,
+    key: jax.Array,
 ) -> PyTree:
     """A kernel if there is one, which a `vmap` over keys or settings calls only once."""
-    one, budget = (sampler, task.as_batch(), state, key[None]), recording.budget
-    if not (on_cpu() and traced.simulator(recording, *one)):
-        return _by_scan(budget, _loop_until_done, sampler, task, state, key)
+    budget, given = recording.budget, (sampler, task, state, key)
+    by_scan = partial(_by_scan, budget, _loop_until_done)
+    if machine.insists or not traced.simulator(
+        recording, sampler, task.as_batch(), state, key[None]
+    ):
+        return by_scan(*given)
 
     def many(
         fewest_steps: int, sampler: Sampler, task: Task, state: PyTree, keys: jax.Array
@@ -188,11 +211,22 @@ def _fastest(
         long = task.settings * len(keys) * budget.most_steps >= fewest_steps
         if long and (kernel := traced.simulator(recording, sampler, task, state, keys)):
             return kernel(sampler, task, state, keys)
-        run = partial(_by_scan, budget, _loop_until_done, sampler)
+        run = partial(by_scan, sampler)
         return scan.over_settings(lambda task: jax.vmap(partial(run, task, state))(keys), task)
 
-    run = over_settings_and_keys(partial(many, 0), partial(many, _FEWEST_STEPS_FOR_A_CALL_EACH))
-    return jax.tree.map(lambda leaf: leaf[0, 0], run(*one))
+    def by_kernel(sampler: Sampler, task: Task, state: PyTree, key: jax.Array) -> PyTree:
+        run = over_settings_and_keys(partial(many, 0), partial(many, _FEWEST_STEPS_FOR_A_CALL_EACH))
+        return jax.tree.map(lambda x: x[0, 0], run(sampler, task.as_batch(), state, key[None]))
+
+    if not machine.accelerators:
+        return by_kernel(*given)
+    one = Load.of_run(task, state, budget.most_steps)
+
+    def prefers_scan(runs: int) -> bool:
+        load = one._replace(seeds=runs)
+        return machine.prefers_scan(load, load.by_cpu_kernel(threads.cores()))
+
+    return where_cheapest(by_kernel, by_scan, prefers_scan)(*given)
 
 
 def _by_scan(

@@ -70,6 +70,11 @@ class Task(NamedTuple):
         return self.learner.acts and self.reference is not None
 
     @property
+    def shares_trajectory(self) -> bool:
+        """Runs that act cannot, and the events of a user's source may be too large for a block."""
+        return not self.acts and self.reference.probe is None
+
+    @property
     def settings(self) -> int:
         """In a batch's task, how many settings there are."""
         return max(leaf.shape[-1] for leaf in jax.tree.leaves((self.hyper, self.reference)))

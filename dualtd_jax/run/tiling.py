@@ -27,6 +27,9 @@ class Tile(NamedTuple):
     places: np.ndarray
     seeds: np.ndarray
 
+    def unpadded(self) -> "Tile":
+        return Tile(*map(np.unique, self))
+
     def split(self, most_runs: int, most_seeds: int, workers: int) -> Iterator["Tile"]:
         """Tiles of one shape, enough to keep every worker busy."""
         settings, seeds = len(self.places), len(self.seeds)

@@ -1,5 +1,6 @@
 """Sampling in plain JAX, a block of steps at a time."""
 
+from contextlib import nullcontext
 from functools import partial
 
 import jax
@@ -7,9 +8,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from dualtd_jax.core.bits import one_key
+from dualtd_jax.core.programs import is_tracing
 from dualtd_jax.core.sharding import on_any_mesh
 from dualtd_jax.core.transition import Transition
 from dualtd_jax.core.types import PyTree
+from dualtd_jax.core.xla import cpu_devices, on_device
 from dualtd_jax.problems.alias import lookup
 from dualtd_jax.problems.problem import Problem
 from dualtd_jax.sources import walk
@@ -45,7 +48,9 @@ def sample(
             f"episodes × max_steps or total_steps is {budget.most_steps:,}; sample at most "
             f"{MOST_SAMPLED_STEPS:,} steps, or use simulate, which does not keep them"
         )
-    return _sample(sampler, one_key(key), budget)
+    # An accelerator takes a hundred times as long over each step of one trajectory.
+    with nullcontext() if is_tracing() else on_device(cpu_devices()[0]):
+        return _sample(sampler, one_key(key), budget)
 
 
 @partial(jax.jit, static_argnames="budget")

@@ -13,12 +13,11 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from dualtd_jax.core import checks
-from dualtd_jax.core.xla import default_device, on_cpu
 from dualtd_jax.results import devices
 from dualtd_jax.results.assembly import Assembly
 from dualtd_jax.results.frame import BYTES_PER_RUN, Frame, Piece, Runs
 from dualtd_jax.run import threads
-from dualtd_jax.run.kernels import cpu
+from dualtd_jax.run.kernels import cpu, gpu
 from dualtd_jax.run.monitor import Monitor
 from dualtd_jax.run.tiling import Tile
 from dualtd_jax.sweeps import identity
@@ -45,7 +44,7 @@ def results_of(
         assembly = Assembly(frame)
         _compute(work, frame, frame.shares(1) == 0, assembly.add, None, progress)
         ran = assembly.per_run["ran"]
-        device = devices.used(default_device().device_kind, assembly.per_run["on_gpu"][ran])
+        device = devices.used(work.machine.kinds, assembly.per_run["on_gpu"][ran])
         return assembly.dataset().assign_attrs(work.attrs, device=device)
     say = partial(print, file=sys.stderr) if progress else lambda _: None
     folder = store(work, Path(out), shard, progress, say)
@@ -75,7 +74,7 @@ def store(
     )
     folder, frame = Folder(out), work.frame()
     attrs = {**work.attrs, "experiment": json.dumps(work.description()), **(attrs or {})}
-    attrs["device"] = default_device().device_kind
+    attrs["device"] = work.machine.kinds
     problem = work.problem()
     if problem is not None:
         attrs["problem_hash"] = identity.of_problem(problem)
@@ -101,7 +100,7 @@ def store(
                 say(_summary(work, frame, own, pending, needed))
                 folder.require_room(needed)
             if pending.any():
-                _compute(work, frame, pending, share.add, share, progress)
+                _compute(work, frame, pending, share.add, share, progress, count)
     if shard is None:
         folder.merge(frame, attrs, rewrite=rechecked)  # so that the new hashes are kept
     return folder
@@ -117,15 +116,15 @@ def estimate(work: Work, shard: tuple[int, int] | None) -> str:
 
 def _checkpoint_bytes(work: Work) -> int:
     """Each worker's old and new one, for states large enough to matter: those run one at a time."""
-    return 2 * work.workers * work.held_bytes()[1]
+    return 2 * threads.cores() * work.held_bytes()[1]
 
 
 def _summary(work: Work, frame: Frame, own: np.ndarray, pending: np.ndarray, disk: int) -> str:
     inputs, state = work.held_bytes()
-    errors = min(
-        pending.sum() * frame.run_bytes, work.workers * (cpu.LIMIT.bytes if on_cpu() else 2**30)
-    )
-    memory = _LIBRARY_BYTES + 3 * (inputs + errors + work.workers * state)
+    tiles = threads.cores() * cpu.LIMIT.bytes
+    tiles += len(work.machine.accelerators) * gpu.MOST_RESULT_BYTES
+    errors = min(pending.sum() * frame.run_bytes, tiles)
+    memory = _LIBRARY_BYTES + 3 * (inputs + errors + threads.cores() * state)
     memory += 3 * BYTES_PER_RUN * own.size
     sizes = [tqdm.format_sizeof(size, "B") for size in (memory, disk)]
     stored = f", of which {own.sum() - pending.sum():,} are stored" * bool((own > pending).any())
@@ -148,6 +147,7 @@ def _compute(
     finish: Callable[[Piece], None],
     share: "Share | None",
     progress: bool | str,
+    shards: int = 1,
 ) -> None:
     bar = tqdm(
         total=int(pending.sum()) * len(frame.times),
@@ -160,7 +160,8 @@ def _compute(
         with bar.get_lock():
             bar.update(records)
 
-    def job(tile: Tile, run: Callable[[Monitor], Runs], report: threads.Report) -> None:
+    def job(planned: tuple[Tile, Callable[[Monitor], Runs]], report: threads.Report) -> None:
+        tile, run = planned
         left = len(np.unique(tile.places)) * len(np.unique(tile.seeds)) * len(frame.times)
 
         def report_without_padding(records: int) -> None:
@@ -176,5 +177,4 @@ def _compute(
 
     with bar:
         begun = [Tile(*tile) for tile in share.begun(pending)] if share else None
-        jobs = (partial(job, *planned) for planned in work.jobs(pending, begun))
-        threads.run_all(jobs, work.workers, advance)
+        threads.run_all(work.jobs(pending, begun, shards), job, advance)

@@ -41,13 +41,18 @@ class OptimalTruth(Truth):
         """It follows the policy, which is not known in advance."""
         return np.full(len(self.gammas), np.inf)
 
-    def steps_to_terminate(self) -> float:
-        return np.inf
+    def steps_to_terminate(self, guess: float) -> float:
+        return guess if self.problem.terminal.any() else np.inf
 
-    def optimal_values(self, gamma: np.ndarray) -> np.ndarray:
-        return self._best[np.searchsorted(self.gammas, gamma)]
+    def values_of_start(
+        self, gamma: np.ndarray, actions: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """For each discount, the values of its policies, (seeds, S), and the optimal value."""
+        seeds, states = actions.shape[1:]
+        found = self._policy_values(gamma.repeat(seeds), actions.reshape(-1, states))
+        return found.reshape(-1, seeds), self._best[np.searchsorted(self.gammas, gamma), None]
 
-    def greedy_values(self, gamma: np.ndarray, actions: np.ndarray) -> np.ndarray:
+    def _policy_values(self, gamma: np.ndarray, actions: np.ndarray) -> np.ndarray:
         """The start's value for each discount and row of actions. Equal ones are solved once."""
         rows = np.column_stack([np.searchsorted(self.gammas, gamma).astype(np.int32), actions])
         as_bytes = np.ascontiguousarray(rows).view(f"V{rows.shape[1] * rows.itemsize}").ravel()

@@ -2,8 +2,9 @@
 
 import math
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any, TypeAlias
 
 import jax
@@ -23,11 +24,13 @@ from dualtd_jax.results.frame import (
     require_free_metric_names,
     require_within_limits,
 )
+from dualtd_jax.run import threads
 from dualtd_jax.run.metrics import Kind, Kinds, Metric, own_metric, read_metrics
 from dualtd_jax.run.outputs import Recording
 from dualtd_jax.run.reference import check_discount, ready_to_run
+from dualtd_jax.run.routing import plans_for
 from dualtd_jax.run.task import example_step
-from dualtd_jax.run.tiling import Tile, covering
+from dualtd_jax.run.tiling import Tile
 from dualtd_jax.sources.budget import Budget
 from dualtd_jax.sources.samplers import first_observation
 from dualtd_jax.sources.source import Source
@@ -35,11 +38,12 @@ from dualtd_jax.sweeps import identity
 from dualtd_jax.sweeps.batches import batches
 from dualtd_jax.sweeps.grid import Entry, Grid, Learners, seed_list
 from dualtd_jax.sweeps.optimal_truth import OptimalTruth
-from dualtd_jax.sweeps.paths import Paths
+from dualtd_jax.sweeps.paths import Path, Runner, side_by_side
 from dualtd_jax.sweeps.truth import Truth, Unsolved
 from dualtd_jax.sweeps.work import TileJob, Work, read_dtype, size_in_bytes
 
 Sampled: TypeAlias = Problem | Source
+_SHORT_EPISODE = 30  # steps. Where the length is unknown, a low guess keeps short work on the CPU
 _OF_A_SEED = re.compile(r"(.*) of seed ([0-9]+)")
 
 
@@ -137,12 +141,27 @@ class Simulations(Work):
         states = [size_in_bytes(_first_state(learner, self._first[0])) for learner in learners]
         return size_in_bytes((self.problem(), learners)), max(states)
 
-    def jobs(self, pending: np.ndarray, begun: Sequence[Tile] | None) -> Iterator[TileJob]:
+    def jobs(
+        self, pending: np.ndarray, begun: Sequence[Tile] | None, shards: int
+    ) -> Iterable[TileJob]:
+        runner, workers = Runner(self.machine, self.grid, self.seeds), threads.cores()
+        if self._fresh and len(self.seeds) >= workers:
+            workers = 1
+
+        def of(paths: list[Path]) -> Iterator[TileJob]:
+            steps = 0 if begun is None else self._steps(paths[0].truth, np.inf)
+            return runner.jobs(paths, pending, begun or (), workers, steps)
+
+        paths = self._paths(pending, workers, shards)
+        if self._fresh:  # A draw is made only shortly before it runs.
+            return chain.from_iterable(map(of, side_by_side(paths)))
+        return [job for path in paths for job in of([path])]
+
+    def _paths(self, pending: np.ndarray, workers: int, shards: int) -> Iterator[Path]:
         truth: Any = None
         every = np.arange(len(self.seeds))
-        workers = 1 if self._fresh and len(self.seeds) >= self.workers else self.workers
         for group in every[:, None] if self._fresh else [every]:
-            if not (left := pending[:, group]).any():
+            if not pending[:, group].any():
                 continue
             problem, grid = self.drawn(int(self.seeds[group[0]]))
             if truth is None or truth.problem is not problem:
@@ -155,13 +174,22 @@ class Simulations(Work):
                 self.width,
             )
             made = list(batches(truth, grid, self.budget, self.dtype, self.metrics))
-            paths = Paths(truth, grid, made, recording, len(group), workers)
-            tiles = [x for x in begun or () if np.isin(x.seeds, group).all() and paths.can_run(x)]
-            for tile in tiles:
-                left[np.ix_(tile.places, tile.seeds - group[0])] = False
-            for places, seeds in covering(left):
-                tiles += paths.cut(Tile(places, group[seeds]), briefly=begun is not None)
-            yield from ((x, partial(paths.run, x.places, self.seeds[x.seeds])) for x in tiles)
+            seeds = steps = 0.0
+            if self.machine.accelerators:
+                # Only draws of one shape can share a kernel, and so fill a device together.
+                is_usual = _shapes(problem, grid) == _shapes(*self._first)
+                seeds = len(self.seeds) / shards if is_usual else 1
+                steps = self._steps(truth, _SHORT_EPISODE)
+            size = math.ceil(len(group) / workers), seeds, steps
+            plans = plans_for(self.machine, truth.sampler, recording, made, *size)
+            yield from (Path(plan, truth, group) for plan in plans)
+
+    def _steps(self, truth: Truth | Unsolved, guessed_episode: float) -> float:
+        """About how many steps a run takes."""
+        budget = self.budget
+        if budget.episodes is None:
+            return budget.most_steps
+        return budget.episodes * min(truth.steps_to_terminate(guessed_episode), budget.max_steps)
 
     def _solved(self, problem: Sampled, grid: Grid) -> Truth | Unsolved:
         if isinstance(problem, Source):
@@ -246,6 +274,11 @@ def _most_weights(problem: Sampled, grid: Grid) -> int:
     return max(
         math.prod(weight_shape(_first_state(x.learner, problem))) for x in grid.entries.values()
     )
+
+
+def _shapes(problem: Sampled, grid: Grid) -> Hashable:
+    leaves, structure = jax.tree.flatten((problem, [x.learner for x in grid.entries.values()]))
+    return structure, tuple(getattr(leaf, "shape", None) for leaf in leaves)
 
 
 def _builds(learner: object) -> bool:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from numpy.typing import ArrayLike, DTypeLike
 
+from dualtd_jax.run.machine import Device, Machine
 from dualtd_jax.run.metrics import Kind, Kinds
 from dualtd_jax.sources.budget import Budget
 from dualtd_jax.sweeps import execution
@@ -35,9 +36,10 @@ def sweep(
     progress: bool | str = False,
     out: str | PathLike[str] | None = None,
     shard: tuple[int, int] | None = None,
+    device: Device = None,
     **settings: ArrayLike | None,
 ) -> "xarray.Dataset":
-    """Run every learner at every setting for every seed, on all local devices.
+    """Run every learner at every setting for every seed, on all cores and GPUs that help.
 
     Args:
       problem: a problem or a `Source`, or a function of the seed that draws a fresh one.
@@ -54,6 +56,8 @@ def sweep(
       out: a folder for `results.nc`. Only the runs that it lacks are computed.
       shard: `(i, n)`, to store only the ith of n shares in `out`, for `merge` to join. The dataset
         that is returned then has only the coordinates.
+      device: "cpu", "gpu" or one of JAX's devices, for all runs. Default: each learner's go where
+        they are estimated to finish first.
       **settings: further axes, such as `eta` or `epsilon`, for the learners that take them. The
         other learners lie at the coordinate NaN.
 
@@ -73,5 +77,7 @@ def sweep(
     """
     budget = Budget.of(episodes, total_steps, max_steps, record_every)
     axes = {"gamma": gamma, "lam": lam, "step_size": step_size, **settings}
-    work = Simulations(problem, learners, axes, seeds, budget, dtype, error, keep_weights, metrics)
-    return execution.results_of(work, progress, out, shard)
+    with Machine.of(device).in_use():
+        recorded = error, keep_weights, metrics
+        work = Simulations(problem, learners, axes, seeds, budget, dtype, *recorded)
+        return execution.results_of(work, progress, out, shard)

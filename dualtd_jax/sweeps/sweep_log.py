@@ -17,15 +17,16 @@ from dualtd_jax.core.hyper import Hyper
 from dualtd_jax.core.programs import trace
 from dualtd_jax.core.transition import Transition
 from dualtd_jax.core.types import PyTree
-from dualtd_jax.core.xla import on_cpu
 from dualtd_jax.learners.adapter import as_learner
 from dualtd_jax.learners.contract import Learner
 from dualtd_jax.results.frame import Runs
-from dualtd_jax.run import scan
+from dualtd_jax.run import scan, threads
 from dualtd_jax.run.batch import Batch
+from dualtd_jax.run.costs import Load
 from dualtd_jax.run.divergence import NEVER, with_divergence
 from dualtd_jax.run.kernels import cpu, cpu_log
 from dualtd_jax.run.kernels.cpu_layout import Layout
+from dualtd_jax.run.machine import Device, Machine
 from dualtd_jax.run.monitor import Job, Monitor
 from dualtd_jax.run.task import Step, Task
 from dualtd_jax.run.tiling import Tile
@@ -58,6 +59,7 @@ def sweep_log(
     progress: bool | str = False,
     out: str | PathLike[str] | None = None,
     shard: tuple[int, int] | None = None,
+    device: Device = None,
     **settings: ArrayLike | None,
 ) -> "xarray.Dataset":
     """Learn from a log at every setting, in float64, and score each on held-out steps.
@@ -82,8 +84,9 @@ def sweep_log(
     for name in {"error", "metrics"} & settings.keys():
         raise ValueError(f"a log has no exact values for {name}; pass your own function as score")
     axes = {"gamma": gamma, "lam": lam, "step_size": step_size, **settings}
-    work = Replays(log, learners, axes, held_out, folds, score, records)
-    return execution.results_of(work, progress, out, shard)
+    with Machine.of(device).in_use():
+        work = Replays(log, learners, axes, held_out, folds, score, records)
+        return execution.results_of(work, progress, out, shard)
 
 
 class Replays(Work):
@@ -146,11 +149,15 @@ class Replays(Work):
     def held_bytes(self) -> tuple[int, int]:
         return size_in_bytes(self._log.steps), max(size_in_bytes(x.start) for x in self._batches)
 
-    def jobs(self, pending: np.ndarray, begun: Sequence[Tile] | None) -> Iterator[TileJob]:
+    def jobs(
+        self, pending: np.ndarray, begun: Sequence[Tile] | None, shards: int
+    ) -> Iterator[TileJob]:
         for fold, split in enumerate(self._splits):
             steps = jax.tree.map(np.asarray, split.training_steps())
             for batch in self._batches:
-                left = pending[:, fold].copy()
+                load = Load.of(batch, len(self._splits) / shards, len(self._log))
+                on_gpu = self.machine.prefers_scan(load, load.by_cpu_kernel(threads.cores()))
+                team, left = self.machine.team(on_gpu), pending[:, fold].copy()
                 tiles = [
                     x for x in begun or () if x.seeds[0] == fold and x.places[0] in batch.places
                 ]
@@ -159,9 +166,10 @@ class Replays(Work):
                 if len(places := batch.places[left[batch.places]]):
                     run_bytes = size_in_bytes(batch.start) + 8 * (split.size + len(self._stops))
                     most = cpu.LIMIT.runs(batch, run_bytes, len(self._log))
-                    workers = math.ceil(self.workers / len(self._splits))
+                    workers = math.ceil(team.size / len(self._splits))
                     tiles += Tile(places, np.array([fold])).split(most, 1, workers)
-                yield from ((x, partial(self._run, batch, x.places, fold, steps)) for x in tiles)
+                run = partial(self._run, batch, on_gpu, fold, steps)
+                yield from ((team, (x, partial(run, x.places))) for x in tiles)
 
     def _prepare(self, entry: Entry) -> Learner:
         learner = as_learner(entry.learner)
@@ -185,10 +193,15 @@ class Replays(Work):
                 yield batch_of(task, places[chosen], _FLOAT64, Step(self._log.steps.first()))
 
     def _run(
-        self, batch: Batch, places: np.ndarray, fold: int, steps: Transition, monitor: Monitor
+        self,
+        batch: Batch,
+        on_gpu: bool,
+        fold: int,
+        steps: Transition,
+        places: np.ndarray,
+        monitor: Monitor,
     ) -> Runs:
-        order, split = np.argsort(batch.places), self._splits[fold]
-        settings = order[np.searchsorted(batch.places, places, sorter=order)]
+        settings, split = batch.settings_at(places), self._splits[fold]
         with batch.precision():
             task, stops = batch.part(settings).task, self._stops
             start = _seeded(task.learner, batch.start, seed_words(np.array([fold]))[0])
@@ -197,7 +210,7 @@ class Replays(Work):
                 Scorer(task, split, self._score),
                 Layout.best_for(batch, 1, False).settings,
             )
-            kernel = on_cpu() and cpu_log.Kernel.of(batch.task, batch.start, steps, lanes)
+            kernel = None if on_gpu else cpu_log.Kernel.of(batch.task, batch.start, steps, lanes)
             stride = max(_UPDATES_BETWEEN_REPORTS // (len(places) * batch.touched), 1)
 
             def advance(memory: PyTree, _: int) -> tuple[PyTree, int]:
@@ -219,7 +232,7 @@ class Replays(Work):
         updates = np.broadcast_to(steps.valid, len(self._log)).sum()
         per_run = np.asarray(initial_error)[:, None], updates, np.int8(64), np.bool_(bool(kernel))
         errors = with_divergence(errors[:, None], diverged_from)
-        return Runs(errors, *per_run, diverged=diverged_from != NEVER, on_gpu=not on_cpu())
+        return Runs(errors, *per_run, diverged=diverged_from != NEVER, on_gpu=on_gpu)
 
 
 @jax.jit

@@ -93,8 +93,8 @@ class Truth:
         with np.errstate(divide="ignore"):
             return 1 / (np.concatenate(least) * sizes[-1])
 
-    def steps_to_terminate(self) -> float:
-        """The mean number of steps from one termination to the next."""
+    def steps_to_terminate(self, guess: float) -> float:
+        """The mean number of steps between terminations, or the guess where that is unknown."""
         state, *_, terminated = self.problem.outcomes
         chances = moves.chances(self.problem, sampled=True)[terminated]
         rate = self.distribution[state[terminated]] @ chances
@@ -204,8 +204,8 @@ class Unsolved:
     def prepared(self, name: str, metric: Metric, *unused: object) -> Prepared:
         return metric.own(name)
 
-    def steps_to_terminate(self) -> float:
-        return np.inf
+    def steps_to_terminate(self, guess: float) -> float:
+        return guess
 
 
 def _decompose(matrix: np.ndarray) -> Any:

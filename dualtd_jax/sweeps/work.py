@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,15 +10,15 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from dualtd_jax.core.types import PyTree
-from dualtd_jax.core.xla import local_devices, on_cpu
 from dualtd_jax.problems import Problem
 from dualtd_jax.results.frame import Frame, Runs, require_within_limits
 from dualtd_jax.run import threads
+from dualtd_jax.run.machine import Machine
 from dualtd_jax.run.monitor import Monitor
 from dualtd_jax.run.tiling import Tile
 from dualtd_jax.sweeps.grid import Grid
 
-TileJob = tuple[Tile, Callable[[Monitor], Runs]]
+TileJob = tuple[threads.Team, tuple[Tile, Callable[[Monitor], Runs]]]
 
 
 class Work(ABC):
@@ -36,7 +36,7 @@ class Work(ABC):
         self.grid, self.seeds, self.attrs, self.dtype = grid, seeds, attrs, dtype
         self.width = 0  # of the final weights that are kept
         self.series: dict[str, tuple[int, ...]] = {}  # beside the error, with one record's shape
-        self.workers = threads.cores() if on_cpu() else len(local_devices())
+        self.machine = Machine.of()
 
     def frame(self) -> Frame:
         wanted = np.zeros(math.prod(self.grid.shape), bool)
@@ -95,10 +95,13 @@ class Work(ABC):
         """The size of the inputs, and of the largest state of one run."""
 
     @abstractmethod
-    def jobs(self, pending: np.ndarray, begun: Sequence[Tile] | None) -> Iterator[TileJob]:
+    def jobs(
+        self, pending: np.ndarray, begun: Sequence[Tile] | None, shards: int
+    ) -> Iterable[TileJob]:
         """Jobs for the mask `pending`, (places, seeds).
 
         `begun` is None unless the results are stored. Its tiles have checkpoints, and stay whole.
+        Devices are chosen for one of so many `shards` of the whole work, whatever is pending.
         """
 
 

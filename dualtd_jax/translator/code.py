@@ -106,6 +106,11 @@ class Buffer:
         return cls(name, dtype, tuple(shape), strides, math.prod(padded))
 
     @property
+    def padded_shape(self) -> tuple[int, ...]:
+        """Of a whole array."""
+        return (*self.shape[:-1], self.strides[-2]) if len(self.shape) > 1 else self.shape
+
+    @property
     def width(self) -> int:
         return width_of(*(index for index, _ in self.chosen))
 
@@ -195,7 +200,7 @@ class Code(ABC):
         given = dict(others)
         for buffer, array in zip(*map(jax.tree.leaves, (parameters, arrays)), strict=True):
             # Native code would not notice a mismatch. The first axis may have any length.
-            if array.dtype != buffer.dtype or array.shape[1:] != buffer.shape[1:]:
+            if array.dtype != buffer.dtype or array.shape[1:] != buffer.padded_shape[1:]:
                 raise TypeError(f"{buffer} cannot be a {array.dtype} array of shape {array.shape}")
             given[buffer.name] = array
         return tuple(given[buffer.name] for buffer in self.arguments)
@@ -244,6 +249,13 @@ class Code(ABC):
         with self._if(self.any(condition), rare), self._scope():
             yield
 
+    def either(self, condition: Value, rare: Callable[[], None], usual: Callable[[], None]) -> None:
+        """Write one block for when the condition holds, and another for when it does not."""
+        with self.when(~condition):
+            usual()
+        with self.when(condition, rare=True):
+            rare()
+
     @contextmanager
     def forever(self) -> Iterator[Callable[[Value], None]]:
         """An endless loop. It yields a function that breaks if a condition holds in any lane."""
@@ -262,6 +274,10 @@ class Code(ABC):
     def strip(self, dtype: np.dtype) -> int:
         """How many consecutive entries of an array to process in one vector."""
         return 1
+
+    def has_room_for(self, buffer: Buffer) -> bool:
+        """Whether a `temporary` copy of the buffer would be in faster memory."""
+        return math.prod(buffer.shape) <= self.unrolled
 
     def spread(self, value: Value, width: int) -> Value:
         """Change a value's width, by repeating its lanes or by dropping repeated ones."""

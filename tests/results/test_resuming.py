@@ -3,7 +3,6 @@
 import errno
 import itertools
 import json
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +11,11 @@ import optax
 import pytest
 import xarray
 
+import devices
 import dualtd_jax as dtd
-import host_cupy
 from dualtd_jax.results import folder, results_file, share, storage
 from dualtd_jax.run import monitor, threads
-from dualtd_jax.run.kernels import cpu, gpu
+from dualtd_jax.run.kernels import cpu
 from dualtd_jax.run.tiling import Limit
 from dualtd_jax.sweeps import paths
 from learners.test_extending import PlainTable
@@ -134,24 +133,22 @@ def test_a_long_run_goes_on_from_its_checkpoint(path, problem, features, tmp_pat
     monkeypatch.setattr(monitor, "SECONDS_BETWEEN_CHECKPOINTS", 0)
     monkeypatch.setattr(threads, "cores", lambda: 1)
     monkeypatch.setattr(monitor, "_MOST_ROUNDS_AT_ONCE", 1)
-    monkeypatch.setattr(gpu, "_STEPS_IN_A_ROUND", 4096)
-    monkeypatch.setattr(paths, "on_cpu", lambda: path in ("kernel", "control"))
     if path == "scan":
-        monkeypatch.setattr(gpu, "cuda_device", lambda: None)
-    elif path == "gpu" and gpu.cuda_device() is None:
-        monkeypatch.setitem(sys.modules, "cupy", host_cupy)
-        monkeypatch.setattr(gpu, "cuda_device", lambda: 0)
+        devices.without_kernels(monkeypatch)
+    elif path == "gpu":
+        devices.with_gpu(monkeypatch)
     learner = dtd.dual_td(features, rule=Noisy() if path == "scan" else None)
     learner = dtd.sarsa(problem) if path == "control" else learner
     grid = {"gamma": 0.9, "lam": 0.5, "step_size": [0.01, 0.02], "learners": learner}
     log = dtd.Log.from_arrays(np.arange(999) % 5, np.cos(np.arange(999)))
 
-    steps = 1000 if path == "control" else 30_000  # Its rounds are far shorter.
+    steps = {"control": 1000, "gpu": 5000}.get(path, 30_000)  # Their rounds are far shorter.
+    device = "gpu" if path == "gpu" else "cpu"
 
     def run(**out):
         if path == "log":
             return dtd.sweep_log(log, **grid, held_out=log, records=10, **out)
-        return dtd.sweep(problem, **grid, seeds=2, total_steps=steps, **out)
+        return dtd.sweep(problem, **grid, seeds=2, total_steps=steps, device=device, **out)
 
     saves, save = [], share.Checkpoint.save
 

@@ -10,10 +10,9 @@ import pytest
 
 import cases
 import dualtd_jax as dtd
-from dualtd_jax.run import learn, simulate
+from dualtd_jax.run import learn
 from dualtd_jax.run.kernels import cpu, cpu_walk
 from dualtd_jax.run.kernels.cpu_layout import Layout
-from dualtd_jax.sweeps import paths
 from dualtd_jax.translator import native
 from learners.test_extending import Awkward, PlainTable
 
@@ -28,9 +27,7 @@ BUDGET = {"episodes": 700, "max_steps": 5}  # more than a block, and episodes en
 
 
 @pytest.fixture(autouse=True)
-def on_the_cpu(monkeypatch):
-    for module in learn, paths, simulate:
-        monkeypatch.setattr(module, "on_cpu", lambda: True)
+def on_the_cpu():
     with jax.default_device(jax.devices("cpu")[0]):
         yield
 
@@ -116,8 +113,8 @@ def test_a_log_may_be_overwritten_once_learn_returns():
 @pytest.mark.parametrize("axes", [(0, None), (None, 0), (0, 0)])
 def test_vmap_of_simulate(arrays, problem, features, axes, monkeypatch, x64):
     """Over settings or keys it is one call of the kernel, and over both a call for each pair."""
-    plans, plan = [], cpu.Plan.cut
-    monkeypatch.setattr(cpu.Plan, "cut", lambda *args: plans.append(args) or plan(*args))
+    plans, plan = [], cpu.SharingPlan.cut
+    monkeypatch.setattr(cpu.SharingPlan, "cut", lambda *args: plans.append(args) or plan(*args))
     gammas, keys = np.array([0.5, 0.9, 0.7]), jax.random.split(jax.random.key(0), 3)
     learner, loop = cases.pair("dual, step", arrays, problem, features)
 

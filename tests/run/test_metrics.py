@@ -9,9 +9,10 @@ import pytest
 import xarray
 
 import cases
+import devices
 import dualtd_jax as dtd
 import oracle
-from dualtd_jax.sweeps import batches, paths
+from dualtd_jax.sweeps import batches
 
 pytestmark = pytest.mark.usefixtures("x64")
 GRID = {"gamma": [0.5, 0.9], "lam": [0.3, 0.6], "step_size": 0.05, "seeds": 2}
@@ -101,7 +102,7 @@ def test_kept_weights_on_the_scan_and_in_a_folder(problem, features, tmp_path, m
     ):
         with pytest.raises(ValueError, match="different experiment"):
             dtd.sweep(problem, learners, **options | change, out=tmp_path)
-    monkeypatch.setattr(paths, "on_cpu", lambda: False)
+    devices.without_kernels(monkeypatch)
     by_scan = dtd.sweep(problem, learners, **options)
     xarray.testing.assert_allclose(by_scan.drop_vars("kernel"), stored.drop_vars("kernel"))
 
@@ -145,7 +146,7 @@ def first_weights(learner, state, hyper, true_values):
 @pytest.mark.parametrize("path", ["kernel", "scan", "simulate"])
 def test_several_metrics_at_once(problem, features, path, monkeypatch, x64):
     if path == "scan":
-        monkeypatch.setattr(paths, "on_cpu", lambda: False)
+        devices.without_kernels(monkeypatch)
     learner, budget = dtd.td(features), {"episodes": 6, "max_steps": 4}
     metrics = {"w": first_weights, "worst": "max", "rms": "rms"}
     if path == "simulate":

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import cases
+import devices
 import dualtd_jax as dtd
-from dualtd_jax.run import simulate
 
 KEY = jax.random.key(5)
 
@@ -86,15 +86,13 @@ def test_vmap_over_keys_settings_and_problems():
 
 
 def test_the_path_for_other_devices_agrees(problem, features, monkeypatch):
-    def errors():
-        jax.clear_caches()
-        learner, hyper = dtd.dual_td(features, "episode"), dtd.Hyper(0.9, 0.5, 0.05)
-        run = jax.vmap(lambda key: dtd.simulate(problem, learner, hyper, key, 1200, 5).error)
+    def errors(device):
+        given = problem, dtd.dual_td(features, "episode"), dtd.Hyper(0.9, 0.5, 0.05)
+        run = jax.vmap(lambda key: dtd.simulate(*given, key, 1200, 5, device=device).error)
         return run(jax.random.split(KEY, 3))
 
-    expected = errors()
-    monkeypatch.setattr(simulate, "on_cpu", lambda: False)
-    np.testing.assert_allclose(errors(), expected, rtol=1e-4)
+    devices.with_gpu(monkeypatch)
+    np.testing.assert_allclose(errors("gpu"), errors("cpu"), rtol=1e-4)
 
 
 def test_a_generous_step_limit_costs_nothing(problem):

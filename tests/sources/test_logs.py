@@ -7,6 +7,7 @@ import pytest
 import xarray
 
 import cases
+import devices
 import dualtd_jax as dtd
 from dualtd_jax.sweeps import sweep_log
 
@@ -200,7 +201,8 @@ GRID = {"gamma": [0.9, 0.5], "lam": [0, 0.6], "step_size": [0.05, 0.01, 0.02, 0.
 def test_a_sweep_against_held_out_returns(
     arrays, problem, features, log, kind, kernel, monkeypatch
 ):
-    monkeypatch.setattr(sweep_log, "on_cpu", lambda: kernel)
+    if not kernel:
+        devices.without_kernels(monkeypatch)
     (learner, loop), held_out = cases.pair(kind, arrays, problem, features), sampled(problem, 1, 50)
     results = dtd.sweep_log(log, learner, **GRID, held_out=held_out, records=4).squeeze()
     assert (results["kernel"] == kernel).all()

@@ -1,6 +1,5 @@
 """A simulator that a user has written, in place of a finite problem, on every path."""
 
-import sys
 from functools import partial
 
 import jax
@@ -9,12 +8,11 @@ import numpy as np
 import pytest
 import xarray
 
+import devices
 import dualtd_jax as dtd
-import host_cupy
 from dualtd_jax.core import bits
 from dualtd_jax.core.xla import translating
-from dualtd_jax.run.kernels import cpu_acting, gpu
-from dualtd_jax.sweeps import paths
+from dualtd_jax.run.kernels import cpu_acting
 from learners.test_extending import PlainTable, State
 
 BUDGET = {"episodes": 30, "max_steps": 6}
@@ -77,17 +75,16 @@ def by_numpy(steps, step_size):
 def take(path, monkeypatch):
     if path == "scan":
         monkeypatch.setattr(cpu_acting, "_compiled", lambda shapes: None)
-    elif path == "gpu" and gpu.cuda_device() is None:
-        monkeypatch.setitem(sys.modules, "cupy", host_cupy)
-        monkeypatch.setattr(gpu, "cuda_device", lambda: 0)
-        monkeypatch.setattr(paths, "on_cpu", lambda: False)
+    elif path == "gpu":
+        devices.with_gpu(monkeypatch)
+    return "gpu" if path == "gpu" else "cpu"
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("path", ["kernel", "scan", "gpu"])
 def test_a_sweep_learns_from_the_steps_that_sample_gives(path, monkeypatch, x64):
-    take(path, monkeypatch)
     grid = {"gamma": 0.9, "lam": 0.5, "step_size": [0.05, 0.1], "seeds": 2}
+    grid["device"] = take(path, monkeypatch)
     results = dtd.sweep(Drift(), dtd.td(features), **grid, **BUDGET, error=first_weight)
     assert (results["kernel"] == (path != "scan")).all()
     steps = dtd.sample(Drift(), KEY, **BUDGET)

@@ -152,11 +152,9 @@ def test_two_distributed_processes_resume_after_one_dies(start, expected):
 
 ON_DEVICES = """
 import jax, numpy as np, dualtd_jax as dtd
-from dualtd_jax.sweeps import paths
-from dualtd_jax.run import scan_tiles
-from dualtd_jax.sweeps import work
+from dualtd_jax.run import machine, scan_tiles
 
-paths.on_cpu = work.on_cpu = lambda: False  # as on accelerators: a worker for each device
+machine.accelerators = lambda: tuple(machine.local_devices())  # The CPU's devices pose as those.
 used, advance = set(), scan_tiles._advance
 
 def watched(*args):
@@ -166,7 +164,7 @@ def watched(*args):
 
 scan_tiles._advance = watched
 problem = dtd.problems.random_mdp(states=10)
-arguments = {"gamma": 0.9, "step_size": [0.1, 0.2], "seeds": 7, "episodes": 50}
+arguments = {"gamma": 0.9, "step_size": [0.1, 0.2], "seeds": 7, "episodes": 50, "device": "gpu"}
 spread = dtd.sweep(problem, dtd.tabular_td(10), **arguments)
 assert used == set(jax.devices()) and len(used) == 3, used
 used.clear()

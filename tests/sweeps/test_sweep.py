@@ -6,11 +6,11 @@ import pytest
 import xarray
 
 import cases
+import devices
 import dualtd_jax as dtd
 from dualtd_jax.run import monitor, scan_tiles, threads
 from dualtd_jax.run.kernels import cpu, cpu_walk
 from dualtd_jax.run.tiling import Limit
-from dualtd_jax.sweeps import paths
 
 GRID = {"gamma": [0.9, 0.5], "lam": [0, 0.4, 0.8], "step_size": np.linspace(0.01, 0.1, 13)}
 BUDGET = {"episodes": 40, "max_steps": 5}
@@ -37,7 +37,7 @@ def test_a_sweeps_run_equals_the_same_run_alone(arrays, problem, features, kind,
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["table", "dual table", "dual, step"])
 def test_the_path_for_other_devices_agrees(arrays, problem, features, kind, monkeypatch):
-    monkeypatch.setattr(paths, "on_cpu", lambda: False)
+    devices.without_kernels(monkeypatch)
     learner, budget = cases.pair(kind, arrays, problem, features)[0], BUDGET | {"episodes": 1500}
     results = dtd.sweep(problem, learner, **GRID, seeds=3, **budget, dtype="float32")
     assert_runs_match_alone(results, problem, learner, 1e-4, budget)
@@ -46,8 +46,7 @@ def test_the_path_for_other_devices_agrees(arrays, problem, features, kind, monk
 def test_scan_in_many_jobs(problem, features, monkeypatch):
     learner, grid = dtd.dual_td(features), GRID | {"lam": 0.5, "seeds": 5} | BUDGET
     usual = dtd.sweep(problem, learner, **grid)
-    monkeypatch.setattr(paths, "on_cpu", lambda: False)
-    monkeypatch.setattr(paths.gpu, "cuda_device", lambda: None)
+    devices.without_kernels(monkeypatch)
     monkeypatch.setattr(scan_tiles, "_LIMITS", dict.fromkeys(["cpu", "device"], Limit(2000, 1)))
     pieces = dtd.sweep(problem, learner, **grid)
     assert not pieces["kernel"].any()
@@ -140,7 +139,6 @@ def test_work_follows_the_steps_taken_and_memory_does_not(monkeypatch):
     calls, run = [], cpu.native.run
     monkeypatch.setattr(monitor, "_MOST_ROUNDS_AT_ONCE", 1)
     monkeypatch.setattr(cpu.native, "run", lambda *args: calls.append(run(*args)))
-    monkeypatch.setattr(paths, "on_cpu", lambda: True)
     results = dtd.sweep(corridor, dtd.tabular_td(11), gamma=1, seeds=1, episodes=5000)
     assert results["updates"].item() == 50_000
     assert 50_000 <= len(calls) * cpu_walk.BLOCK < 55_000

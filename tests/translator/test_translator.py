@@ -14,13 +14,15 @@ import random_programs
 from dualtd_jax.core.vectors import largest_size
 from dualtd_jax.translator import native
 from dualtd_jax.translator.code import Ramp, UntranslatableError
-from dualtd_jax.translator.cuda import Source
+from dualtd_jax.translator.cuda import THREADS_PER_BLOCK, Source
+from dualtd_jax.translator.cuda_warp import WarpSource
 from dualtd_jax.translator.llvm import Assembly
 from dualtd_jax.translator.program import assign, call
 
 RUNS = 8
 SIDES = "left", "right"
-LANGUAGES = ["alone", "narrow vectors", "lanes", "C"]
+LANGUAGES = ["alone", "narrow vectors", "lanes", "C", "warps"]
+CUDA = {"C": Source, "warps": WarpSource}
 
 
 def translated(language, function, args, in_place=False):
@@ -28,7 +30,7 @@ def translated(language, function, args, in_place=False):
     args = [np.array(arg) for arg in args]
     shapes = jax.eval_shape(jax.vmap(function), *args)
     results = [] if in_place else jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
-    code = Source() if language == "C" else Assembly(
+    code = CUDA[language]() if language in CUDA else Assembly(
         32 if language == "narrow vectors" else 64, RUNS if language == "lanes" else 1
     )  # fmt: skip
     parameters = code.parameters((args, results))
@@ -37,11 +39,12 @@ def translated(language, function, args, in_place=False):
         own = jax.tree.map(lambda buffer: buffer.at(run), parameters)
         assign(code, own[not in_place], call(code, function, *own[0]))
 
-    if language == "C":
-        write(code.thread)
-        memory = {x.name: host_cupy.empty(x.span, x.dtype) for x in code.slotted} | code.constants
-        launch = host_cupy.RawKernel(code.source(), "entry", ("--std=c++17",))
-        launch((1,), (RUNS,), code.in_order(parameters, (args, results), memory))
+    if language in CUDA:
+        with code.when(code.slot < RUNS):
+            write(code.slot)
+        memory = {x.name: host_cupy.empty(RUNS * x.span, x.dtype) for x in code.slotted}
+        arrays = code.in_order(parameters, (args, results), memory | code.constants)
+        host_cupy.RawKernel(code.source(), "entry")((2,), (THREADS_PER_BLOCK,), arrays)
     else:
         with code.loop(0, RUNS, code.lanes) as run:
             write(run if code.lanes == 1 else Ramp(run, RUNS))

@@ -42,6 +42,11 @@ def stand_ins(arrays: PyTree) -> PyTree:
     return jax.tree.map(lambda x: np.broadcast_to(x.dtype.type(), x.shape), arrays)
 
 
+def structure_of(arrays: PyTree) -> tuple[PyTreeDef, tuple[Shape, ...]]:
+    leaves, structure = jax.tree.flatten(arrays)
+    return structure, tuple(Shape(leaf.shape, leaf.dtype) for leaf in leaves)
+
+
 def once_per_structure(build: Callable[..., T]) -> Callable[..., T | None]:
     """`build(shapes, *options)` for a pytree of arrays, or None and a warning if that fails."""
 
@@ -59,10 +64,8 @@ def once_per_structure(build: Callable[..., T]) -> Callable[..., T | None]:
         return None
 
     def for_arrays(arrays: PyTree, *options: Hashable) -> T | None:
-        leaves, structure = jax.tree.flatten(arrays)
-        shapes = tuple(Shape(leaf.shape, leaf.dtype) for leaf in leaves)
         flags = jax.enable_x64.value, jax.threefry_partitionable.value
-        return built(structure, shapes, flags, *options)
+        return built(*structure_of(arrays), flags, *options)
 
     register_backend_cache(built, build.__name__)  # for jax.clear_caches
     return for_arrays

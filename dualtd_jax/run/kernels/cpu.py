@@ -1,6 +1,7 @@
 """The CPU's schedule for runs that share a trajectory: each block is sampled once for all."""
 
 import math
+from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -10,12 +11,14 @@ import numpy as np
 from dualtd_jax.core.types import PyTree
 from dualtd_jax.run.batch import Batch
 from dualtd_jax.run.kernels import cpu_fold, cpu_walk, source_trial, trial
+from dualtd_jax.run.kernels.block import Block
 from dualtd_jax.run.kernels.bundles import Bundles
 from dualtd_jax.run.kernels.cache import any_length
 from dualtd_jax.run.kernels.cpu_layout import Layout
 from dualtd_jax.run.kernels.walker import Shared
 from dualtd_jax.run.monitor import Job, Monitor, in_place
 from dualtd_jax.run.outputs import Outputs, Recording
+from dualtd_jax.run.plan import Plan
 from dualtd_jax.run.task import Task
 from dualtd_jax.run.tiling import Limit, Tile
 from dualtd_jax.sources.samplers import Sampler
@@ -55,40 +58,45 @@ class Kernel(NamedTuple):
         return settings[chosen], indices[chosen]
 
 
-class Plan:
-    """Kernels for batches that share their trajectories, and the tiles that they run in."""
+class CpuPlan(Plan):
+    def __init__(self, sampler: Sampler, recording: Recording) -> None:
+        super().__init__(sampler, recording)
+        self._kernels: list[Kernel] = []
 
+    @abstractmethod
+    def kernel_for(self, batch: Batch, seeds: int) -> Kernel | None:
+        """A batch's kernel, if it can be compiled, for about this many seeds to a worker."""
+
+    def add(self, kernel: Kernel) -> None:
+        self._kernels.append(kernel)
+        self.batches.append(kernel.batch)
+
+
+class SharingPlan(CpuPlan):
     def __init__(self, sampler: Sampler, recording: Recording, dtype: np.dtype) -> None:
         """`dtype` is the highest precision of the batches to come."""
+        super().__init__(sampler, recording)
         self._sampler: Any = sampler.in_precision(dtype)
-        self._recording, self._dtype = recording, dtype
-        self._kernels: list[Kernel] = []
+        self._dtype = dtype
         stream = self._stream(NO_KEYS, range(0), 0)
         keys, updates = any_length((stream.keys, stream.updates))
         with jax.enable_x64(dtype == np.float64):
             self._walker: Any = cpu_walk.compiled(stream._replace(keys=keys, updates=updates))
 
     def kernel_for(self, batch: Batch, seeds: int) -> Kernel | None:
-        """A batch's kernel, if it can be compiled, for about this many seeds to a worker."""
-        on_grid = self._recording.continued is None
+        on_grid = self.recording.continued is None
         layout = Layout.best_for(batch, min(seeds, cpu_walk.MOST_SEEDS), on_grid)
         lanes, stream = np.zeros((1, layout.settings), np.int64), self._stream(NO_KEYS, range(0), 0)
-        given = _arguments(stream, batch, lanes, lanes, self._recording.outputs(0))
+        given = _arguments(stream, batch, lanes, lanes, self.recording.outputs(0))
         with batch.precision():
             shapes = given._replace(shared=given.shared.shapes(), rows=any_length(given.rows))
             function = cpu_fold.compiled(shapes, layout)
         return Kernel(function, batch, layout, self._walker) if function and self._walker else None
 
-    def add(self, kernel: Kernel) -> None:
-        self._kernels.append(kernel)
-
     def cut(self, whole: Tile, workers: int, steps: float = 0) -> Iterator[Tile]:
-        """Tiles within the limit, as far as lanes allow, and enough to keep every worker busy."""
         arranged = [(x, at) for x in self._kernels if len(at := x.arrange(whole.places)[1])]
-        if not arranged:
-            return
         seeds, widest = len(whole.seeds), _widest([kernel for kernel, _ in arranged])
-        run_bytes = self._recording.run_bytes
+        run_bytes = self.recording.run_bytes
         load = sum(at.size / LIMIT.runs(x.batch, run_bytes, steps) for x, at in arranged)
         turns = int(np.clip(seeds // (widest * workers), 1, _JOBS_PER_WORKER))
         count = max(min(seeds, workers * turns), math.ceil(seeds / max(widest, 1 // load)))
@@ -105,15 +113,9 @@ class Plan:
             yield from (Tile(places, whole.seeds[group.start : group.stop]) for group in groups)
 
     def run(
-        self,
-        places: np.ndarray,
-        rows: np.ndarray,
-        seeds: range,
-        keys: np.ndarray,
-        outputs: Outputs,
-        monitor: Monitor,
+        self, tile: Tile, rows: np.ndarray, keys: np.ndarray, outputs: Outputs, monitor: Monitor
     ) -> None:
-        """Run these places for some of the keys. `rows` has each place's row for the first key."""
+        places, seeds = tile.places, range(tile.seeds[0], tile.seeds[-1] + 1)
         share = [(x, *both) for x in self._kernels if len((both := x.arrange(places))[0])]
         widest = _widest([kernel for kernel, *_ in share])
         width = math.ceil(len(seeds) / math.ceil(len(seeds) / widest))
@@ -133,14 +135,14 @@ class Plan:
             return memory, len(places) * int(stream.cursor.recorded)
 
         memory = stream.cursor, stream.updates, outputs, [call.lasting for call in calls]
-        records = len(places) * len(seeds) * self._recording.budget.records
+        records = len(places) * len(seeds) * self.recording.budget.records
         monitor.run(Job(program, memory, advance, records, in_place))
         outputs.updates[rows[:, None] + seeds] = stream.updates[seeds]
 
     def _stream(self, keys: np.ndarray, seeds: range, width: int) -> cpu_walk.Arguments:
         cursor = cpu_walk.Cursor.over(seeds, width)
-        block = cpu_walk.Block.empty(self._sampler.problem, self._dtype)
-        given = self._sampler, self._recording.budget.limits
+        block = Block.empty(self._sampler, self._dtype, (cpu_walk.MOST_SEEDS, cpu_walk.BLOCK))
+        given = self._sampler, self.recording.budget.limits
         return cpu_walk.Arguments(*given, cursor, block, keys, np.zeros(len(keys), np.int64))
 
 

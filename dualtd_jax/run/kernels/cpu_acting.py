@@ -3,7 +3,7 @@
 A few runs take turns, so that each fills the time in which the others wait on memory.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,8 +14,7 @@ from dualtd_jax.core.types import PyTree
 from dualtd_jax.run.batch import Batch
 from dualtd_jax.run.kernels.bundles import Bundles
 from dualtd_jax.run.kernels.cache import any_length, once_per_structure
-from dualtd_jax.run.kernels.cpu import NO_KEYS, Kernel
-from dualtd_jax.run.kernels.cpu import Plan as SharingPlan
+from dualtd_jax.run.kernels.cpu import NO_KEYS, CpuPlan, Kernel, SharingPlan
 from dualtd_jax.run.kernels.cpu_layout import Layout
 from dualtd_jax.run.kernels.walker import Shared, Walker, halves
 from dualtd_jax.run.monitor import Job, Monitor, in_place
@@ -49,43 +48,27 @@ class Arguments(NamedTuple):
     runs: Any  # each one's bundle, seed and row of the outputs
 
 
-class Plan:
-    """Like `cpu.Plan`, but no two runs share a trajectory, so a tile has only one batch."""
-
-    def __init__(self, sampler: Sampler, recording: Recording, dtype: np.dtype) -> None:
-        self._sampler, self._recording = sampler, recording
-        self._kernels: list[Kernel] = []
+class ActingPlan(CpuPlan):
+    """No two runs share a trajectory, so it has only one batch."""
 
     def kernel_for(self, batch: Batch, seeds: int) -> Kernel | None:
         first = np.zeros(1, INT64)
-        given = self._arguments(batch, first, first, range(0), NO_KEYS, self._recording.outputs(0))
+        given = self._arguments(batch, first, first, first, NO_KEYS, self.recording.outputs(0))
         with batch.precision():
             shapes = given._replace(shared=given.shared.shapes(), runs=any_length(given.runs))
             function = _compiled(shapes)
         return Kernel(function, batch, Layout()) if function else None
 
-    def add(self, kernel: Kernel) -> None:
-        self._kernels.append(kernel)
-
     def cut(self, whole: Tile, workers: int, steps: float = 0) -> Iterator[Tile]:
-        for _, batch, *_ in self._kernels:
-            if len(places := whole.places[np.isin(whole.places, batch.places)]):
-                most = _LIMIT.runs(batch, self._recording.run_bytes, steps)
-                for tile in whole._replace(places=places).split(most, most, workers):
-                    yield Tile(*map(np.unique, tile))  # A kernel needs no padding.
+        most = _LIMIT.runs(self.batches[0], self.recording.run_bytes, steps)
+        return map(Tile.unpadded, whole.split(most, most, workers))
 
     def run(
-        self,
-        places: np.ndarray,
-        rows: np.ndarray,
-        seeds: range,
-        keys: np.ndarray,
-        outputs: Outputs,
-        monitor: Monitor,
+        self, tile: Tile, rows: np.ndarray, keys: np.ndarray, outputs: Outputs, monitor: Monitor
     ) -> None:
-        function, batch, *_ = next(x for x in self._kernels if places[0] in x.batch.places)
-        settings, indices = batch.find(places)
-        arguments = self._arguments(batch, settings, rows[indices], seeds, keys, outputs)
+        function, batch, *_ = self._kernels[0]
+        settings = batch.settings_at(tile.places)
+        arguments = self._arguments(batch, settings, rows, tile.seeds, keys, outputs)
         cursor, code = arguments.cursor, function.code
         cursor.slots[...] = np.clip(_SLOTS_BYTES // code.slot_bytes, 1, _MOST_SLOTS)
         bound = function.bound_to(arguments, int(cursor.slots))
@@ -94,7 +77,7 @@ class Plan:
             native.run([bound], chunks)
             return memory, int(cursor.recorded)
 
-        records = int(cursor.runs) * self._recording.budget.records
+        records = int(cursor.runs) * self.recording.budget.records
         monitor.run(Job(code.source, (cursor, outputs, bound.lasting), advance, records, in_place))
 
     def _arguments(
@@ -102,13 +85,13 @@ class Plan:
         batch: Batch,
         settings: np.ndarray,
         rows: np.ndarray,
-        seeds: range,
+        seeds: np.ndarray,
         keys: np.ndarray,
         outputs: Outputs,
     ) -> Arguments:
         bundle, seed = np.indices((len(settings), len(seeds)), INT64).reshape(2, -1)
-        seed += seeds.start
-        given = self._sampler.in_precision(batch.dtype), self._recording.budget.limits
+        seed = seeds[seed]
+        given = self.sampler.in_precision(batch.dtype), self.recording.budget.limits
         return Arguments(
             Shared(*given, batch.start, Bundles.of(batch.task, settings[:, None]), keys, outputs),
             Cursor(*(np.array(x, INT64) for x in (0, len(seed), 0, 0))),
@@ -116,11 +99,27 @@ class Plan:
         )
 
 
-def plan_for(
-    sampler: Sampler, recording: Recording, dtype: np.dtype, acts: bool
-) -> "Plan | SharingPlan":
-    """Settings share a trajectory unless they act, or its events are too large for a block."""
-    return (Plan if acts or sampler.problem is None else SharingPlan)(sampler, recording, dtype)
+def plan_for(sampler: Sampler, recording: Recording, batches: Sequence[Batch]) -> CpuPlan:
+    """An empty plan with the schedule that these batches need."""
+    if batches[0].task.shares_trajectory:
+        return SharingPlan(sampler, recording, max(batch.dtype for batch in batches))
+    return ActingPlan(sampler, recording)
+
+
+def plans_for(
+    sampler: Sampler, recording: Recording, batches: Sequence[Batch], seeds: int
+) -> list[CpuPlan]:
+    """Plans of those batches whose kernels compile and pass their trials."""
+    groups = [batches] if batches[0].task.shares_trajectory else [[batch] for batch in batches]
+    plans = {plan_for(sampler, recording, group): group for group in groups}
+    # Each kernel compiles while the next is traced, so none is waited for until all are.
+    kernels = [(plan, plan.kernel_for(x, seeds)) for plan, group in plans.items() for x in group]
+    for plan, kernel in kernels:
+        if kernel:
+            with kernel.batch.precision():
+                if kernel.passes_trial(sampler, kernel.batch.task, kernel.batch.start):
+                    plan.add(kernel)
+    return [plan for plan in plans if plan.batches]
 
 
 class _Slot(NamedTuple):

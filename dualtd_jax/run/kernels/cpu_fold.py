@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from dualtd_jax.run.kernels import cpu_walk
+from dualtd_jax.run.kernels.block import step_at
 from dualtd_jax.run.kernels.bundles import Bundles, first_lanes
 from dualtd_jax.run.kernels.cache import once_per_structure
 from dualtd_jax.run.kernels.cpu_layout import Layout
@@ -69,7 +69,7 @@ class _Lanes:
             shared.start,
             shared.keys.at(among_all),
             (shared.sampler, block),
-            cpu_walk.step_at,
+            step_at,
             shared.outputs,
             in_registers=layout.turns == 1,
         )
@@ -86,16 +86,13 @@ class _Lanes:
         self._end_if(self.finished)
 
     def take_step(self, time: Value) -> None:
-        code, run = self.code, self.run
+        def after_event() -> None:
+            self._record(time)
+            self._end_if(time + 1 >= self.length)  # A run's last step has a record.
+
         self._begin_if(self.fresh & (time <= 0))
-        with code.when(time < self.length):
-            eventful = run.is_eventful(time)
-            with code.when(~eventful):
-                run.step(time, eventful=False)
-            with code.when(eventful, rare=True):
-                run.step(time, eventful=True)
-                self._record(time)
-                self._end_if(time + 1 >= self.length)  # A run's last step has a record.
+        with self.code.when(time < self.length):
+            self.run.take(time, after_event)
 
     def _begin_if(self, condition: Value) -> None:
         with self.code.when(condition, rare=True):

@@ -6,14 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dualtd_jax.core.vectors import row
-from dualtd_jax.problems import Problem
 from dualtd_jax.problems.alias import AliasTable
-from dualtd_jax.run import scan
 from dualtd_jax.run.kernels.cache import once_per_structure
-from dualtd_jax.run.task import Step
 from dualtd_jax.sources import walk
-from dualtd_jax.sources.samplers import Outcome, ProblemSampler
+from dualtd_jax.sources.samplers import ProblemSampler
 from dualtd_jax.translator import native
 from dualtd_jax.translator.arithmetic import smaller
 from dualtd_jax.translator.code import INT32, INT64, Buffer, Value
@@ -21,7 +17,6 @@ from dualtd_jax.translator.llvm import Assembly
 from dualtd_jax.translator.program import Program, assign, call
 
 MOST_SEEDS = 16  # in a group. One chain alone would wait on memory at every step
-_REALS = "reward", "ratio"
 _CHUNK = 32  # steps whose random bits are made together
 BLOCK = 2048 + _CHUNK  # with a power of two, the seeds' rows would compete for the same cache sets
 
@@ -40,32 +35,6 @@ class Cursor(NamedTuple):
     @classmethod
     def over(cls, seeds: range, width: int) -> "Cursor":
         return cls(*(np.array(x, INT64) for x in (seeds.start, 0, width, seeds.stop, 0, 0, 0)))
-
-
-class Block(NamedTuple):
-    """A row of steps for each seed. The fields that every rule reads are already looked up."""
-
-    length: Any
-    integers: Any  # each step's code, state and next state
-    reals: Any  # its reward and, off policy, its ratio
-
-    @classmethod
-    def empty(cls, problem: Problem, dtype: np.dtype) -> "Block":
-        steps, reals = (MOST_SEEDS, BLOCK), 1 + (problem.behavior is not None)
-        lengths = np.zeros(MOST_SEEDS, INT32)
-        return cls(lengths, np.zeros((*steps, 3), INT32), np.zeros((*steps, reals), dtype))
-
-
-def step_at(source: tuple[ProblemSampler, Block], time: jax.Array) -> Step:
-    """A step from one seed's row of a block."""
-    sampler, block = source
-    code, *states = row(block.integers, time)
-    outcome, *flags = walk.unpacked(code)
-    drawn = walk.Drawn(Outcome(outcome, *states), *flags)
-    step = scan.as_step(sampler, drawn, time < block.length)
-    reals = dict(zip(_REALS, row(block.reals, time), strict=False))
-    eventful = walk.is_eventful(code)  # The inner loop then tests both flags at once.
-    return step._replace(transition=step.transition._replace(**reals), eventful=eventful)
 
 
 class Arguments(NamedTuple):
@@ -151,7 +120,7 @@ class _Writer:
         move = call(code, walk.move, sampler, position, clock[1], outcome)
         transition = call(code, ProblemSampler.transition, sampler, outcome)
         integers, reals = (field.at(seed).at(time) for field in (block.integers, block.reals))
-        numbers = [getattr(transition, name) for name in _REALS[: reals.shape[0]]]
+        numbers = block.reals_of(transition)
         places = [*map(integers.at, range(3)), *map(reals.at, range(len(numbers))), position.world]
         assign(code, places, [outcome, numbers, move.world])
 

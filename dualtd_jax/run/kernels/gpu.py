@@ -1,178 +1,189 @@
-"""Running a batch as one CUDA kernel, once that has shown that it agrees with `scan`."""
+"""The plan of batches that run as CUDA kernels, once those have shown that they agree with scan."""
 
-import math
-from collections.abc import Callable, Iterator
+import copy
+from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError
+from contextlib import contextmanager
+from functools import cache
 from types import ModuleType
+from typing import Any
 
-import jax
 import numpy as np
+from jax.extend.backend import register_backend_cache
 
-from dualtd_jax.core.types import PyTree
 from dualtd_jax.core.xla import default_device
-from dualtd_jax.learners.contract import weight_shape
-from dualtd_jax.run import scan_tiles
+from dualtd_jax.run import plan, scan_tiles, threads
 from dualtd_jax.run.batch import Batch
-from dualtd_jax.run.kernels import gpu_thread, trial
-from dualtd_jax.run.kernels.bundles import Bundles, in_order
-from dualtd_jax.run.kernels.cache import Shape, once_per_structure, warn_once
-from dualtd_jax.run.kernels.walker import Shared
-from dualtd_jax.run.monitor import CheckpointError, Job, Monitor, in_place
+from dualtd_jax.run.costs import Card
+from dualtd_jax.run.kernels import trial
+from dualtd_jax.run.kernels.cache import warn_once
+from dualtd_jax.run.kernels.gpu_code import BLOCK, Kernel
+from dualtd_jax.run.kernels.gpu_launch import Launch, Part, learning_kernel
+from dualtd_jax.run.monitor import CheckpointError, Monitor
 from dualtd_jax.run.outputs import Outputs, Recording
-from dualtd_jax.run.tiling import Limit, Tile
+from dualtd_jax.run.tiling import Tile
 from dualtd_jax.sources.budget import Budget
 from dualtd_jax.sources.samplers import Sampler
-from dualtd_jax.translator.code import INT32, INT64
-from dualtd_jax.translator.cuda import WARP, Source
 
-_THREADS_PER_BLOCK = 2 * WARP
-_LIMIT = Limit(2**30, 1e12)  # JAX takes three quarters of the device's memory for itself
-_STEPS_IN_A_ROUND = 256
+MOST_RESULT_BYTES = 2**31  # of a tile, which the host must hold too
+_SHARE_OF_MEMORY = 1 / 8  # JAX may take three quarters for itself
+_BLOCK_BYTES = 56 * BLOCK  # for each seed, at most
 _TRIAL_SETTINGS, _TRIAL_EPISODES, _TRIAL_STEPS = 8, 12, 25
 _TRIAL_KEYS = np.array([[0, 0], [0, 1]], np.uint32)
 
 
-class Kernel:
-    def __init__(self, shapes: gpu_thread.Arguments) -> None:
-        self.code = Source()
-        self.parameters = self.code.parameters(shapes)
-        gpu_thread.write(self.code, self.parameters)
-        self.source = self.code.source()
-        self.agrees: bool | None = None  # until it has been tried
+class GpuError(Exception):
+    """A kernel could not be used, and the user has been told why."""
 
 
-_kernel = once_per_structure(Kernel)
+def is_cuda(device: Any) -> bool:
+    return "cuda" in device.client.platform_version.lower()
 
 
-def cuda_device() -> int | None:
-    """CUDA's number for JAX's default device, or None if that is of another kind."""
-    device = default_device()
-    return device.local_hardware_id if "cuda" in device.client.platform_version.lower() else None
-
-
-def kernel_for(sampler: Sampler, recording: Recording, batch: Batch) -> Kernel | None:
-    """The batch's kernel, if there can be one and it agrees with `scan`."""
-    # Updating a whole matrix at each step is too much for one thread.
-    if cuda_device() is None or len(weight_shape(batch.start)) > 1:
+@cache
+def card(device: Any) -> Card | None:
+    """The device's properties, or None if CuPy cannot reach it."""
+    try:
+        with _cupy_on(device) as cupy:
+            own = cupy.cuda.Device(device.local_hardware_id)
+            says = own.attributes
+            # Clocks are in kHz and the bus is in bits. Memory moves data twice in a cycle.
+            bandwidth = 2e3 * says["MemoryClockRate"] * says["GlobalMemoryBusWidth"] / 8
+            arithmetic = 1e3 * says["ClockRate"], says["SingleToDoublePrecisionPerfRatio"]
+            return Card(
+                says["MultiProcessorCount"], *arithmetic, bandwidth or 1e11, own.mem_info[1]
+            )
+    except GpuError:
         return None
-    first, outputs = np.zeros(1, INT64), recording.outputs(0)
-    shared = _shared(sampler, recording.budget, batch, first, _TRIAL_KEYS, outputs)
-    with batch.precision():
-        kernel = _kernel(
-            gpu_thread.Arguments(shared.shapes(), Shape((1,), INT64), Shape((1,), INT32))
+
+
+register_backend_cache(card, "card")
+
+
+class Plan(plan.Plan):
+    """Its batches run side by side, and those that can share each seed's trajectory."""
+
+    on_accelerator = True
+
+    def __init__(self, sampler: Sampler, recording: Recording, device: Any) -> None:
+        super().__init__(sampler, recording)
+        self.kernels: list[Kernel] = []
+        self._device = device
+        self._draws = [self]  # the plan of all keys, or of each
+
+    def add(self, batch: Batch) -> None:
+        """Take the batch, if it has a kernel that fits the device and agrees with the scan."""
+        kernel = learning_kernel(self.sampler, self.recording, batch)
+        if kernel is None or self._bytes_of_a_run(kernel) > self._memory:
+            return
+        if kernel.agrees is None:
+            kernel.agrees = self._agrees(kernel, batch)
+        if kernel.agrees:
+            self.batches.append(batch)
+            self.kernels.append(kernel)
+
+    @staticmethod
+    def side_by_side(plans: Sequence["Plan"]) -> "Plan":
+        """The plan for one key of each of these, whose problems and places must be alike."""
+        together = copy.copy(plans[0])
+        together._draws = list(plans)
+        return together
+
+    def cut(self, whole: Tile, workers: int, steps: float = 0) -> Iterator[Tile]:
+        """Tiles as large as memory allows. However long one takes, checkpoints keep its work."""
+        places, sizes = len(whole.places), list(map(self._bytes_of_a_run, self.kernels))
+        counts = [np.isin(batch.places, whole.places).sum() for batch in self.batches]
+        seeds = self._memory // (np.dot(counts, sizes) + _BLOCK_BYTES)
+        most = int(places * seeds if seeds else self._memory // max(sizes))
+        most = max(min(most, MOST_RESULT_BYTES // self.recording.run_bytes), 1)
+        return map(Tile.unpadded, whole.split(most, most, workers))
+
+    def run(
+        self, tile: Tile, rows: np.ndarray, keys: np.ndarray, outputs: Outputs, monitor: Monitor
+    ) -> None:
+        """Raises `GpuError` if the device fails."""
+        seeds, draws = np.arange(len(tile.seeds)), self._draws
+        if len(draws) > 1:
+            draws = [draws[seed] for seed in tile.seeds]
+        work: dict[Kernel, list[Part]] = {}
+        for draw, own in zip(draws, np.split(seeds, len(draws)), strict=True):
+            for kernel, batch in zip(draw.kernels, draw.batches, strict=True):
+                settings, indices = batch.find(tile.places)
+                if len(settings):
+                    part = Part(batch, settings, indices * len(seeds), own)
+                    work.setdefault(kernel, []).append(part)
+
+        runs = len(tile.places) * len(seeds)
+        found = outputs if runs == len(outputs.updates) else self.recording.outputs(runs)
+        with _cupy_on(default_device()) as cupy:
+            samplers = [draw.sampler for draw in draws]
+            Launch(cupy, samplers, self.recording, keys[tile.seeds]).run(work, found, monitor)
+        if found is not outputs:
+            outputs.put((rows[:, None] + tile.seeds).ravel(), found)
+
+    @property
+    def _memory(self) -> int:
+        found = card(self._device)
+        return int(_SHARE_OF_MEMORY * found.memory) if found else 0
+
+    def _bytes_of_a_run(self, kernel: Kernel) -> int:
+        return kernel.code.slot_bytes // kernel.code.slots_per_warp + self.recording.run_bytes
+
+    def _agrees(self, kernel: Kernel, batch: Batch) -> bool:
+        """Whether the kernel and the scan give the same errors over a few hundred steps."""
+        settings = min(len(batch.places), _TRIAL_SETTINGS)
+        batch = batch.part(np.linspace(0, len(batch.places) - 1, settings).astype(int))
+        task = trial.with_gentle_step(batch.task)
+        # The error that no weights can remove would hide a difference.
+        reference = task.reference._replace(floor=0 * task.reference.floor)
+        batch = batch._replace(task=task._replace(reference=reference), places=np.arange(settings))
+        recording = self.recording._replace(budget=_trial_budget(self.recording.budget))
+        alone = Plan(self.sampler, recording, self._device)
+        alone.batches, alone.kernels = [batch], [kernel]
+
+        whole = Tile(batch.places, np.arange(len(_TRIAL_KEYS)))
+        ours, theirs = (recording.outputs(settings * len(_TRIAL_KEYS)) for _ in range(2))
+        try:
+            alone.fill(whole, _TRIAL_KEYS, ours, threads.Team((self._device,), 1))
+        except GpuError:
+            return False
+        by_scan = scan_tiles.Plan(self.sampler, recording, batch)
+        by_scan.fill(whole, _TRIAL_KEYS, theirs, threads.here())
+
+        rounding = 1e-4 * max(theirs.initial_error.max(), batch.task.reference.scale.max())
+        found, expected = (
+            np.concatenate([x.initial_error, *map(np.ravel, x.series.values())])
+            for x in (ours, theirs)
         )
-    if kernel is not None and kernel.agrees is None:
-        kernel.agrees = _succeeds(_try_out, kernel, sampler, recording, batch)
-    return kernel if kernel is not None and kernel.agrees else None
+        close = np.allclose(found, expected, 1e-3, rounding, equal_nan=True)
+        if not (agrees := close and (ours.updates == theirs.updates).all()):
+            _warn("Its errors differ from those of scan. Please report this.")
+        return bool(agrees)
 
 
-def cut(
-    kernel: Kernel, batch: Batch, whole: Tile, recording: Recording, workers: int, steps: float
-) -> Iterator[Tile]:
-    fitting = _LIMIT.runs(batch, kernel.code.slot_bytes // WARP + recording.run_bytes, steps)
-    return whole.split(fitting, fitting, workers)
+def _trial_budget(real: Budget) -> Budget:
+    """A short budget that the same kernel serves."""
+    if real.episodes is None:
+        return Budget(None, _TRIAL_EPISODES * _TRIAL_STEPS, _TRIAL_STEPS, _TRIAL_STEPS)
+    return Budget(_TRIAL_EPISODES, None, _TRIAL_STEPS, None if real.limits.every is None else 2)
 
 
-def run(
-    kernel: Kernel,
-    sampler: Sampler,
-    budget: Budget,
-    batch: Batch,
-    settings: np.ndarray,
-    keys: np.ndarray,
-    outputs: Outputs,
-    monitor: Monitor,
-) -> bool:
-    """Fill the outputs with these settings of the batch, and return whether that worked."""
-    shared = _shared(sampler, budget, batch, settings, keys, outputs)
-    return _succeeds(_launch, kernel, shared, monitor)
-
-
-def _shared(
-    sampler: Sampler,
-    budget: Budget,
-    batch: Batch,
-    settings: np.ndarray,
-    keys: np.ndarray,
-    outputs: Outputs,
-) -> Shared:
-    bundles = Bundles.of(batch.task, settings[in_order(len(settings), WARP)])
-    return Shared(sampler, budget.limits, batch.start, bundles, keys, outputs)
-
-
-def _succeeds(function: Callable[..., None], *args: object) -> bool:
+@contextmanager
+def _cupy_on(device: Any) -> Iterator[ModuleType]:
     try:
         import cupy  # optional, and slow to import
 
-        with cupy.cuda.Device(cuda_device()):
-            function(cupy, *args)
+        with cupy.cuda.Device(device.local_hardware_id), cupy.cuda.Stream.null:
+            try:
+                yield cupy
+            finally:  # CuPy would keep the memory from JAX.
+                cupy.get_default_memory_pool().free_all_blocks()
     except (CancelledError, CheckpointError):
         raise
     except Exception as error:  # from CuPy, NVRTC or the driver, which share no base class
-        reason = f"{type(error).__name__}: {error}"
-        warn_once(f"The GPU kernel is not used, so this sweep takes the slower scan. {reason}")
-        return False
-    return True
+        _warn(f"{type(error).__name__}: {error}")
+        raise GpuError from error
 
 
-def _launch(cupy: ModuleType, kernel: Kernel, shared: Shared, monitor: Monitor) -> None:
-    def upload(arrays: PyTree) -> PyTree:
-        return jax.tree.map(lambda x: cupy.asarray(np.asarray(x, order="C")), arrays)
-
-    code, outputs, seeds = kernel.code, shared.outputs, len(shared.keys)
-    runs, records = len(outputs.updates), int(shared.limits.records)
-    function = cupy.RawKernel(kernel.source, "entry", options=("--std=c++17",))
-    given, constants = upload((shared._replace(outputs=None), code.constants))  # type: ignore[arg-type]
-    memory = (
-        jax.tree.map(lambda x: cupy.empty(x.shape, x.dtype), outputs),
-        cupy.empty(runs, INT32),
-        {x.name: cupy.empty(math.ceil(runs / WARP) * x.span, x.dtype) for x in code.slotted},
-    )
-
-    def advance(state: PyTree, rounds: int) -> tuple[PyTree, int]:
-        (results, made, slots), first = state[0], state[1]
-        stop = first + rounds * _STEPS_IN_A_ROUND
-        numbers = upload(np.array([seeds, runs // seeds, first, stop], INT64))
-        arguments = gpu_thread.Arguments(given._replace(outputs=results), numbers, made)
-        pointers = code.in_order(kernel.parameters, arguments, constants | slots)
-        function((math.ceil(runs / _THREADS_PER_BLOCK),), (_THREADS_PER_BLOCK,), pointers)
-        return (state[0], stop), int(cupy.asnumpy(made).sum(dtype=INT64))
-
-    def restore(_: PyTree, saved: PyTree) -> PyTree:
-        return upload(saved[0]), saved[1]
-
-    job = Job(
-        lambda: kernel.source, (memory, np.int64(0)), advance, runs * records, restore, cupy.asnumpy
-    )
-    (results, *_), _ = monitor.run(job)
-    in_place(outputs, jax.tree.map(cupy.asnumpy, results))
-
-
-def _try_out(
-    cupy: ModuleType, kernel: Kernel, sampler: Sampler, real: Recording, batch: Batch
-) -> None:
-    """Raise unless the kernel and `scan` agree on a few hundred steps."""
-    settings = min(len(batch.places), _TRIAL_SETTINGS)
-    batch = batch.part(np.linspace(0, len(batch.places) - 1, settings).astype(int))
-    task = trial.with_gentle_step(batch.task)
-    # The error that no weights can remove would hide a difference.
-    reference = task.reference._replace(floor=0 * task.reference.floor)
-    batch = batch._replace(task=task._replace(reference=reference), places=np.arange(settings))
-    every = None if real.budget.limits.every is None else 2
-    budget = Budget(_TRIAL_EPISODES, None, _TRIAL_STEPS, every)
-    if real.budget.episodes is None:
-        budget = Budget(None, budget.most_steps, _TRIAL_STEPS, _TRIAL_STEPS)
-    recording = real._replace(budget=budget)
-    ours, theirs = (recording.outputs(settings * len(_TRIAL_KEYS)) for _ in range(2))
-    _launch(
-        cupy, kernel, _shared(sampler, budget, batch, batch.places, _TRIAL_KEYS, ours), Monitor()
-    )
-    scan_tiles.fill(sampler, recording, batch, _TRIAL_KEYS, theirs)
-
-    rounding = 1e-4 * max(theirs.initial_error.max(), batch.task.reference.scale.max())
-    found, expected = (
-        np.concatenate([x.initial_error, *map(np.ravel, x.series.values())]) for x in (ours, theirs)
-    )
-    close = np.allclose(found, expected, 1e-3, rounding, equal_nan=True)
-    if (ours.updates != theirs.updates).any() or not close:
-        raise ArithmeticError("its errors differ from those of scan. Please report this.")
+def _warn(reason: str) -> None:
+    warn_once(f"The GPU kernel is not used, so its runs take a slower path. {reason}")

@@ -35,7 +35,7 @@ class Run:
     Args:
       slot: which of the kernel's lasting memories keeps the state between calls.
       step_at: the JAX function that gives the `source`'s step at a time.
-      in_registers: whether short arrays stay in registers from `resume` to `pause`.
+      in_registers: whether short arrays stay in fast memory from `resume` to `pause`.
     """
 
     def __init__(
@@ -52,7 +52,9 @@ class Run:
     ) -> None:
         self._code, self._outputs, self._step_at = code, outputs, step_at
         # Every program takes these, then a time and the state, and so numbers its inputs alike.
-        self._given = start, jax.tree.map(partial(_loaded, code), task), key, source
+        # The reference stays in memory until a record needs it, to leave the step its registers.
+        learner, hyper = jax.tree.map(partial(_loaded, code), task[:2])
+        self._given = start, Task(learner, hyper, task.reference), key, source
         self._begin = Program.trace(partial(_begin, outputs.initial_error is not None), self._given)
         shapes = self._begin.results[0]
 
@@ -99,7 +101,9 @@ class Run:
             code.lasting(slot, leaves[i].dtype, leaves[i].shape, widths[i]) for i in self._held
         ]
         self._places = [
-            code.temporary(x.dtype, x.shape, x.width) if in_registers and read(code, x).short else x
+            code.temporary(x.dtype, x.shape, x.width)
+            if in_registers and code.has_room_for(x)
+            else x
             for x in self._homes
         ]
         memory = {i: first[i] for i in constant} | dict(zip(self._held, self._places, strict=True))
@@ -159,6 +163,15 @@ class Run:
 
     def pause(self) -> None:
         assign(self._code, self._homes, self._places)
+
+    def take(self, time: Value, after_event: Callable[[], None]) -> None:
+        """Take the source's step at this time, whether it is plain or not."""
+
+        def eventful() -> None:
+            self.step(time, eventful=True)
+            after_event()
+
+        self._code.either(self.is_eventful(time), eventful, partial(self.step, time, False))
 
     def advance(self, length: Value, after_event: Callable[[Value], None] = lambda _: None) -> None:
         """Take the source's first `length` steps, with the plain ones in a tight inner loop."""

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +16,7 @@ from dualtd_jax.run import threads
 from dualtd_jax.run.batch import Batch
 from dualtd_jax.run.kernels import cpu_acting, cpu_log
 from dualtd_jax.run.kernels.cache import fall_back, stand_ins
-from dualtd_jax.run.monitor import Monitor
+from dualtd_jax.run.kernels.cpu import CpuPlan
 from dualtd_jax.run.outputs import Ending, Outputs, Recording
 from dualtd_jax.run.task import Task
 from dualtd_jax.run.tiling import Tile
@@ -39,11 +38,11 @@ def simulator(
     long = math.prod(runs) * budget.most_steps >= _FEWEST_STEPS_FOR_THREADS
     workers = threads.cores() if long else 1
     # The callback must not hold on to tracers.
-    recording, acts = recording._replace(continued=stand_ins(state)), task.acts
+    recording = recording._replace(continued=stand_ins(state))
 
-    def planned(sampler: Sampler, task: Task, state: PyTree) -> tuple[Any, Batch]:
+    def planned(sampler: Sampler, task: Task, state: PyTree) -> tuple[CpuPlan, Batch]:
         batch = Batch(task, state, np.arange(runs[0]), recording.dtype)
-        return cpu_acting.plan_for(sampler, recording, recording.dtype, acts), batch
+        return cpu_acting.plan_for(sampler, recording, [batch]), batch
 
     plan, batch = planned(*stand_ins((sampler, task, state)))
     kernel = plan.kernel_for(batch, math.ceil(runs[1] / workers))
@@ -56,13 +55,8 @@ def simulator(
         outputs = Outputs(series, ending, updates=np.zeros(math.prod(runs), np.int64))
         (plan, batch), seen = planned(sampler, task, state), interrupts.count()
         plan.add(kernel._replace(batch=batch))
-
-        def job(tile: Tile, report: threads.Report) -> None:
-            rows, seeds = tile.places * len(keys), range(tile.seeds[0], tile.seeds[-1] + 1)
-            plan.run(tile.places, rows, seeds, keys, outputs, Monitor(report))
-
-        tiles = plan.cut(Tile(*map(np.arange, runs)), workers)
-        threads.run_all((partial(job, x) for x in tiles), workers, lambda _: interrupts.check(seen))
+        whole, team = Tile(*map(np.arange, runs)), threads.here(workers)
+        plan.fill(whole, keys, outputs, team, lambda _: interrupts.check(seen))
 
     series = {
         name: jax.ShapeDtypeStruct((budget.records, *shape), recording.dtype)

@@ -1,4 +1,4 @@
-"""The code of a run that draws its own steps, as every run on a GPU and some on a CPU do."""
+"""The code of a run that draws its own steps, because it acts or has a user's source."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -33,7 +33,38 @@ class Shared(NamedTuple):
         return self._replace(bundles=self.bundles.shapes(), keys=keys, outputs=outputs)
 
 
-class Walker:
+class Trajectory:
+    """A run's `walk.Position`, and the memory that keeps it between calls."""
+
+    def __init__(
+        self,
+        code: Code,
+        sampler: Any,
+        limits: Any,
+        key: Buffer,
+        slot: Value,
+        in_registers: bool,
+    ) -> None:
+        self._code, self._given, self._key = code, (sampler, limits), key
+        self._start = Program.trace(walk.start, *self._given, key)
+        self._saved = jax.tree.map(
+            lambda x: code.lasting(slot, x.dtype, x.shape, 1), self._start.results
+        )
+        self.position = self._saved
+        if in_registers:
+            self.position = jax.tree.map(lambda x: code.temporary(x.dtype, x.shape), self._saved)
+
+    def begin(self) -> None:
+        assign(self._code, self.position, self._start(self._code, *self._given, self._key))
+
+    def resume(self) -> None:
+        assign(self._code, self.position, self._saved)
+
+    def pause(self) -> None:
+        assign(self._code, self._saved, self.position)
+
+
+class Walker(Trajectory):
     """`row()` is the run's row of the outputs. The last two arguments are those of `Run`."""
 
     def __init__(
@@ -46,15 +77,8 @@ class Walker:
         slot: Value,
         in_registers: bool,
     ) -> None:
-        self._code, self._shared, self._key, self._row = code, shared, key, row
-        self._given, self._acts = (shared.sampler, shared.limits), task.acts
-        self._start = Program.trace(walk.start, *self._given, key)
-        self._saved = jax.tree.map(
-            lambda x: code.lasting(slot, x.dtype, x.shape, 1), self._start.results
-        )
-        self.position = self._saved
-        if in_registers:
-            self.position = jax.tree.map(lambda x: code.temporary(x.dtype, x.shape), self._saved)
+        super().__init__(code, shared.sampler, shared.limits, key, slot, in_registers)
+        self._shared, self._row, self._acts = shared, row, task.acts
         word, action = Shape((), np.dtype(np.uint32)), Shape((), INT32) if task.acts else None
         given = shared.sampler, self._saved.world, action, (word, word)
         self._draw = Program.trace(type(shared.sampler).draw, *given)
@@ -67,17 +91,17 @@ class Walker:
         )
 
     def begin(self) -> None:
-        assign(self._code, self.position, self._start(self._code, *self._given, self._key))
+        super().begin()
         self.run.begin(self._row())
         self._begin_episode(None)
 
     def resume(self) -> None:
-        assign(self._code, self.position, self._saved)
+        super().resume()
         self.run.resume()
 
     def pause(self) -> None:
         self.run.pause()
-        assign(self._code, self._saved, self.position)
+        super().pause()
 
     def step(
         self,
@@ -94,10 +118,9 @@ class Walker:
         move = call(code, walk.move, sampler, position, clock[1], drawn.event)
         assign(code, position.world, move.world)
 
-        now, eventful = code.constant(0), move.eventful[()]  # The source holds only this step.
-        with code.when(~eventful):
-            run.step(now, eventful=False)
-        with code.when(eventful):
+        now = code.constant(0)  # The source holds only this step.
+
+        def eventful() -> None:
             after, due, last = call(code, walk.settle, *self._given, position, move, clock)
             assign(code, [position, drawn[1:]], [after, move.ended, due])
             run.step(now, eventful=True)
@@ -109,6 +132,8 @@ class Walker:
                     assign(code, self._shared.outputs.updates.at(self._row()), time + 1)
                     run.end(self._row())
                 after_record(last[()])
+
+        code.either(move.eventful[()], eventful, lambda: run.step(now, eventful=False))
 
     def _begin_episode(self, clock: walk.Clock | None) -> None:
         if self._acts:
