@@ -112,7 +112,6 @@ ELEMENTWISE: dict[str, Callable[..., Value]] = {
     "div": partial(_divide, "div"),
     "integer_pow": _integer_power,
     "is_finite": lambda x: _absolute(x) < np.inf,
-    "logistic": lambda x, **_: _like(x, 1) // (_plain("exp", _negative(x)) + 1),
     "max": larger,
     "min": smaller,
     "neg": _negative,

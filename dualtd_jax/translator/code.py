@@ -129,6 +129,7 @@ class Code(ABC):
     """
 
     lanes = 1
+    has_scalar_library = False  # whether `exp` and the like take a vector's lanes one at a time
     unrolled: int  # arrays up to this size are kept in registers
 
     def __init__(self) -> None:

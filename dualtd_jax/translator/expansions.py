@@ -103,6 +103,7 @@ EXPANSIONS: dict[str, Callable[..., Any]] = {
     "cumsum": partial(_cumulative, lax.add),
     "erf_inv": _inverse_erf,
     "le_to": partial(_in_total_order, lax.le),
+    "logistic": lambda x, **_: 1 / (1 + jnp.exp(-x)),
     "lt_to": partial(_in_total_order, lax.lt),
     "nextafter": _next_after,
     "pad": _pad,

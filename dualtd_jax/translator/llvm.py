@@ -12,12 +12,14 @@ from dualtd_jax.translator.code import BOOL, COMPARISONS, INT32, Buffer, Code, R
 
 ALIGNMENT = 64
 _MOST_STACK_BYTES = 2**12
-_INTRINSICS = {"ceil", "fabs", "floor", "rint", "round", "sqrt"}
+_INTRINSICS = {"ceil", "fabs", "floor", "fma", "rint", "round", "sqrt"}
 _RARELY = '!prof !{!"branch_weights", i32 1, i32 100}'
 
 
 class Assembly(Code):
     """An LLVM function, whose one parameter points to a table of pointers to its `arguments`."""
+
+    has_scalar_library = True
 
     def __init__(self, vector_bytes: int, lanes: int = 1) -> None:
         super().__init__()
@@ -120,7 +122,8 @@ class Assembly(Code):
         elif name in COMPARISONS:
             text = f"icmp {'' if name in ('eq', 'ne') else sign}{name} {pair}"
         elif name in _INTRINSICS:
-            text = self._call(f"llvm.{name}.{_suffix(result)}", _type_of(result), _typed(first))
+            function = f"llvm.{name}.{_suffix(result)}"
+            text = self._call(function, _type_of(result), *map(_typed, operands))
         elif name in LIBRARY or name in ("pow", "fmod"):
             text = self._lane_by_lane(name + "f" * (result.dtype == np.float32), result, operands)
         elif kind == "f":

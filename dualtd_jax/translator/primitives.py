@@ -13,6 +13,7 @@ from jax import lax
 from dualtd_jax.translator.arithmetic import ELEMENTWISE, larger, smaller
 from dualtd_jax.translator.arrays import Array, Combine, Position, positions, read, reduced
 from dualtd_jax.translator.code import INT32, Code, Index, UntranslatableError, Value
+from dualtd_jax.translator.elementary import ELEMENTARY
 
 if TYPE_CHECKING:
     from jax.core import ShapedArray
@@ -39,6 +40,17 @@ def elementwise(
 
     depth = 1 + max(operand.depth for operand in operands)
     return Array(operands[0].code, out.shape, out.dtype, element, depth)
+
+
+def _elementary(name: str, out: ShapedArray, x: Array, **_: object) -> Array:
+    def entry(number: Value) -> Value:
+        # The library answers one number sooner. But a long array's entry may be computed again at
+        # another width, and must then be the same.
+        if x.code.has_scalar_library and (number.width > 1 or not x.short):
+            return ELEMENTARY[name](number)
+        return x.code.apply(name, number)
+
+    return elementwise(entry, out, x)
 
 
 def _view(out: ShapedArray, x: Array, source: Callable[[Position], Sequence[Index]]) -> Array:
@@ -311,6 +323,7 @@ def iota(code: Code, out: ShapedArray, dimension: int, **_: object) -> Array:
 
 PRIMITIVES: dict[str, Callable[..., Any]] = {
     **{name: partial(elementwise, function) for name, function in ELEMENTWISE.items()},
+    **{name: partial(_elementary, name) for name in ELEMENTARY},
     **{f"reduce_{name}": partial(_reduce, name) for name in ("and", "or", "max", "min")},
     **{f"arg{name}": partial(_arg_extreme, name) for name in ("max", "min")},
     "broadcast_in_dim": _broadcast,

@@ -13,7 +13,6 @@ from jax.extend import core
 from dualtd_jax.core.types import PyTree
 from dualtd_jax.core.xla import translating
 from dualtd_jax.translator import arrays, expansions, keys
-from dualtd_jax.translator.arithmetic import LIBRARY
 from dualtd_jax.translator.arrays import Array, filled, read
 from dualtd_jax.translator.code import Buffer, Code, UntranslatableError, Value, require_plain
 from dualtd_jax.translator.primitives import OPTIONS, PRIMITIVES, elementwise, iota
@@ -36,7 +35,6 @@ _IDENTITIES = {
     "stop_gradient",
 }
 _EXPANSIONS = expansions.EXPANSIONS | keys.EXPANSIONS
-_FROM_LIBRARY = LIBRARY | {"logistic", "pow"}
 _DEEPEST = 64  # limits recursion, since computing an element recurses through its operations
 
 
@@ -79,11 +77,6 @@ class Program:
         """The indices of the inputs that these outputs depend on, among the pytrees' leaves."""
         needed = self._needed([self._outputs[place] for place in outputs])
         return {place for place, node in enumerate(self._inputs) if node in needed}
-
-    def library_calls(self) -> int:
-        """The number of scalar calls to `exp` and the like, which the CPU cannot vectorise."""
-        firsts = (nodes[0] for nodes in self._nodes.values() if nodes[0].equation)
-        return sum(x.aval.size for x in firsts if x.equation.primitive.name in _FROM_LIBRARY)
 
     def passes_on(self, source: int, output: int) -> bool:
         """Whether an output is just the input `source`, unchanged."""

@@ -62,7 +62,8 @@ def assert_same(language, function, *args, in_place=False):
     expected = by_xla(function)(*args)
     for i, pair in enumerate(zip(*map(jax.tree.leaves, (found, expected)), strict=True)):
         tolerance = 1e-12 if pair[1].dtype.kind == "f" else 0
-        np.testing.assert_allclose(*pair, tolerance, tolerance, err_msg=f"result {i}", strict=True)
+        which = f"result {i}, {language}"
+        np.testing.assert_allclose(*pair, tolerance, tolerance, err_msg=which, strict=True)
 
 
 def normal(*shape, seed=0):
@@ -74,8 +75,7 @@ def all_pairs(numbers, dtype):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("language", LANGUAGES)
-def test_floats_with_nan_and_infinity(language, x64):
+def test_floats_with_nan_and_infinity(x64):
     def function(x, y):
         unary = (
             "abs ceil cos cosh exp exp2 expm1 floor isfinite isnan log log1p negative round sign"
@@ -109,9 +109,41 @@ def test_floats_with_nan_and_infinity(language, x64):
             [x.astype(np.float32).astype(float), jnp.where(jnp.isfinite(x), x, 0).astype(np.int32)],
         )
 
-    assert_same(
-        language, function, *all_pairs([0, 0.5, -2.5, 3, 0.3, np.inf, -np.inf, np.nan], float)
-    )
+    numbers = [0, 0.5, -2.5, 3, 0.3, np.inf, -np.inf, np.nan]
+    for language in LANGUAGES:  # which share one compilation by XLA
+        assert_same(language, function, *all_pairs(numbers, float))
+
+
+@pytest.mark.parametrize(("dtype", "wider"), [(np.float32, float), (np.float64, np.longdouble)])
+def test_functions_of_vectors_are_within_three_ulp(dtype, wider, x64):
+    kind, draw = np.finfo(dtype), np.random.default_rng(0)
+    if np.finfo(wider).eps == kind.eps:
+        pytest.skip("NumPy has no wider float on this processor")
+    sizes = np.concatenate([
+        [0, 1, np.inf, np.nan, kind.max, kind.tiny, *np.log([kind.max / 1.01, kind.tiny * 1.01])],
+        2 ** draw.uniform(kind.minexp, kind.maxexp, 10_000),
+        2 ** draw.uniform(-4, 11, 40_000),
+        np.arange(1, 99_993) * np.pi / 2,  # where most digits cancel
+    ])  # fmt: skip
+    x = np.outer([1, -1], sizes).astype(dtype).reshape(RUNS, -1)
+    names = "cos", "exp", "expm1", "log", "log1p", "sin", "tanh"
+    results = translated("alone", lambda x: {name: getattr(jnp, name)(x) for name in names}, [x])
+    for name, found in results.items():
+        with np.errstate(all="ignore"):
+            exact = getattr(np, name)(x.astype(wider))
+            rounded = exact.astype(dtype)
+            close = abs(found - exact) <= 3 * abs(np.spacing(rounded))
+        flushed = (found == 0) & (abs(rounded) < kind.tiny)
+        same = (found == rounded) | np.isnan(found) & np.isnan(rounded)
+        assert not x[~(close | flushed | same)].tolist(), name
+        assert (np.signbit(found) == np.signbit(rounded))[x == 0].all(), name
+
+
+def test_an_entry_is_the_same_at_every_width(x64):
+    def is_found(x):
+        return (jnp.sin(x) == jnp.sin(x)[2]).any()
+
+    assert translated("alone", lambda x: lax.map(is_found, x), [normal(20, 17)]).all()
 
 
 @pytest.mark.slow
@@ -135,9 +167,8 @@ def test_integers_that_overflow_or_divide_by_zero(language, dtype, x64):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("language", LANGUAGES)
 @pytest.mark.parametrize("shape", [(2, 3), (5, 17), (1, 131), (35, 9)])
-def test_shapes_products_and_reductions(language, shape, x64):
+def test_shapes_products_and_reductions(shape, x64):
     table = np.linspace(1, 2, shape[1])
 
     def function(m, v):
@@ -153,7 +184,8 @@ def test_shapes_products_and_reductions(language, shape, x64):
             [jax.checkpoint(jnp.sin)(v), jnp.linalg.norm(v), jnp.unstack(m[:2])[-1]],
         )
 
-    assert_same(language, function, normal(*shape), normal(shape[1], seed=1))
+    for language in LANGUAGES:
+        assert_same(language, function, normal(*shape), normal(shape[1], seed=1))
 
 
 @pytest.mark.slow

@@ -1,6 +1,5 @@
 """Compiling a kernel once for each structure of its arguments, as `jax.jit` does."""
 
-import logging
 import warnings
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
@@ -20,10 +19,6 @@ from dualtd_jax.translator.code import UntranslatableError
 from dualtd_jax.translator.native import Function
 
 T = TypeVar("T")
-
-
-class ScanIsFasterError(Exception):
-    """A step can be translated, but would gain nothing."""
 
 
 @dataclass(frozen=True)
@@ -57,8 +52,6 @@ def once_per_structure(build: Callable[..., T]) -> Callable[..., T | None]:
         arguments = structure.unflatten(shapes)
         try:
             return build(arguments, *options)
-        except ScanIsFasterError as error:
-            logging.getLogger("dualtd_jax").info("A learner runs through scan, as %s.", error)
         except Exception as error:  # a fault in the step itself will be raised by the scan
             fall_back(arguments, _reason(error))
         return None

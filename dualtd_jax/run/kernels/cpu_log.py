@@ -95,7 +95,6 @@ def _compiled(shapes: _Arguments, lanes: int) -> native.Function:
         row = code.load(rows, (bundle, lane))
         start, task = jax.tree.map(lambda x: x.at(row), states), bundles.task_at(bundle, lane)
         run = Run(code, code.constant(0), task, start, None, (steps, first), step_at, outputs)
-        run.require_few_library_calls()
         run.begin(row)
         run.advance(stop - first)
         run.end(row)

@@ -8,14 +8,13 @@ import numpy as np
 
 from dualtd_jax.core.transition import Transition
 from dualtd_jax.core.types import PyTree
-from dualtd_jax.run.kernels.cache import ScanIsFasterError, Shape
+from dualtd_jax.run.kernels.cache import Shape
 from dualtd_jax.run.outputs import Outputs
 from dualtd_jax.run.task import RunState, Step, Task
 from dualtd_jax.translator.arrays import positions, read
 from dualtd_jax.translator.code import INT32, INT64, Buffer, Code, Value
 from dualtd_jax.translator.program import Program, assign, call
 
-_MOST_LIBRARY_CALLS = 32
 _TIME, _WORD = Shape((), INT32), Shape((), np.dtype(np.uint32))
 
 StepAt = Callable[[PyTree, jax.Array], Step]
@@ -109,11 +108,6 @@ class Run:
         memory = {i: first[i] for i in constant} | dict(zip(self._held, self._places, strict=True))
         parts = (memory.get(i, shape) for i, shape in enumerate(leaves))
         self.state = jax.tree.unflatten(jax.tree.structure(shapes), parts)
-
-    def require_few_library_calls(self) -> None:
-        """For function features, as XLA computes `exp` and the like for a vector at a time."""
-        if (calls := self._steps[0].library_calls()) > _MOST_LIBRARY_CALLS * self._code.lanes:
-            raise ScanIsFasterError(f"its step takes functions such as exp of {calls} numbers")
 
     def begin(self, row: Value) -> None:
         """Set the first state, and store its error in the run's row of the outputs."""
