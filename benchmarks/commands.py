@@ -1,6 +1,7 @@
 """Whole processes, timed with their imports and compilation."""
 
 import tempfile
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -31,8 +32,36 @@ def paper(peers: dict, repeats: int, quick: bool) -> dict:
     return {"seconds": median(seconds), "peak_bytes": max(peaks), "targets": targets}
 
 
+def beside_hidden_gpu(commands: list[list[str]], peers: dict, repeats: int, quick: bool) -> dict:
+    """Some `dualtd` commands in all, beside the same on a machine that seems to have no GPU."""
+
+    def timed(**environment: str) -> tuple[float, int]:
+        found = []
+        for command in commands:
+            with tempfile.TemporaryDirectory() as out:
+                found.append(
+                    time_python("-m", "dualtd_jax", *command, f"--out={out}", **environment)
+                )
+        return sum(seconds for seconds, _ in found), max(peak for _, peak in found)
+
+    rounds = [(*timed(), timed(JAX_PLATFORMS="cpu")[0]) for _ in range(repeats)]
+    seconds, peaks, hidden = zip(*rounds, strict=True)
+    target = _at_most(1, median(seconds) / median(hidden), "× the time with the GPU hidden")
+    return {"seconds": median(seconds), "peak_bytes": max(peaks), "targets": [target]}
+
+
+def _sweep(experiment: Path) -> list[str]:
+    own_code = experiment.with_suffix(".py")
+    return ["sweep", str(experiment), *[f"--import={own_code}"] * own_code.exists()]
+
+
 def _at_most(most: float, found: float, unit: str) -> dict:
     return {"most": most, "unit": unit, "found": found, "met": found <= most}
 
 
-ALL = {"first result of a small sweep": small_sweep, "dualtd paper": paper}
+EXAMPLES = sorted(Path(__file__).parents[1].glob("examples/*.toml"))
+CPU = {"first result of a small sweep": small_sweep, "dualtd paper": paper}
+GPU = {
+    "dualtd paper": partial(beside_hidden_gpu, [["paper"]]),
+    "every example": partial(beside_hidden_gpu, list(map(_sweep, EXAMPLES))),
+}

@@ -53,7 +53,7 @@ def main(suite, only, repeats, quick, out) -> None:
     suite = suite or ("cpu" if jax.default_backend() == "cpu" else "gpu")
     repeats = repeats or (1 if quick else 3)
     peers = {name: importlib.import_module(f"peers.{name}") for name in PEERS[suite]}
-    chosen, processes = (suites.CPU, commands.ALL) if suite == "cpu" else (suites.GPU, {})
+    chosen, processes = (suites.CPU, commands.CPU) if suite == "cpu" else (suites.GPU, commands.GPU)
     if only:
         chosen = [case for case in chosen if only.search(case.name)]
         processes = {name: measure for name, measure in processes.items() if only.search(name)}
@@ -61,6 +61,7 @@ def main(suite, only, repeats, quick, out) -> None:
             raise click.UsageError(f"no case matches {only.pattern!r}; see suites.py")
     if quick:
         chosen = [suites.shrunk(case) for case in chosen if only or case.quick]
+        processes = processes if only or suite == "cpu" else {}
 
     results = {
         "jax": jax.__version__,

@@ -1,6 +1,7 @@
 """Fresh processes, in which nothing is compiled yet and the peak of memory is one job's."""
 
 import multiprocessing
+import os
 import resource
 import subprocess
 import sys
@@ -22,15 +23,17 @@ def fresh():
         yield lambda *job: pool.submit(*job).result()
 
 
-def time_python(*arguments: str) -> tuple[float, int]:
+def time_python(*arguments: str, **environment: str) -> tuple[float, int]:
     """The seconds and peak bytes of a Python command, from its start."""
     with fresh() as call:
-        return call(_time_python, *arguments)
+        return call(_time_python, arguments, environment)
 
 
-def _time_python(*arguments: str) -> tuple[float, int]:
+def _time_python(arguments: tuple[str, ...], environment: dict[str, str]) -> tuple[float, int]:
     start = time.perf_counter()
-    done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, *arguments], capture_output=True, text=True, env=os.environ | environment
+    )
     if done.returncode:
         raise RuntimeError(done.stderr)
     return time.perf_counter() - start, peak_bytes(resource.RUSAGE_CHILDREN)

@@ -80,9 +80,12 @@ def _sweep(*works: Workload):
         learned = [errors.sel(learner=work.learner).sel(_axes(work)).values for work in works]
         precision = ", ".join(str(bits) for bits in np.unique(results["precision"]) if bits)
         path = "kernel" if (results["kernel"] == results["ran"]).all() else "scan"
+        path += " on a GPU" * bool(results["on_gpu"].any())
         return int(results["updates"].sum()), learned, precision, path
 
-    return lambda: dtd.sweep(problem, learners, **size, dtype=first.dtype), read
+    return lambda: dtd.sweep(
+        problem, learners, **size, dtype=first.dtype, device=first.device
+    ), read
 
 
 def _simulate(work: Workload):

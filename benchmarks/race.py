@@ -1,5 +1,6 @@
 """One case: check that every side learns the same thing, then time them in turns."""
 
+import math
 import time
 from functools import partial
 
@@ -10,7 +11,7 @@ import product
 from agreement import require_same_learning, require_same_weights
 from peers import plain_control, plain_jax
 from peers.workload import Workload
-from suites import FASTEST, PER_EPISODE, Case, Target
+from suites import FASTEST, OWN_CORES, PER_EPISODE, Case, Target
 
 LEAST_SEEDS = 30  # for a test of agreement
 TRIAL_SHARE = 30  # a peer's trial has one in this many episodes
@@ -48,7 +49,7 @@ def measure(case: Case, peers: dict, repeats: int) -> dict:
 
         runs, rates = {"ours": partial(ours, case.works)}, {}
         for name, peer in peers.items():
-            brief = peer in PLAIN and name not in named and len(peers) > 1
+            brief = peer in PLAIN and name not in named and (len(peers) > 1 or OWN_CORES in named)
             runs[name], rates[name] = checked(name, _trial(case.works, brief))
         best_trial = max(rates.values())
         for name, peer in peers.items():
@@ -61,6 +62,12 @@ def measure(case: Case, peers: dict, repeats: int) -> dict:
             longer = {"episodes": 4 * case.works[0].episodes, "dtype": DTYPES.get(first.precision)}
             runs[PER_EPISODE] = partial(ours, _changed(case.works, project="episode", **longer))
             runs[PER_EPISODE]()
+        if OWN_CORES in named:
+            # Where a GPU should be ten times as fast, a tenth of the episodes saves the time.
+            least = next(target.least for target in case.targets if target.beside == OWN_CORES)
+            shorter = {"episodes": math.ceil(case.works[0].episodes / least), "device": "cpu"}
+            runs[OWN_CORES] = partial(ours, _changed(case.works, **shorter))
+            runs[OWN_CORES]()
 
         # In turns, so that a change in the machine's load falls on all alike.
         rounds = [[_rate(run()) for run in runs.values()] for _ in range(repeats)]

@@ -17,7 +17,7 @@ class Target(NamedTuple):
     beside: str | None  # whose rate is the unit; None for updates per second
 
 
-FASTEST, PER_EPISODE = "fastest peer", "projection per episode"
+FASTEST, PER_EPISODE, OWN_CORES = "fastest peer", "projection per episode", "our own cores"
 PAR, CHEAP_PROJECTION = Target(1, FASTEST), Target(1 / 3, PER_EPISODE)
 OVER_PLAIN = Target(30, "plain_jax")
 
@@ -156,20 +156,22 @@ CPU = [
     case("learn, Ov", OV, call="learn", seeds=1, episodes=30_000, targets=[]),
 ]
 
+# The most important come first, as scripts/check_gpu.sh has little time. All take the default
+# device, so each is long enough that a GPU's start does not outweigh it.
+MANY = {"seeds": 10_000, "episodes": 3000, "targets": [OVER_PLAIN]}
 GPU = [
-    row
-    for name, work in {"dual": DUAL, "primal": PRIMAL, "Ov": OV}.items()
-    for lams in [10 if any(work.lams) else 1]  # Ov has more step sizes in place of traces
-    for row in (
-        case(f"{name}, 30 runs", work, targets=[OVER_PLAIN], quick=work is DUAL),
-        case(f"{name}, 10⁴ runs", work, seeds=10_000, targets=[OVER_PLAIN]),
-        case(
-            f"{name}, 10⁶ runs", grid(work, 10, lams, 100 // lams), seeds=1000, episodes=100,
-            targets=[Target(5e10, None)], quick=work is OV,
-        ),
-    )
-] + [case("q_learning, cliff, 10⁴ runs", CONTROL, learner="q_learning", seeds=10_000, episodes=10,
-          targets=[OVER_PLAIN_CONTROL])]
+    case("dual, 10⁶ runs", grid(DUAL, 10, 10, 10), seeds=1000, episodes=100, steps=10_000,
+         targets=[Target(5e11, None), Target(10, OWN_CORES)]),
+    case("dual, 10⁴ runs", DUAL, **MANY),
+    case("dual, 30 runs", DUAL, targets=[Target(1, OWN_CORES)], quick=True),
+    case("Ov, 10⁴ runs", OV, **MANY),
+    case("OM, 10⁴ runs", OM, **MANY),
+    case("q_learning, cliff, 10⁴ runs", CONTROL, learner="q_learning", seeds=10_000, episodes=150,
+         targets=[Target(30, "plain_control")]),
+    case("primal, 10⁴ runs", PRIMAL, **MANY),
+    case("dual, k=50, 10⁴ runs", DUAL, k=50, **MANY),
+    case("Ov with traces, 10⁴ runs", OV, lams=(0.5,), **MANY),
+]
 # fmt: on
 
 # Whole processes: the most seconds for a small sweep, and the paper's most time and memory.

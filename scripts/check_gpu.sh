@@ -60,7 +60,7 @@ draft=$(mktemp)
 trap '[[ ! -s $draft ]] || publish "$draft"; rm "$draft"' EXIT
 status=0
 # Our usual options would leave out slow tests, and need pytest-xdist, which changes the order.
-python_until 330 -m pytest -o addopts=--import-mode=importlib -v --tb=short tests/run/test_gpu.py ||
+python_until 270 -m pytest -o addopts=--import-mode=importlib -v --tb=short tests/run/test_gpu.py ||
   status=$?
 # Rates are of interest even after a test has failed. Each row is saved as it is measured.
 python_until 560 benchmarks/compare.py --suite gpu --repeats 1 --json "$draft" || status=$?
