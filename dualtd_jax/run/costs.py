@@ -16,12 +16,15 @@ from dualtd_jax.run.task import Task
 from dualtd_jax.translator import native
 from dualtd_jax.translator.cuda import WARP, Source
 
-SECONDS_TO_START = 1.0  # for importing CuPy and opening the device
-SECONDS_TO_PREPARE = 2.0  # for compiling a GPU kernel and checking it
-_LANES = 64  # of a multiprocessor. Most have twice as many, which no kernel keeps busy
 SECONDS_TO_CALL_BACK = 2e-4  # from an accelerator's program to a CPU kernel
+_LANES = 64  # of a multiprocessor. Most have twice as many, which no kernel keeps busy
 _BYTES_TO_HOST = 4e9  # in a second
 _WEIGHTS_ON_CHIP = 512
+
+
+def seconds_to_prepare(kernels: int, cores: int) -> float:
+    """For opening a GPU, tracing so many kernels in turn, and checking them side by side."""
+    return 1.0 + 0.5 * kernels + 1.5 * math.ceil(kernels / cores) if kernels else 0.0
 
 
 class Card(NamedTuple):

@@ -38,8 +38,7 @@ def plans_for(
 
     if chosen := for_gpu_kernels(machine, loads):
         on_gpu = gpu.Plan(sampler, recording, machine.accelerators[0])
-        for number in chosen:
-            on_gpu.add(batches[number])
+        on_gpu.add([batches[number] for number in chosen])
         plans += [on_gpu] if on_gpu.batches else []
     if not machine.insists and (left := list(filter(is_left, batches))):
         plans += cpu_acting.plans_for(sampler, recording, left, seeds_per_worker)
@@ -54,24 +53,27 @@ def for_gpu_kernels(machine: Machine, loads: Sequence[Load]) -> list[int]:
     """The loads that the GPUs should take, so that they and the cores finish soonest."""
     if not (machine.accelerators and gpu.is_cuda(machine.accelerators[0])):
         return []
-    on_cpu = np.array([load.by_cpu_kernel(threads.cores()) for load in loads])
-    is_short = on_cpu.sum() < costs.SECONDS_TO_START + costs.SECONDS_TO_PREPARE
-    # Asking for the card's properties already takes the time to start.
-    if (is_short and not machine.insists) or not (card := gpu.card(machine.accelerators[0])):
+    cores, device = threads.cores(), machine.accelerators[0]
+    on_cpu = np.array([load.by_cpu_kernel(cores) for load in loads])
+    # Asking for the card's properties would already take a part of that time.
+    if on_cpu.sum() < costs.seconds_to_prepare(1, cores) and not machine.insists:
+        return []
+    if not (card := gpu.card(device)):
         return []
     if machine.insists:
         return list(range(len(loads)))
 
     on_gpu = np.array([load.by_gpu_kernel(card, len(machine.accelerators)) for load in loads])
-    chosen: list[int] = []
 
     def seconds(chosen: list[int]) -> float:
-        preparing = costs.SECONDS_TO_START + costs.SECONDS_TO_PREPARE * len(chosen)
         working = max(on_gpu[chosen].sum(), np.delete(on_cpu, chosen).sum())
-        return preparing * bool(chosen) + working
+        return costs.seconds_to_prepare(len(chosen), cores) + working
 
-    best = seconds([])
-    for number in np.argsort((on_gpu + costs.SECONDS_TO_PREPARE) / on_cpu, kind="stable").tolist():
-        if (found := seconds([*chosen, number])) < best:
-            chosen, best = [*chosen, number], found
-    return sorted(chosen)
+    # The GPUs get the loads that they speed up most, or those of them that save enough time.
+    by_gain = np.argsort(on_gpu / on_cpu, kind="stable").tolist()
+    choices = [
+        [number for number in by_gain[:count] if on_cpu[number] >= least]
+        for count in range(len(loads) + 1)
+        for least in (0, costs.seconds_to_prepare(1, cores))
+    ]
+    return sorted(min(choices, key=seconds))

@@ -75,8 +75,7 @@ def test_the_cores_work_beside_the_gpu_and_results_say_so(
 ):
     devices.stand_in(monkeypatch)
     cores(2)
-    monkeypatch.setattr(costs, "SECONDS_TO_START", 0)
-    monkeypatch.setattr(costs, "SECONDS_TO_PREPARE", 0)
+    monkeypatch.setattr(costs, "seconds_to_prepare", lambda kernels, cores: 0)
     many = {"step_size": np.linspace(0.01, 0.1, 100)}
     learners = {"few": dtd.tabular_td(problem), "many": (dtd.td(features), many)}
     grid = {

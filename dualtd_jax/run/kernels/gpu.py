@@ -71,16 +71,23 @@ class Plan(plan.Plan):
         self._device = device
         self._draws = [self]  # the plan of all keys, or of each
 
-    def add(self, batch: Batch) -> None:
-        """Take the batch, if it has a kernel that fits the device and agrees with the scan."""
-        kernel = learning_kernel(self.sampler, self.recording, batch)
-        if kernel is None or self._bytes_of_a_run(kernel) > self._memory:
-            return
-        if kernel.agrees is None:
-            kernel.agrees = self._agrees(kernel, batch)
-        if kernel.agrees:
-            self.batches.append(batch)
-            self.kernels.append(kernel)
+    def add(self, batches: Sequence[Batch]) -> None:
+        """Take those batches whose kernels fit the device and agree with the scan."""
+        found = [(learning_kernel(self.sampler, self.recording, x), x) for x in batches]
+        fitting = [
+            (x, batch) for x, batch in found if x and self._bytes_of_a_run(x) <= self._memory
+        ]
+        untried = {kernel: batch for kernel, batch in fitting if kernel.agrees is None}
+
+        def try_out(kernel: Kernel, report: threads.Report) -> None:
+            kernel.agrees = self._agrees(kernel, untried[kernel])
+
+        team = threads.here(threads.cores())  # Most of a trial's time goes to compiling the scan.
+        threads.run_all([(team, kernel) for kernel in untried], try_out, lambda _: None)
+        for kernel, batch in fitting:
+            if kernel.agrees:
+                self.batches.append(batch)
+                self.kernels.append(kernel)
 
     @staticmethod
     def side_by_side(plans: Sequence["Plan"]) -> "Plan":

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import NamedTuple
 
@@ -96,6 +97,15 @@ def _stacked(trees: Sequence[PyTree]) -> PyTree:
     return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
 
 
+class _Call(NamedTuple):
+    """A kernel with its arguments."""
+
+    source: str
+    launch: Callable[[], None]
+    progress: Progress
+    slots: list[Array]  # the memory that keeps its runs' states
+
+
 class Launch:
     """One tile on CuPy's current device. `samplers` has one for all the keys, or one for each."""
 
@@ -106,53 +116,53 @@ class Launch:
 
     def run(self, work: dict[Kernel, list[Part]], outputs: Outputs, monitor: Monitor) -> None:
         """Fill all of the outputs, with each kernel's parts."""
-        cupy, batches = self._cupy, [parts[0].batch for parts in work.values()]
-        dtypes = sorted({batch.dtype for batch in batches})
-        sampled = {dtype: self._sampled(dtype) for dtype in dtypes}
+        cupy, runs = self._cupy, len(outputs.updates)
         results = jax.tree.map(lambda x: cupy.empty(x.shape, x.dtype), outputs)
-        calls: list[tuple[Kernel, Arguments, int]] = []
-        shared, blocks = None, {}
-        if batches[0].task.shares_trajectory:
-            kernel = sampling_kernel(self._samplers[0], self._recording, dtypes)
-            if kernel is None:
-                raise RuntimeError("the problem's sampler could not be translated")
-            shared, made = self._progress(len(self._keys)), self._blocks(kernel)
-            blocks = {dtype: [block] for dtype, block in zip(dtypes, made, strict=True)}
-            calls.append((kernel, Arguments(sampled[dtypes[-1]], shared, made), len(self._keys)))
-        for (kernel, parts), batch in zip(work.items(), batches, strict=True):
-            runs = _runs(parts, kernel.code.slots_per_warp)
-            given, count = sampled[batch.dtype]._replace(**self._uploaded(runs)), len(runs["runs"])
-            progress = shared or self._progress(count)
-            calls.append(
-                (kernel, Arguments(given, progress, blocks.get(batch.dtype), results), count)
-            )
-
-        # The sampler has the null stream, which waits for the others as they wait for it.
-        streams = [cupy.cuda.Stream.null] * bool(shared) + [cupy.cuda.Stream() for _ in work]
-        launches, slots = zip(*(self._bound(*call) for call in calls), strict=True)
-        progresses = [shared] if shared else [arguments.progress for _, arguments, _ in calls]
-        runs_of_each = len(outputs.updates) // len(self._keys) if shared else 1
+        calls = self._calls(work, results)
+        walking = calls[:1] if len(calls) > len(work) else calls
+        runs_of_a_trajectory = runs // sum(len(call.progress.records) for call in walking)
 
         def advance(memory: PyTree, rounds: int) -> tuple[PyTree, int]:
-            for _ in range(rounds):
-                for launch, stream in zip(launches, streams, strict=True):
-                    with stream:
-                        launch()
-            made = sum(cupy.asnumpy(x.records).sum(dtype=INT64) for x in progresses)
-            return memory, runs_of_each * int(made)
+            for call in calls * rounds:
+                call.launch()
+            made = sum(cupy.asnumpy(call.progress.records).sum(dtype=INT64) for call in walking)
+            return memory, runs_of_a_trajectory * int(made)
 
         def restore(memory: PyTree, saved: PyTree) -> PyTree:
             jax.tree.map(lambda array, numbers: array.set(numbers), memory, saved)
             return memory
 
         def program() -> str:
-            return "".join(kernel.source for kernel, *_ in calls)
+            return "".join(call.source for call in calls)
 
-        records = len(outputs.updates) * self._recording.budget.records
-        monitor.run(
-            Job(program, (results, progresses, slots), advance, records, restore, cupy.asnumpy)
-        )
+        memory = results, [call.progress for call in walking], [call.slots for call in calls]
+        records = runs * self._recording.budget.records
+        monitor.run(Job(program, memory, advance, records, restore, cupy.asnumpy))
         jax.tree.map(lambda array, out: cupy.asnumpy(array, out=out), results, outputs)
+
+    def _calls(self, work: dict[Kernel, list[Part]], results: Outputs) -> list[_Call]:
+        """One round: the sampler if the runs share trajectories, and then each learning kernel.
+
+        The sampler has the null stream, which waits for the other streams as they wait for it.
+        """
+        batches, seeds = [parts[0].batch for parts in work.values()], len(self._keys)
+        dtypes = sorted({batch.dtype for batch in batches})
+        sampled = {dtype: self._sampled(dtype) for dtype in dtypes}
+        calls, shared, blocks = [], None, {}
+        if batches[0].task.shares_trajectory:
+            if not (kernel := sampling_kernel(self._samplers[0], self._recording, dtypes)):
+                raise RuntimeError("the problem's sampler could not be translated")
+            shared, made = self._progress(seeds), self._blocks(kernel)
+            blocks = {dtype: [block] for dtype, block in zip(dtypes, made, strict=True)}
+            arguments = Arguments(sampled[dtypes[-1]], shared, made)
+            calls.append(self._bound(kernel, arguments, seeds, self._cupy.cuda.Stream.null))
+        for (kernel, parts), batch in zip(work.items(), batches, strict=True):
+            runs = _runs(parts, kernel.code.slots_per_warp)
+            given, count = sampled[batch.dtype]._replace(**self._uploaded(runs)), len(runs["runs"])
+            progress = shared or self._progress(count)
+            arguments = Arguments(given, progress, blocks.get(batch.dtype), results)
+            calls.append(self._bound(kernel, arguments, count, self._cupy.cuda.Stream()))
+        return calls
 
     def _sampled(self, dtype: np.dtype) -> Given:
         samplers, seeds = [x.in_precision(dtype) for x in self._samplers], len(self._keys)
@@ -173,9 +183,12 @@ class Launch:
         return jax.tree.map(empty, kernel.parameters.blocks)
 
     def _bound(
-        self, kernel: Kernel, arguments: Arguments, count: int
-    ) -> tuple[Callable[[], None], list[Array]]:
-        """The function that launches a kernel, and the memory that keeps its runs' states."""
+        self,
+        kernel: Kernel,
+        arguments: Arguments,
+        count: int,
+        stream: AbstractContextManager[object],
+    ) -> _Call:
         cupy, code = self._cupy, kernel.code
         warps = math.ceil(count / code.slots_per_warp)
         slots = {x.name: cupy.empty(warps * x.span, x.dtype) for x in code.slotted}
@@ -183,7 +196,12 @@ class Launch:
         arrays = code.in_order(kernel.parameters, arguments, constants | slots)
         function = cupy.RawKernel(kernel.source, "entry")
         grid = (math.ceil(warps * WARP / THREADS_PER_BLOCK),)
-        return lambda: function(grid, (THREADS_PER_BLOCK,), arrays), list(slots.values())
+
+        def launch() -> None:
+            with stream:
+                function(grid, (THREADS_PER_BLOCK,), arrays)
+
+        return _Call(kernel.source, launch, arguments.progress, list(slots.values()))
 
     def _uploaded(self, arrays: PyTree) -> PyTree:
         return jax.tree.map(lambda x: self._cupy.asarray(padded(np.asarray(x, order="C"))), arrays)
