@@ -1,3 +1,5 @@
+import gc
+import os
 from contextlib import suppress
 
 import jax
@@ -11,6 +13,29 @@ with suppress(ModuleNotFoundError):  # scripts/check_gpu.sh does without it
 
     settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
     settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--optimized", action="store_true", help="compile every test as users do")
+
+
+def pytest_configure(config):
+    gc.set_threshold(100_000)  # JAX's caches make each collection slow.
+    # Compiled programs are kept for the other workers and the next run. JAX's key is the program,
+    # its options and the version, and `compilations` also lists those that it finds here.
+    if hasattr(config, "cache"):
+        jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir("jax")))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def pytest_runtest_setup(item):
+    """Most tests spend longer compiling than running, so on a CPU they skip LLVM's optimiser."""
+    optimized = item.config.getoption("optimized") or item.get_closest_marker("optimized")
+    skip = not optimized and jax.default_backend() == "cpu"
+    if not skip and jax.config.read("jax_disable_most_optimizations"):
+        jax.clear_caches()  # The caches in memory ignore this option.
+    jax.config.update("jax_disable_most_optimizations", skip)
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(skip)  # for the processes that tests start
 
 
 @pytest.fixture

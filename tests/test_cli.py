@@ -14,8 +14,6 @@ from dualtd_jax import bench, cli, paper
 from dualtd_jax.paper import claims
 from dualtd_jax.paper.figure import figure1
 
-pytestmark = pytest.mark.xdist_group("paper")
-
 
 @pytest.fixture(scope="module")
 def command(tmp_path_factory):

@@ -10,6 +10,7 @@ import pytest
 
 from dualtd_jax import cli
 
+pytestmark = pytest.mark.optimized
 ROOT = Path(__file__).parents[1]
 README, TUTORIAL = ROOT / "README.md", ROOT / "docs" / "tutorial.md"
 PAGES = [README, ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -7,6 +7,7 @@ import pytest
 
 import dualtd_jax as dtd
 
+pytestmark = pytest.mark.optimized
 HYPER, BUDGET = dtd.Hyper(0.9, 0.0, 0.1), {"episodes": 5, "max_steps": 7}
 GAINS = [0.1, 0.7, 0.3]
 

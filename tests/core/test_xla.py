@@ -8,6 +8,8 @@ import pytest
 import dualtd_jax as dtd
 from dualtd_jax.core.xla import on_cpu
 
+pytestmark = pytest.mark.optimized
+
 
 @pytest.mark.skipif(not on_cpu(), reason="reads the CPU's program")
 @pytest.mark.parametrize("step_size", [0.1, None])

@@ -9,6 +9,7 @@ import dualtd_jax as dtd
 from dualtd_jax import exact
 from dualtd_jax.exact.precision import in_float64
 
+pytestmark = pytest.mark.optimized
 # Two states that swap, pay 1 a step and end once in a million steps.
 SLOW = dtd.Problem.from_arrays(
     [[[0.3, 0.7 - 1e-6, 1e-6]], [[0.6, 0.4 - 1e-6, 1e-6]], [[0, 0, 1]]],

@@ -12,7 +12,7 @@ from dualtd_jax import exact
 from dualtd_jax.sweeps.optimal_truth import OptimalTruth
 from dualtd_jax.sweeps.truth import Truth
 
-pytestmark = pytest.mark.usefixtures("x64")
+pytestmark = [pytest.mark.optimized, pytest.mark.usefixtures("x64")]
 LIVE, ACTIONS = 5, 2  # one more state is terminal
 
 

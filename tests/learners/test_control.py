@@ -57,6 +57,7 @@ def test_each_iteration_finds_the_optimum(arrays, problem, solve, dual):
 def test_published_optimal_values():
     top_row = exact.policy_iteration(dtd.problems.gridworld(), 0.9).values[:5]
     assert top_row.round(1).tolist() == pytest.approx([22.0, 24.4, 22.0, 19.4, 17.5])  # figure 3.5
+    pytest.importorskip("gymnasium", "1.3")
     theirs = dtd.Problem.from_gymnasium(gymnasium.make("CliffWalking-v1"))
     for ours, gymnasiums in zip(CLIFF.outcomes, theirs.outcomes, strict=True):
         np.testing.assert_array_equal(ours, gymnasiums)

@@ -126,6 +126,7 @@ def test_learn_and_a_users_own_scan_agree_under_vmap_and_grad(features, steps):
         np.testing.assert_allclose(transform(by_learn)(lams), transform(by_scan)(lams), atol=1e-12)
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize(
     "learner", [dtd.tabular_td(1, weights=[900]), dtd.td([[1]], weights=[900])], ids=repr
 )
@@ -136,6 +137,7 @@ def test_float32_does_not_stall(learner):
     assert state.weights[0] == pytest.approx(1000 - 100 * (1 - 1e-7) ** 10**6, abs=0.01)
 
 
+@pytest.mark.optimized
 def test_float32_does_not_stall_on_the_simplex():
     learner, hyper = dtd.dual_td([[1, 0.2, -0.5]]), dtd.Hyper(0.9, 0, 1e-7)
     steps = dtd.Transition(0, np.full(10**6, 0.4), 0)

@@ -232,6 +232,7 @@ class Tricky(dtd.Rule):
         return dtd.Increment(SCALE * f, TENTH * error), memory
 
 
+@pytest.mark.optimized
 def test_a_step_means_the_same_on_every_path_and_in_both_precisions():
     log, expected = dtd.Log.from_arrays(STATES, STATES, np.roll(STATES, -1), truncated=CUT), 0.0
     for state, reward, after, _, cut in zip(*log.steps[:5], strict=True):

@@ -111,6 +111,8 @@ ENVIRONMENTS = [
 
 @pytest.mark.parametrize(("name", "options"), ENVIRONMENTS)
 def test_gymnasium(name, options):
+    if name != "FrozenLake8x8-v1":  # The others' versions or options are newer.
+        pytest.importorskip("gymnasium", "1.3")
     env = gymnasium.make(name, **options)
     table, states = env.unwrapped.P, env.observation_space.n
     policy = np.random.default_rng(0).dirichlet(np.ones(env.action_space.n), states)
@@ -142,6 +144,7 @@ def test_features_need_not_know_of_a_hidden_state():
     ],
 )
 def test_environments_whose_table_is_not_the_truth(make, message):
+    pytest.importorskip("gymnasium", "1.3")
     with pytest.raises(ValueError, match=message):
         dtd.Problem.from_gymnasium(make())
 

@@ -6,6 +6,7 @@ import pytest
 import dualtd_jax as dtd
 import oracle
 
+pytestmark = pytest.mark.optimized
 GRID = {"gamma": [0.9, 0.5], "lam": [0, 0.4, 0.8], "step_size": np.linspace(0.01, 0.1, 13)}
 BUDGET = {"episodes": 40, "max_steps": 5}
 

@@ -19,6 +19,7 @@ ENVIRONMENTS = [
 
 def recorded(options, mode, streams=3, steps=250):
     """The five columns of a vector environment's log, each (steps, streams, ...)."""
+    pytest.importorskip("gymnasium", "1.3")
     envs = gymnasium.make_vec(
         **options,
         num_envs=streams,
@@ -65,6 +66,7 @@ def test_a_log_with_resets_has_the_environments_values_and_start():
 
 
 def test_where_the_rows_cannot_tell_the_user_does():
+    pytest.importorskip("gymnasium", "1.1")
     columns = np.array([(0, 0, 1, 0), (1, 1, 2, 1), (2, 0, 0, 0)] * 2).T
     with pytest.raises(ValueError, match=r"reset .* pass autoreset='next_step'"):
         dtd.Log.from_arrays(*columns)

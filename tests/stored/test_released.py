@@ -9,6 +9,8 @@ import xarray
 import dualtd_jax as dtd
 from stored.released import cases
 
+pytestmark = pytest.mark.optimized
+
 
 def assert_has_runs(results, expected, compare):
     same_runs = results.sel({axis: expected[axis] for axis in expected.indexes})

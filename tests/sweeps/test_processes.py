@@ -13,10 +13,7 @@ import xarray
 
 from dualtd_jax import cli
 
-pytestmark = [
-    pytest.mark.xdist_group("processes"),
-    pytest.mark.skipif(os.name != "posix", reason="signals"),
-]
+pytestmark = pytest.mark.skipif(os.name != "posix", reason="signals")
 
 EXPERIMENT = """
 seeds = 96

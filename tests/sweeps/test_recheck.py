@@ -9,6 +9,7 @@ import xarray
 from dualtd_jax.sweeps import recheck
 from stored.format_2_unchecked import sweeps
 
+pytestmark = pytest.mark.optimized
 STORED = Path(sweeps.__file__).parent
 
 

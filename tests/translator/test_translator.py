@@ -19,6 +19,7 @@ from dualtd_jax.translator.cuda_warp import WarpSource
 from dualtd_jax.translator.llvm import Assembly
 from dualtd_jax.translator.program import assign, call
 
+pytestmark = pytest.mark.optimized
 RUNS = 8
 SIDES = "left", "right"
 LANGUAGES = ["alone", "narrow vectors", "lanes", "C", "warps"]
