@@ -110,7 +110,8 @@ class Scorer:
 
     def begin(self, states: PyTree) -> tuple[Watch, jax.Array]:
         """The watch for divergence, and the errors before any learning."""
-        errors, sizes = self._scored(states)
+        # JAX reads the states in the background, and learning will overwrite them.
+        errors, sizes = jax.block_until_ready(self._scored(states))
         return _begin_watch(self._scale, sizes), errors
 
     def record(self, watch: Watch, states: PyTree) -> tuple[Watch, jax.Array]:

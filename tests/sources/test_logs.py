@@ -9,7 +9,9 @@ import xarray
 import cases
 import devices
 import dualtd_jax as dtd
-from dualtd_jax.sweeps import sweep_log
+from dualtd_jax.run.task import Task
+from dualtd_jax.sweeps import held_out, sweep_log
+from dualtd_jax.translator.native import aligned_copy
 
 pytestmark = pytest.mark.usefixtures("x64")
 HYPER = dtd.Hyper(0.5, 0.6, 0.05)
@@ -243,6 +245,23 @@ def test_a_score_of_ones_own_on_observations(tmp_path):
         sweep([1, 2])
     by_returns = dtd.sweep_log(log, learner, gamma=0, step_size=0.05)
     np.testing.assert_allclose(by_returns["error"][..., -1], 0, atol=1e-12)
+
+
+def test_the_initial_error_is_taken_before_a_kernel_overwrites_the_weights():
+    def slow_score(learner, state, hyper):
+        zero = jnp.sin(hyper.gamma * jnp.arange(10**6)).max() > 2
+        return state.weights[zero.astype(int)]
+
+    log = dtd.Log.from_arrays([0, 0], 1, [0, 0])
+    task = jax.tree.map(np.asarray, Task(dtd.tabular_td(2), HYPER)).as_batch()
+    (split,) = held_out.splits(log, np.array([0.5]), None, None, slow_score)
+    # JAX reads aligned memory in place, and may do so after the call has returned.
+    states = jax.tree.map(lambda x: aligned_copy(x[None], x.dtype), task.learner.init())
+    scorer = held_out.Scorer(task, split, slow_score)
+    for weight in range(3):  # The first call waits for the compiler.
+        _, errors = scorer.begin(states)
+        states.weights[:] += 1
+        assert errors.tolist() == [weight]
 
 
 def test_scores_that_left_out_cut_off_returns_are_not_mixed_with_new_ones():
