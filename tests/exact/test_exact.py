@@ -244,8 +244,11 @@ def test_sparse_derivatives_match_finite_differences():
 
 def test_the_callback_for_other_devices_keeps_float64():
     x = np.arange(3) + 2.0**-40
-    result = jax.ShapeDtypeStruct(x.shape, x.dtype)
-    call = jax.jit(lambda *args: xla._by_copying(np.where, result, args))
+
+    def fill(out, *args):
+        out[...] = np.where(*args)
+
+    call = jax.jit(lambda *args: xla._by_copying(fill, x, *args))
     np.testing.assert_array_equal(call(x > 2, x, x[0]), x[[0, 0, 2]])
 
 
