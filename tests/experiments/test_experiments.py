@@ -169,7 +169,8 @@ def test_the_first_format_still_opens_and_grows(tmp_path, capsys):
     path.write_text(path.read_text().replace("seeds = 2", "seeds = 3"))
     assert cli.main(["sweep", str(path), "--out", str(folder)]) == 0
     assert capsys.readouterr().out.startswith("9 runs, of which 6 are stored")
-    xarray.testing.assert_equal(xarray.load_dataset(folder / "results.nc").sel(seed=[0, 1]), old)
+    kept = xarray.load_dataset(folder / "results.nc").sel(seed=[0, 1])
+    xarray.testing.assert_equal(kept.drop_vars("on_gpu"), old)
 
 
 @pytest.mark.slow
@@ -181,7 +182,7 @@ def test_the_second_format_still_opens_and_grows(tmp_path, capsys):
     assert cli.main(["sweep", str(path), "--out", str(folder)]) == 0
     assert capsys.readouterr().out.startswith("9 runs, of which 6 are stored")
     kept = xarray.load_dataset(folder / "results.nc").sel(seed=[0, 1])
-    xarray.testing.assert_equal(kept.drop_vars(["episode_return", "episode_length"]), old)
+    xarray.testing.assert_equal(kept.drop_vars(["episode_return", "episode_length", "on_gpu"]), old)
 
 
 @pytest.mark.slow
