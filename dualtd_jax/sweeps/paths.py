@@ -75,9 +75,9 @@ class Runner(NamedTuple):
             tiles += plan.cut(Tile(places[part.places], seeds[part.seeds]), workers, steps)
         for tile in tiles:
             own = [paths[i] for i in np.searchsorted(seeds, tile.seeds)] if paths[1:] else paths
-            yield team, (tile, partial(self._run, own, tile))
+            yield team, (tile, partial(self.run, own, tile))
 
-    def _run(self, paths: list[Path], tile: Tile, monitor: Monitor) -> Runs:
+    def run(self, paths: list[Path], tile: Tile, monitor: Monitor) -> Runs:
         """There is one path for all of the tile's seeds, or one for each."""
         plans: list[Any] = [path.plan for path in paths]
         plan = gpu.Plan.side_by_side(plans) if plans[1:] else plans[0]

@@ -29,16 +29,16 @@ from dualtd_jax import cli
 from dualtd_jax.sweeps import paths
 from dualtd_jax.run.kernels import cpu
 
-cpu.LIMIT, run, count = cpu.Limit(2**26, 1), paths.Paths.run, itertools.count()
+cpu.LIMIT, run, count = cpu.Limit(2**26, 1), paths.Runner.run, itertools.count()
 
-def held(self, places, seeds, monitor):
+def held(self, paths, tile, monitor):
     if next(count) >= 2:
         while os.path.exists("hold"):
             monitor.report(0)
             time.sleep(0.01)
-    return run(self, places, seeds, monitor)
+    return run(self, paths, tile, monitor)
 
-paths.Paths.run = held
+paths.Runner.run = held
 sys.exit(cli.main())
 """
 
