@@ -40,13 +40,13 @@ def sweep(problem, features):
 @pytest.fixture
 def computed(monkeypatch):
     """The number of runs in each tile that is computed. Tiles are small."""
-    counts, run = [], paths.Paths.run
+    counts, run = [], paths.Runner.run
 
-    def counted(self, places, seeds, watcher):
-        counts.append(len(places) * len(seeds))
-        return run(self, places, seeds, watcher)
+    def counted(self, paths, tile, watcher):
+        counts.append(len(tile.places) * len(tile.seeds))
+        return run(self, paths, tile, watcher)
 
-    monkeypatch.setattr(paths.Paths, "run", counted)
+    monkeypatch.setattr(paths.Runner, "run", counted)
     monkeypatch.setattr(cpu, "LIMIT", Limit(2**26, 1))
     return counts
 
