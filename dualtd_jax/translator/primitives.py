@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -125,13 +126,17 @@ def _split(
 
 def _concatenate(out: ShapedArray, *parts: Array, dimension: int) -> Array:
     code, first = parts[0].code, 0
-    whole = code.temporary(out.dtype, out.shape)
+    whole, entries = code.temporary(out.dtype, out.shape), {}
     for part in parts:
         for index in positions(part):
             place = tuple(at + first * (axis == dimension) for axis, at in enumerate(index))
             code.store(whole, place, part[index])
+            if out.size <= code.unrolled:
+                entries[place] = part[index]
         first += part.shape[dimension]
-    return read(code, whole)
+    # Constants stay known, so a chain of updates such as `.at[i, j].set` needs no comparisons.
+    stored = read(code, whole)
+    return replace(stored, element=lambda index: entries.get(index) or stored[index])
 
 
 def _stack(out: ShapedArray, *parts: Array, axis: int) -> Array:
