@@ -4,6 +4,7 @@ A sampler draws an *event*, a small pytree from which the step's transition and 
 follow. For a problem that is three integers, so that a block of steps takes little memory.
 """
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from string import digits
 from typing import Any, NamedTuple, TypeAlias
@@ -18,7 +19,7 @@ from dualtd_jax.core.isolation import isolated
 from dualtd_jax.core.pytrees import in_current_precision
 from dualtd_jax.core.snapshots import snapshot
 from dualtd_jax.core.transition import Transition
-from dualtd_jax.core.types import Array, PyTree
+from dualtd_jax.core.types import PyTree
 from dualtd_jax.problems.alias import lookup
 from dualtd_jax.problems.pairs import sampled_by_pair
 from dualtd_jax.problems.problem import Problem, require_problem
@@ -102,6 +103,15 @@ class _Signed:
 
 
 @pytrees.register
+@dataclass(frozen=True)
+class _KeyData:
+    """Stands for a typed key in a world, since a kernel's memory holds only numbers."""
+
+    words: jax.Array
+    impl: Hashable = field(metadata=pytrees.STATIC)
+
+
+@pytrees.register
 @dataclass(frozen=True, eq=False)
 class SourceSampler:
     """Its event is the transition itself, and the next world."""
@@ -130,10 +140,10 @@ class SourceSampler:
 
     def init(self, bits: Words) -> PyTree:
         random = Random(jax.tree.map(jnp.asarray, bits))
-        return jax.tree.map(_strongly_typed, isolated(self.source.init, random))
+        return jax.tree.map(_as_carried, isolated(self.source.init, random))
 
     def observe(self, world: PyTree) -> jax.Array:
-        observation = isolated(self.source.observe, world)
+        observation = isolated(self.source.observe, _as_given(world))
         if not isinstance(observation, jax.Array | np.ndarray | np.generic | int | float):
             raise ValueError(
                 f"the source's observation is a {type(observation).__name__}; "
@@ -145,10 +155,10 @@ class SourceSampler:
     def draw(
         self, world: PyTree, action: jax.Array | None, bits: Words
     ) -> tuple[Transition, PyTree]:
-        found = isolated(self.source.step, world, action, Random(bits))
+        found = isolated(self.source.step, _as_given(world), action, Random(bits))
         if not isinstance(found, tuple) or len(found) != 3:
             raise ValueError("the source's step must return (world, reward, terminated)")
-        following, (_, reward, terminated) = jax.tree.map(_strongly_typed, found[0]), found
+        following, (_, reward, terminated) = jax.tree.map(_as_carried, found[0]), found
         if (theirs := _types(following)) != (ours := _types(world)):
             raise ValueError(
                 f"the source's init returns {ours} and its step returns {theirs}; "
@@ -184,8 +194,19 @@ def first_observation(source: Source) -> jax.Array:
     return sampler.observe(sampler.init(NO_BITS))
 
 
-def _strongly_typed(leaf: Array) -> jax.Array:
-    return jnp.asarray(leaf, jnp.result_type(leaf))
+def _as_carried(leaf: Any) -> jax.Array | _KeyData:
+    """A part of a world as a strongly typed array of numbers."""
+    if jax.dtypes.issubdtype(dtype := jnp.result_type(leaf), jax.dtypes.prng_key):
+        return _KeyData(jax.random.key_data(leaf), jax.random.key_impl(leaf))
+    return jnp.asarray(leaf, dtype)
+
+
+def _as_given(world: PyTree) -> PyTree:
+    def typed(part: Any) -> jax.Array:
+        is_key = isinstance(part, _KeyData)
+        return jax.random.wrap_key_data(part.words, impl=part.impl) if is_key else part
+
+    return jax.tree.map(typed, world, is_leaf=lambda part: isinstance(part, _KeyData))
 
 
 def _types(world: PyTree) -> str:

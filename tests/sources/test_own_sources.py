@@ -133,26 +133,30 @@ def test_control_on_a_source(monkeypatch, tmp_path, x64):
 
 class Queue(dtd.Source):
     def init(self, random):
-        return 0
+        return 0, random.key()
 
-    def step(self, length, action, random):
+    def observe(self, world):
+        return world[0]
+
+    def step(self, world, action, random):
+        length, (key, used) = world[0], jax.random.split(world[1])
         length = jax.lax.cond(random.uniform() < 0.7, lambda: jnp.minimum(length + 1, 3), lambda: 0)
-        return length, jax.random.normal(random.key()), False
+        return (length, key), jax.random.normal(random.key()) + jax.random.uniform(used), False
 
 
-@pytest.mark.parametrize("learner", [dtd.tabular_td(4), PlainTable()], ids=["built in", "own"])
-def test_a_sweeps_seed_is_simulates_even_with_jax_keys(learner, monkeypatch):
+@pytest.mark.parametrize(
+    ("learner", "path"), [(dtd.tabular_td(4), "kernel"), (PlainTable(), "scan")]
+)
+def test_a_sweeps_seed_is_simulates_even_with_jax_keys(learner, path, monkeypatch):
     def last_weight(learner, state, hyper, true_values):
         return state.weights[3]
 
     options = {"gamma": 0.9, "step_size": 1e-3, "seeds": [1], "error": last_weight} | BUDGET
-    results = dtd.sweep(Queue(), learner, **options)
     run = dtd.simulate(Queue(), learner, dtd.Hyper(0.9, 0, 1e-3), KEY, **BUDGET, error=last_weight)
-    take("scan", monkeypatch)
-    assert results["kernel"].all()
+    results = dtd.sweep(Queue(), learner, **options, device=take(path, monkeypatch))
+    assert results["kernel"].item() == (path == "kernel")
     assert run.error[-1] != 0
-    for other in results, dtd.sweep(Queue(), learner, **options):
-        np.testing.assert_allclose(other["error"].squeeze(), run.error, 1e-5)
+    np.testing.assert_allclose(results["error"].squeeze(), run.error, 1e-5)
 
 
 def test_a_plain_agent_acts_on_observations():

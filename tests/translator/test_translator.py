@@ -281,7 +281,7 @@ def test_keys_give_jaxs_bits(partitionable):
 
     raw = np.random.default_rng(0).integers(2**32, size=(RUNS, 2), dtype=np.uint32)
     with jax.threefry_partitionable(partitionable):
-        for language in "alone", "lanes", "C":
+        for language in "alone", "lanes", "warps":
             assert_same(language, function, raw, np.arange(RUNS, dtype=np.int32))
 
 
