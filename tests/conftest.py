@@ -1,4 +1,5 @@
 import gc
+import itertools
 import os
 from contextlib import suppress
 
@@ -7,6 +8,8 @@ import numpy as np
 import pytest
 
 import dualtd_jax as dtd
+
+STARTED = itertools.count(1)
 
 with suppress(ModuleNotFoundError):  # scripts/check_gpu.sh does without it
     from hypothesis import settings
@@ -32,8 +35,11 @@ def pytest_runtest_setup(item):
     """Most tests spend longer compiling than running, so on a CPU they skip LLVM's optimiser."""
     optimized = item.config.getoption("optimized") or item.get_closest_marker("optimized")
     skip = not optimized and jax.default_backend() == "cpu"
-    if not skip and jax.config.read("jax_disable_most_optimizations"):
-        jax.clear_caches()  # The caches in memory ignore this option.
+    # The caches in memory ignore this option. Left to grow, they also pass Linux's limit of 65,530
+    # memory maps, after about 1,000 tests.
+    now_optimized = not skip and jax.config.read("jax_disable_most_optimizations")
+    if next(STARTED) % 250 == 0 or now_optimized:
+        jax.clear_caches()
     jax.config.update("jax_disable_most_optimizations", skip)
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(skip)  # for the processes that tests start
 
