@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from dualtd_jax import bases, exact, features, problems
+from dualtd_jax import bases, envs, exact, features, problems
 from dualtd_jax.bases import dual_features
 from dualtd_jax.core.hyper import Hyper
 from dualtd_jax.core.transition import Transition
@@ -36,6 +36,7 @@ from dualtd_jax.run.learn import learn
 from dualtd_jax.run.metrics import occupancy_error
 from dualtd_jax.run.results import ControlRun, Run
 from dualtd_jax.run.simulate import simulate
+from dualtd_jax.sources.environment import Environment
 from dualtd_jax.sources.log import Log
 from dualtd_jax.sources.model import estimate_model
 from dualtd_jax.sources.source import Random, Source
@@ -58,6 +59,7 @@ __all__ = [
     "ControlRun",
     "Controller",
     "EmphaticTD",
+    "Environment",
     "EpsilonGreedy",
     "Hyper",
     "Increment",
@@ -86,6 +88,7 @@ __all__ = [
     "dual_sarsa",
     "dual_tabular_td",
     "dual_td",
+    "envs",
     "estimate_model",
     "exact",
     "features",

@@ -7,10 +7,10 @@ from pathlib import Path
 import dualtd_jax as dtd
 
 PAGE = Path(__file__).parents[1] / "docs" / "api.md"
-MODULES = "problems", "features", "bases", "exact", "plots"
+MODULES = "problems", "envs", "features", "bases", "exact", "plots"
 FOR_THE_ENGINE = {
     *("block_values", "choose", "constrain_streams", "moved", "propose", "remembered"),
-    *("claim", "default_step", "first_memory", "stored_identity"),
+    *("claim", "default_step", "first_memory", "stored_identity", "advance"),
 }
 INTRODUCTION = """# API reference
 

@@ -11,10 +11,16 @@ from dualtd_jax.results.frame import EPISODE_METRICS
 from dualtd_jax.run.divergence import with_divergence
 from dualtd_jax.sources.budget import Budget
 
-BAD_ACTION, BAD_STEP = -1, -2  # in place of the record from which a run has diverged
+BAD_ACTION, BAD_STEP, BAD_POLICY = (
+    -1,
+    -2,
+    -3,
+)  # in place of the record from which a run has diverged
 _FAULTS = {
     BAD_STEP: "the source gave a reward or an observation that is not finite, or a state that the "
     "learner has no row for; find that step with dtd.sample",
+    BAD_POLICY: "the policy's or the behavior's probabilities were negative or did not sum to 1, "
+    "or the behavior lacked an action of the policy; in dtd.sample, that step's ratio is NaN",
     BAD_ACTION: "act chose an action that its state does not offer, or the policy's probabilities "
     "were negative, all zero or not finite. Before exp, subtract the largest value",
 }
@@ -23,7 +29,7 @@ _FAULTS = {
 class Ending(NamedTuple):
     """What a run leaves behind. A field that is not wanted is None."""
 
-    diverged_from: Any = None  # a record's number, `NEVER`, `BAD_ACTION` or `BAD_STEP`
+    diverged_from: Any = None  # a record's number, `NEVER`, or the mark of a fault
     greedy_actions: Any = None  # (S,), of a learner that acts
     weights: Any = None  # finalized, flat and padded with NaN
     learned: PyTree = None  # the learner's whole state

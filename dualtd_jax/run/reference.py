@@ -19,7 +19,7 @@ from dualtd_jax.run.metrics import Metric, Solved
 from dualtd_jax.run.task import Reference
 from dualtd_jax.run.unsolved import on_source
 from dualtd_jax.sources.samplers import first_observation
-from dualtd_jax.sources.source import Source
+from dualtd_jax.sources.source import Simulator
 
 # In a trap, an estimate rightly falls by a reward at each step. With a scale of this many rewards,
 # that does not count as divergence within 10¹⁰ steps.
@@ -48,19 +48,19 @@ def exact_reference(
     return reference._replace(metrics=prepared), best
 
 
-def unsolved_reference(observation: Array, metrics: Mapping[str, Metric]) -> Reference:
-    """For a run on a user's source, whose observations are like this one."""
+def unsolved_reference(source: Simulator, metrics: Mapping[str, Metric]) -> Reference:
+    """For a run on a simulator."""
     own = {name: metric.own(name) for name, metric in metrics.items()}
-    return Reference(
-        None, None, np.zeros(()), np.zeros(()), metrics={**own}, probe=observation[None]
-    )
+    zero, probe = np.zeros(()), first_observation(source)[None]
+    probability = zero if source.has_policy else None
+    return Reference(None, None, zero, zero, metrics={**own}, probe=probe, probability=probability)
 
 
 def ready_to_run(
-    learner: LearnerLike, problem: Problem | Source, metrics: Mapping[str, Metric]
+    learner: LearnerLike, problem: Problem | Simulator, metrics: Mapping[str, Metric]
 ) -> Learner:
     """Raise ValueError unless the learner and the metrics suit the problem."""
-    if isinstance(problem, Source):
+    if isinstance(problem, Simulator):
         ready = as_learner(learner)
         return on_source(ready, problem, first_observation(problem), metrics)
     require_problem(problem)
@@ -70,7 +70,7 @@ def ready_to_run(
     return ready
 
 
-def check_discount(problem: Problem | Source, learner: Learner, gamma: Scalar) -> None:
+def check_discount(problem: Problem | Simulator, learner: Learner, gamma: Scalar) -> None:
     """Raise ValueError if the problem has no exact solution at these discounts."""
     if isinstance(problem, Problem):
         (control.check_optimal_discount if learner.acts else Problem.check_discount)(problem, gamma)

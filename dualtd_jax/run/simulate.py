@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from dualtd_jax.core import checks, interrupts
-from dualtd_jax.core.bits import NO_BITS, one_key
+from dualtd_jax.core.bits import one_key
 from dualtd_jax.core.hyper import Hyper
 from dualtd_jax.core.programs import is_tracing
 from dualtd_jax.core.sharding import on_any_mesh
@@ -44,8 +44,8 @@ from dualtd_jax.run.reference import (
 from dualtd_jax.run.results import ControlRun, Run
 from dualtd_jax.run.task import Reference, Task
 from dualtd_jax.sources.budget import Budget
-from dualtd_jax.sources.samplers import Sampler, first_observation, sampler_of
-from dualtd_jax.sources.source import Source
+from dualtd_jax.sources.samplers import Sampler, SourceSampler, sampler_of
+from dualtd_jax.sources.source import Simulator
 
 # A call of a kernel costs about as much as these steps of one run among many in a scan.
 _FEWEST_STEPS_FOR_A_CALL_EACH = 2**14
@@ -57,7 +57,7 @@ Loop = Callable[..., PyTree]
 
 @on_any_mesh
 def simulate(
-    problem: Problem | Source,
+    problem: Problem | Simulator,
     learner: LearnerLike,
     hyper: Hyper,
     key: jax.Array,
@@ -74,8 +74,8 @@ def simulate(
     """Sample and learn, and record the error after each episode.
 
     Args:
-      problem, learner, hyper: what to learn, how, and with which settings. The problem may be a
-        `Source`.
+      problem, learner, hyper: what to learn, how, and with which settings. The problem may be an
+        `Environment` or a `Source`.
       key: one JAX key. `jax.random.key(i)` gives seed i of a sweep.
       episodes: how many episodes to run.
       max_steps: where an episode is truncated.
@@ -109,8 +109,8 @@ def simulate(
     if step_shape(state):
         raise ValueError("state has parallel streams; pass learner.init(weights=state.weights)")
     sampler = sampler_of(problem, learner.acts)
-    if isinstance(problem, Source):
-        reference = unsolved_reference(first_observation(problem), measured)
+    if isinstance(problem, Simulator):
+        reference = unsolved_reference(problem, measured)
     else:  # Its numbers do not matter yet.
         values = np.zeros(problem.policy.size if learner.acts else problem.states)
         own = {name: x.own(name, values) for name, x in measured.items() if x.is_own}
@@ -145,12 +145,11 @@ def _simulate(
     budget: Budget,
     machine: Machine,
 ) -> tuple[Run | ControlRun, jax.Array]:
-    if (problem := sampler.problem) is None:
-        observation = sampler.observe(sampler.init(NO_BITS))
-        reference, optimal_value = unsolved_reference(observation, metrics), None
+    if isinstance(sampler, SourceSampler):
+        reference, optimal_value = unsolved_reference(sampler.source, metrics), None
     else:
         given = learner, hyper, metrics, budget.max_steps
-        reference, optimal_value = exact_reference(problem, *given)
+        reference, optimal_value = exact_reference(sampler.problem, *given)
     task = Task(learner, hyper, reference)
     first = task.begin(_untrained(task), key)
     task = task.with_scale(first.watch.scale)
@@ -170,7 +169,7 @@ def _simulate(
     series, diverged = as_reported(series, diverged_from), diverged_from != NEVER
     final = learner.finalize(learned)
     fields = final, series.pop("error"), initial_error, diverged
-    if problem is None or optimal_value is None:
+    if (problem := sampler.problem) is None or optimal_value is None:
         return Run(*fields, metrics=series), diverged_from
     greedy_value = control.value_of_start(problem, hyper.gamma, task.learner.policy(final, hyper))
     greedy_value = jnp.where(diverged, -jnp.inf, greedy_value)

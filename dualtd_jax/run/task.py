@@ -18,7 +18,7 @@ from dualtd_jax.learners.agent import Choice
 from dualtd_jax.run.distances import Prepared, root_of_squares
 from dualtd_jax.run.divergence import NEVER, Watch
 from dualtd_jax.run.episodes import Episodes
-from dualtd_jax.run.outputs import BAD_ACTION, BAD_STEP, Ending
+from dualtd_jax.run.outputs import BAD_ACTION, BAD_POLICY, BAD_STEP, Ending
 from dualtd_jax.run.unsolved import Vetting
 from dualtd_jax.sources import walk
 
@@ -55,6 +55,7 @@ class Reference(NamedTuple):
     # What is recorded, by name. None stands for the RMS error.
     metrics: dict[str, Prepared | None] = {"error": None}  # noqa: RUF012
     probe: Any = None  # an observation, (1, ...), at which the size of the estimates is watched
+    probability: Any = None  # any number, if the source's steps have their actions' probabilities
 
 
 class Task(NamedTuple):
@@ -184,6 +185,7 @@ class Task(NamedTuple):
             at_fault = state.chose_badly & (diverged_from == NEVER)
             diverged_from = jnp.where(at_fault, BAD_ACTION, diverged_from)
         if state.vetting is not None:
+            diverged_from = jnp.where(state.vetting.has_ratios, diverged_from, BAD_POLICY)
             diverged_from = jnp.where(state.vetting.is_sound, diverged_from, BAD_STEP)
         if wanted.greedy_actions is not None:
             ending = ending._replace(greedy_actions=self.learner.policy(final, self.hyper))
@@ -202,8 +204,8 @@ class Task(NamedTuple):
 
     def example_step(self) -> Step:
         """A step with the fields and shapes that the run's steps have, for tracing the learner."""
-        probe = self.reference.probe
-        return example_step(self.acts, None if probe is None else probe[0])
+        probe, has_policy = self.reference.probe, self.reference.probability is not None
+        return example_step(self.acts, None if probe is None else probe[0], has_policy)
 
     def with_scale(self, scale: jax.Array) -> "Task":
         return self._replace(reference=self.reference._replace(scale=scale))
@@ -244,11 +246,13 @@ class Task(NamedTuple):
         return root_of_squares(estimate - values, weights, scale, floor)
 
 
-def example_step(acts: bool, observation: Array | None = None) -> Step:
+def example_step(acts: bool, observation: Array | None = None, has_policy: bool = False) -> Step:
     """A step like a problem's or, given one of its observations, like a user's source's."""
     step = Transition(0, 0.0, 0, action=0, target_probability=1.0, behavior_probability=1.0)
     if observation is not None:
-        step = Transition(observation, 0.0, observation, action=0 if acts else None)
+        step = step._replace(state=observation, next_state=observation)
+        if acts or not has_policy:
+            step = Transition(observation, 0.0, observation, action=0 if acts else None)
     return Step(step, bits=NO_BITS if acts else None)
 
 

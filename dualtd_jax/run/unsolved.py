@@ -11,7 +11,7 @@ from dualtd_jax.core.transition import Transition
 from dualtd_jax.core.types import Array
 from dualtd_jax.learners.contract import Learner
 from dualtd_jax.run.metrics import Metric
-from dualtd_jax.sources.source import Source
+from dualtd_jax.sources.source import Simulator
 
 
 class Vetting(NamedTuple):
@@ -19,10 +19,11 @@ class Vetting(NamedTuple):
 
     largest_reward: jax.Array  # which stands in for the scale of the true values
     is_sound: jax.Array  # whether the numbers were all finite, and the states all in range
+    has_ratios: jax.Array  # whether its policies have always given proper probabilities
 
     @classmethod
     def begin(cls) -> "Vetting":
-        return cls(jnp.zeros(()), jnp.bool_(True))
+        return cls(jnp.zeros(()), jnp.bool_(True), jnp.bool_(True))
 
     def after(self, step: Transition, states: int | None) -> "Vetting":
         def is_usable(observation: jax.Array) -> jax.Array:
@@ -34,12 +35,14 @@ class Vetting(NamedTuple):
         is_sound &= step.terminated | is_usable(step.next_state)
         reward = jnp.where(step.valid, jnp.abs(jax.lax.stop_gradient(step.reward)), 0)
         return Vetting(
-            jnp.maximum(self.largest_reward, reward), self.is_sound & (is_sound >= step.valid)
+            jnp.maximum(self.largest_reward, reward),
+            self.is_sound & (is_sound >= step.valid),
+            self.has_ratios & (jnp.isfinite(step.ratio) >= step.valid),
         )
 
 
 def on_source(
-    learner: Learner, source: Source, observation: Array, metrics: Mapping[str, Metric]
+    learner: Learner, source: Simulator, observation: Array, metrics: Mapping[str, Metric]
 ) -> Learner:
     """The learner, ready to run on a source with observations like this one."""
     for name, metric in metrics.items():

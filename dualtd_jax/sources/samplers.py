@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.interpreters.partial_eval import dce_jaxpr
 
 from dualtd_jax.core import checks, programs, pytrees
 from dualtd_jax.core.bits import NO_BITS, Words
@@ -23,7 +24,7 @@ from dualtd_jax.core.types import PyTree
 from dualtd_jax.problems.alias import lookup
 from dualtd_jax.problems.pairs import sampled_by_pair
 from dualtd_jax.problems.problem import Problem, require_problem
-from dualtd_jax.sources.source import Random, Source
+from dualtd_jax.sources.source import Random, Simulator
 
 
 class Outcome(NamedTuple):
@@ -73,7 +74,7 @@ class ProblemSampler(NamedTuple):
         return Outcome(number, state, lookup(self.problem.outcomes.next_state, number))
 
     def arrival(self, outcome: Outcome) -> tuple[jax.Array, jax.Array]:
-        """The next world, and whether it is terminal."""
+        """The next world, and whether the episode ends there."""
         handles = self.problem.outcome_sampler.handles
         if len(handles) == self.problem.states:  # The next step reads this handle anyway.
             return outcome.next_state, lookup(handles, outcome.next_state) == 0
@@ -95,7 +96,7 @@ class ProblemSampler(NamedTuple):
 class _Signed:
     """A user's source, which caches tell from others by the program that it traces to."""
 
-    source: Source = field(compare=False)
+    source: Simulator = field(compare=False)
     signature: str
 
     def __copy__(self) -> "_Signed":
@@ -117,23 +118,26 @@ class SourceSampler:
     """Its event is the transition itself, and the next world."""
 
     signed: _Signed = field(metadata=pytrees.STATIC)
+    is_deterministic: bool = field(default=False, metadata=pytrees.STATIC)  # apart from its starts
 
     problem = None
-    is_deterministic = False
 
     @classmethod
-    def of(cls, source: Source, acts: bool) -> "SourceSampler":
+    def of(cls, source: Simulator, acts: bool) -> "SourceSampler":
         unsigned = cls(_Signed(snapshot(source), ""))
-        return cls(replace(unsigned.signed, signature=programs.signature(unsigned.program(acts))))
+        program = unsigned.program(acts)
+        _, used = dce_jaxpr(program.jaxpr, [True] * len(program.out_avals))
+        signed = replace(unsigned.signed, signature=programs.signature(program))
+        return cls(signed, is_deterministic=not any(used[-2:]))
 
     @property
-    def source(self) -> Source:
+    def source(self) -> Simulator:
         return self.signed.source
 
     def program(self, acts: bool) -> programs.Program:
-        """All that the source computes."""
+        """All that the source computes. Its last two inputs are the step's random bits."""
         action = np.int32(0) if acts else None
-        return programs.trace(lambda *x: self.draw(self.init(x[1]), *x), action, NO_BITS)
+        return programs.trace(lambda x, *y: self.draw(self.init(x), *y), NO_BITS, action, NO_BITS)
 
     def in_precision(self, dtype: np.dtype) -> "SourceSampler":
         return self
@@ -147,7 +151,7 @@ class SourceSampler:
         if not isinstance(observation, jax.Array | np.ndarray | np.generic | int | float):
             raise ValueError(
                 f"the source's observation is a {type(observation).__name__}; "
-                "have its method observe return one array or number"
+                "make it one array or number"
             )
         observation = in_current_precision(observation)
         return observation.astype(jnp.int32) if observation.dtype.kind in "iu" else observation
@@ -155,23 +159,25 @@ class SourceSampler:
     def draw(
         self, world: PyTree, action: jax.Array | None, bits: Words
     ) -> tuple[Transition, PyTree]:
-        found = isolated(self.source.step, _as_given(world), action, Random(bits))
-        if not isinstance(found, tuple) or len(found) != 3:
-            raise ValueError("the source's step must return (world, reward, terminated)")
-        following, (_, reward, terminated) = jax.tree.map(_as_carried, found[0]), found
+        following, fields = self.source.advance(_as_given(world), action, Random(bits))
+        following = jax.tree.map(_as_carried, following)
         if (theirs := _types(following)) != (ours := _types(world)):
             raise ValueError(
-                f"the source's init returns {ours} and its step returns {theirs}; "
+                f"the source's episodes start with {ours} and its step returns {theirs}; "
                 "give both the same shapes and kinds of numbers"
             )
         following = jax.tree.map(lambda new, old: new.astype(old.dtype), following, world)
-        for name, number in ("reward", reward), ("terminated", terminated):
+        for name, kind in ("reward", float), ("terminated", bool), ("truncated", bool):
+            number = fields.get(name, False)
+            if number is None or isinstance(number, dict):
+                raise ValueError(f"the source's {name} is {number!r}; return one number")
             checks.require_shape(f"the source's {name}", number, (), "one number")
-        given = jnp.asarray(reward, float), self.observe(following), jnp.asarray(terminated, bool)
-        return Transition(self.observe(world), *given, action=action), following
+            fields[name] = jnp.asarray(number, kind)
+        states = {"state": self.observe(world), "next_state": self.observe(following)}
+        return Transition(**states, **fields), following
 
     def arrival(self, event: tuple[Transition, PyTree]) -> tuple[PyTree, jax.Array]:
-        return event[1], event[0].terminated
+        return event[1], event[0].terminated | event[0].truncated
 
     def transition(self, event: tuple[Transition, PyTree]) -> Transition:
         return event[0]
@@ -180,15 +186,15 @@ class SourceSampler:
 Sampler: TypeAlias = ProblemSampler | SourceSampler
 
 
-def sampler_of(source: Problem | Source, acts: bool = False) -> Sampler:
+def sampler_of(source: Problem | Simulator, acts: bool = False) -> Sampler:
     """The sampler for runs that choose their own actions, or for runs that do not."""
-    if isinstance(source, Source):
+    if isinstance(source, Simulator):
         return SourceSampler.of(source, acts)
     require_problem(source)
     return ProblemSampler(sampled_by_pair(source) if acts else source)
 
 
-def first_observation(source: Source) -> jax.Array:
+def first_observation(source: Simulator) -> jax.Array:
     """One of the observations with which its episodes start."""
     sampler = SourceSampler(_Signed(source, ""))
     return sampler.observe(sampler.init(NO_BITS))

@@ -1,11 +1,12 @@
 """The interface of a simulator that a user writes, in place of a finite problem."""
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
 from dualtd_jax.core import bits
+from dualtd_jax.core.isolation import isolated
 from dualtd_jax.core.types import Array, Flag, Index, PyTree, Scalar
 
 
@@ -23,17 +24,11 @@ class Random(NamedTuple):
         return bits.as_key(self.bits)
 
 
-class Source(ABC):
-    """A simulator written in JAX, which `sample`, `simulate` and `sweep` take as their problem.
+class Simulator(ABC):
+    """What samplers ask of a `Source` and of an `Environment`."""
 
-    Its *world* is any pytree of arrays that holds the state of an episode. It has no exact
-    solution, so a run on it needs your own `error=` function, whose true values are None.
-
-    Attributes:
-      actions: how many actions there are, or None if no learner may act in it.
-    """
-
-    actions: int | None = None
+    actions: int | None
+    has_policy = False  # whether its own steps give their actions and probabilities
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
@@ -41,6 +36,34 @@ class Source(ABC):
     @abstractmethod
     def init(self, random: Random) -> PyTree:
         """The world at the start of an episode."""
+
+    @abstractmethod
+    def advance(
+        self, world: PyTree, action: jax.Array | None, random: Random
+    ) -> tuple[PyTree, dict[str, Any]]:
+        """The next world, and the fields of the `Transition` other than its observations."""
+
+    def observe(self, world: PyTree) -> Array:
+        """What a learner sees: a state's index, or an array for function features."""
+        return world
+
+    def stored_identity(self, acts: bool) -> object:
+        """What stored results know it by, or None for the program that it traces to."""
+        return None
+
+
+class Source(Simulator):
+    """A simulator written in JAX, which `sample`, `simulate` and `sweep` take as their problem.
+
+    Unlike an `Environment`, it needs no actions and no keys. Its *world* is any pytree of arrays
+    that holds the state of an episode. `init(random)` returns the first, and `observe(world)` what
+    a learner sees, which by default is the world itself.
+
+    Attributes:
+      actions: how many actions there are, or None if no learner may act in it.
+    """
+
+    actions: int | None = None
 
     @abstractmethod
     def step(
@@ -51,6 +74,11 @@ class Source(ABC):
         The action is None for a learner that only predicts. The source then follows its own policy.
         """
 
-    def observe(self, world: PyTree) -> Array:
-        """What a learner sees: a state's index, or an array for function features."""
-        return world
+    def advance(
+        self, world: PyTree, action: jax.Array | None, random: Random
+    ) -> tuple[PyTree, dict[str, Any]]:
+        """What samplers call in place of `step`."""
+        found = isolated(self.step, world, action, random)
+        if not isinstance(found, tuple) or len(found) != 3:
+            raise ValueError("the source's step must return (world, reward, terminated)")
+        return found[0], {"reward": found[1], "terminated": found[2], "action": action}

@@ -18,14 +18,14 @@ from dualtd_jax.problems.problem import Problem
 from dualtd_jax.sources import walk
 from dualtd_jax.sources.budget import Budget
 from dualtd_jax.sources.samplers import Outcome, Sampler, sampler_of
-from dualtd_jax.sources.source import Source
+from dualtd_jax.sources.source import Simulator
 
 MOST_SAMPLED_STEPS = 2**29
 
 
 @on_any_mesh
 def sample(
-    problem: Problem | Source,
+    problem: Problem | Simulator,
     key: jax.Array,
     episodes: int | None = None,
     max_steps: int = 1000,

@@ -103,8 +103,8 @@ def advance(
 
 
 def move(sampler: Sampler, position: Position, low: jax.Array, event: PyTree) -> Move:
-    world, terminated = sampler.arrival(event)
-    ended = terminated | (position.deadline == low)
+    world, ended = sampler.arrival(event)
+    ended |= position.deadline == low
     return Move(world, ended, ended | _is_due(position, ended, low))
 
 

@@ -24,7 +24,7 @@ from dualtd_jax.run.metrics import Metric
 from dualtd_jax.run.task import Task
 from dualtd_jax.sources.log import Log
 from dualtd_jax.sources.samplers import SourceSampler
-from dualtd_jax.sources.source import Source
+from dualtd_jax.sources.source import Simulator
 from dualtd_jax.sweeps.grid import Entry
 
 # This number begins the names of hashes. Raise it when the package traces users' code to other
@@ -36,9 +36,11 @@ _LOGGED_FIELDS = (
 )
 
 
-def of_problem(problem: Problem | Source, acts: bool = False) -> str:
-    if isinstance(problem, Source):
-        return digest(SourceSampler.of(problem, acts).program(acts))
+def of_problem(problem: Problem | Simulator, acts: bool = False) -> str:
+    if isinstance(problem, Simulator):
+        return digest(
+            problem.stored_identity(acts) or SourceSampler.of(problem, acts).program(acts)
+        )
     given = problem.policy, problem.behavior, problem.initial, problem.terminal
     return digest(*problem.outcomes, *given)
 

@@ -33,7 +33,7 @@ from dualtd_jax.run.task import example_step
 from dualtd_jax.run.tiling import Tile
 from dualtd_jax.sources.budget import Budget
 from dualtd_jax.sources.samplers import first_observation
-from dualtd_jax.sources.source import Source
+from dualtd_jax.sources.source import Simulator
 from dualtd_jax.sweeps import identity
 from dualtd_jax.sweeps.batches import batches
 from dualtd_jax.sweeps.grid import Entry, Grid, Learners, seed_list
@@ -42,7 +42,7 @@ from dualtd_jax.sweeps.paths import Path, Runner, side_by_side
 from dualtd_jax.sweeps.truth import Truth, Unsolved
 from dualtd_jax.sweeps.work import TileJob, Work, read_dtype, size_in_bytes
 
-Sampled: TypeAlias = Problem | Source
+Sampled: TypeAlias = Problem | Simulator
 _SHORT_EPISODE = 30  # steps. Where the length is unknown, a low guess keeps short work on the CPU
 _OF_A_SEED = re.compile(r"(.*) of seed ([0-9]+)")
 
@@ -192,7 +192,7 @@ class Simulations(Work):
         return budget.episodes * min(truth.steps_to_terminate(guessed_episode), budget.max_steps)
 
     def _solved(self, problem: Sampled, grid: Grid) -> Truth | Unsolved:
-        if isinstance(problem, Source):
+        if isinstance(problem, Simulator):
             return Unsolved(problem, self.acts, self.dtype)
         kind = OptimalTruth if self.acts else Truth
         return kind(problem, grid.coordinates["gamma"], self.budget.max_steps)
@@ -224,7 +224,7 @@ class Simulations(Work):
 
     def _draw(self, seed: int) -> tuple[Sampled, Grid]:
         problem = self._problem(seed) if callable(self._problem) else self._problem
-        if not isinstance(problem, Source):
+        if not isinstance(problem, Simulator):
             require_problem(problem)
 
         def prepare(entry: Entry) -> Learner:
@@ -261,8 +261,9 @@ def _traced_metric(name: str, metric: Metric, learner: Learner, problem: Sampled
 
 
 def _example_step(problem: Sampled, acts: bool) -> Transition:
-    observation = first_observation(problem) if isinstance(problem, Source) else None
-    return example_step(acts, observation).transition
+    if isinstance(problem, Simulator):
+        return example_step(acts, first_observation(problem), problem.has_policy).transition
+    return example_step(acts).transition
 
 
 def _first_state(learner: Learner, problem: Sampled) -> PyTree:

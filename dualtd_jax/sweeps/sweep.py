@@ -42,7 +42,7 @@ def sweep(
     """Run every learner at every setting for every seed, on all cores and GPUs that help.
 
     Args:
-      problem: a problem or a `Source`, or a function of the seed that draws a fresh one.
+      problem: a problem, an `Environment` or a `Source`, or a function of the seed that draws one.
       learners: a mapping from names to learners, or to pairs of a learner and a mapping that
         replaces some of the axes for it, such as `(table, {"lam": 0})`. A function of
         `(problem, seed)` in place of a learner builds a fresh one for each seed.

@@ -15,8 +15,8 @@ from dualtd_jax.problems import Problem
 from dualtd_jax.run.metrics import Metric, Prepared, Solved
 from dualtd_jax.run.reference import largest_sampled_reward, unsolved_reference
 from dualtd_jax.run.task import Reference
-from dualtd_jax.sources.samplers import Sampler, first_observation, sampler_of
-from dualtd_jax.sources.source import Source
+from dualtd_jax.sources.samplers import Sampler, sampler_of
+from dualtd_jax.sources.source import Simulator
 
 _ROUNDING = 2.0**-24
 _SHARE_OF_VALUES = 1e-4
@@ -186,10 +186,10 @@ class TruthInSpan:
 class Unsolved:
     """Stands in for a `Truth` and its `TruthInSpan` on a user's source, which has neither."""
 
-    def __init__(self, source: Source, acts: bool, dtype: np.dtype | None) -> None:
+    def __init__(self, source: Simulator, acts: bool, dtype: np.dtype | None) -> None:
         with jax.enable_x64(dtype == np.float64):
             self.problem, self.sampler = source, sampler_of(source, acts)
-            self._reference = unsolved_reference(np.asarray(first_observation(source)), {})
+            self._reference = jax.device_get(unsolved_reference(source, {}))
 
     def in_span(self, features: Array | None) -> "Unsolved":
         return self

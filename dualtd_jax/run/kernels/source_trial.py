@@ -53,8 +53,8 @@ def _rollout(sampler: Sampler, actions: PyTree, bits: jax.Array) -> PyTree:
 
     def step(world: PyTree, given: PyTree) -> PyTree:
         event, fresh = _step(sampler, world, *given)
-        following, terminated = sampler.arrival(event)
-        return jax.tree.map(partial(jnp.where, terminated), fresh, following), (world, event, fresh)
+        following, ended = sampler.arrival(event)
+        return jax.tree.map(partial(jnp.where, ended), fresh, following), (world, event, fresh)
 
     return jax.lax.scan(step, sampler.init(NO_BITS), (actions, bits))[1]
 
