@@ -33,7 +33,7 @@ from dualtd_jax.rules.standard_form import StandardForm
 from dualtd_jax.rules.td import TD
 from dualtd_jax.rules.traces import EmphaticTD, ReplacingTD, TrueOnlineTD
 from dualtd_jax.run.learn import learn
-from dualtd_jax.run.metrics import occupancy_error
+from dualtd_jax.run.metrics import monte_carlo_error, occupancy_error
 from dualtd_jax.run.results import ControlRun, Run
 from dualtd_jax.run.simulate import simulate
 from dualtd_jax.sources.environment import Environment
@@ -100,6 +100,7 @@ __all__ = [
     "load_state",
     "mean_interval",
     "merge",
+    "monte_carlo_error",
     "occupancy_error",
     "plots",
     "problems",

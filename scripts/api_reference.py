@@ -10,7 +10,15 @@ PAGE = Path(__file__).parents[1] / "docs" / "api.md"
 MODULES = "problems", "envs", "features", "bases", "exact", "plots"
 FOR_THE_ENGINE = {
     *("block_values", "choose", "constrain_streams", "moved", "propose", "remembered"),
-    *("claim", "default_step", "first_memory", "stored_identity", "advance"),
+    *(
+        "claim",
+        "default_step",
+        "first_memory",
+        "stored_identity",
+        "advance",
+        "on_policy",
+        "is_built_in",
+    ),
 }
 INTRODUCTION = """# API reference
 

@@ -125,7 +125,7 @@ class Experiment:
             seeds,
             budget,
             dtype,
-            given.get("error", "rms"),
+            given.get("error"),
             given.get("keep_weights", False),
             given.get("metrics"),
         )

@@ -40,6 +40,10 @@ _FIGURES = (
     "values",
     "occupancy",
 )
+_MONTE_CARLO_NOTE = (
+    "The true values are Monte Carlo estimates, with a standard error of {:.3g}. "
+    "A learner that had the exact values would show about that error."
+)
 _SMALL_LEGEND: Any = {"ncols": 2, "fontsize": 5.5, "frameon": False, "columnspacing": 0.8}
 _STYLE: Any = {
     "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
@@ -89,6 +93,8 @@ def report(
         with matplotlib.rc_context(_STYLE):
             for one in drawn:
                 page.add("h2", f"Figures at γ = {one:.12g}")
+                if noise := comparison.results.attrs.get(layout.monte_carlo_attribute(one)):
+                    page.add("p", _MONTE_CARLO_NOTE.format(noise))
                 _error_figures(page, comparison, one)
                 if problem is not None:
                     _state_figures(page, comparison, one, problem, work)

@@ -61,6 +61,11 @@ def index_axis(metric: str) -> str:
     return f"{metric}_index"
 
 
+def monte_carlo_attribute(gamma: float) -> str:
+    """The standard error of the true values. One for each γ lets a folder keep it as it grows."""
+    return f"monte_carlo_error_at_gamma_{gamma:.12g}"
+
+
 def has_folds(results: "xarray.Dataset | xarray.DataArray") -> bool:
     """Whether the seeds are folds of one log. Older results show it by their error's name."""
     marked = "seed" in results.coords and _is_marked(results["seed"], FOLDS)

@@ -32,6 +32,7 @@ class Prepared:
     numbers: Any
     measure: Callable[..., jax.Array] = field(metadata=pytrees.STATIC)
     is_own: bool = field(default=False, metadata=pytrees.STATIC)  # whether it is a user's
+    of_episodes: bool = field(default=False, metadata=pytrees.STATIC)  # then `measure(episodes)`
 
 
 def root_of_squares(
@@ -50,6 +51,14 @@ def root_mean_square(
 ) -> jax.Array:
     values, weights = numbers
     return root_of_squares(learner.estimates(state, hyper) - values, weights, scale)
+
+
+def at_sampled_states(
+    numbers: PyTree, learner: Learner, state: PyTree, hyper: Hyper, scale: Scalar
+) -> jax.Array:
+    observations, weights, values = numbers
+    estimates = jax.vmap(lambda x: learner.value(state, x, hyper))(observations)
+    return root_of_squares(estimates - values, weights, scale)
 
 
 def largest(

@@ -40,6 +40,10 @@ class Episodes(NamedTuple):
         means = dict(zip(EPISODE_METRICS, (self.mean_return, self.mean_length), strict=True))
         return self._replace(ended=jnp.where(due, 0, self.ended)), means
 
+    def negative_return(self) -> jax.Array:
+        """An error cannot be NaN, so until the first episode ends it has that episode so far."""
+        return 0 - jnp.where(jnp.isnan(self.mean_return), self.rewards, self.mean_return)
+
     def _closed(self) -> "Episodes":
         ended = self.ended + 1
 

@@ -20,7 +20,11 @@ from dualtd_jax.problems import Problem
 from dualtd_jax.results.frame import EPISODE_METRICS
 from dualtd_jax.run import distances
 from dualtd_jax.run.distances import Prepared
+from dualtd_jax.run.episodes import Episodes
 from dualtd_jax.run.regret import Layout, Regret, regret_numbers
+from dualtd_jax.sources import monte_carlo
+from dualtd_jax.sources.monte_carlo import Rollouts
+from dualtd_jax.sources.source import Simulator
 
 NAMES = {
     "rms": "RMS error",
@@ -35,6 +39,7 @@ CONTROL_NAMES = {
     "unweighted": "RMS error against q*",
     "max": "Largest error against q*",
     "regret": "Regret of the greedy policy",
+    "negative_return": "Negative return",
 }
 
 
@@ -62,10 +67,11 @@ class Solved(NamedTuple):
 class Metric:
     """A metric as it was asked for."""
 
-    kind: Any = field(metadata=pytrees.STATIC)  # a name, or the user's function
+    kind: Any = field(metadata=pytrees.STATIC)  # a name, a function, or None for the default
     bases: Bases | None = None
     sampled: bool = field(default=False, metadata=pytrees.STATIC)
     layout: Layout | None = field(default=None, metadata=pytrees.STATIC)  # for the regret
+    plan: Rollouts | None = field(default=None, metadata=pytrees.STATIC)  # for Monte Carlo
 
     @classmethod
     def of(cls, given: "Kind", what: str) -> "Metric":
@@ -78,7 +84,17 @@ class Metric:
         return callable(self.kind)
 
     def title(self, control: bool) -> str:
+        if self.plan:
+            return "RMS error against Monte Carlo"
         return "Error" if callable(self.kind) else (CONTROL_NAMES if control else NAMES)[self.kind]
+
+    def settled(self, on_simulator: bool, acts: bool) -> "Metric":
+        """The metric that the default, or "rms", stands for in such runs."""
+        if self.kind is None and on_simulator and acts:
+            return Metric("negative_return")
+        if self.kind in (None, "rms"):
+            return monte_carlo_error() if on_simulator and not acts else Metric("rms")
+        return self
 
     def sized(self, problem: Problem) -> "Metric":
         """The metric with the sizes that only a problem which is not traced can tell."""
@@ -86,6 +102,8 @@ class Metric:
 
     def check(self, problem: Problem, learner: Learner, what: str) -> None:
         names, kind = (CONTROL_NAMES, "control") if learner.acts else (NAMES, "prediction")
+        if self.plan:
+            raise ValueError(f"a finite problem has exact values; let {what} be 'rms'")
         if not callable(self.kind) and self.kind not in names:
             raise ValueError(f"{what} is {self.kind!r}; for {kind}, choose from {', '.join(names)}")
         if self.kind == "limit":
@@ -129,10 +147,18 @@ class Metric:
                     )
                 case "regret":
                     return self.for_regret(problem, hyper.gamma, values, covered, max_steps)
-        return self.own(name, values)
+        return self.unprepared(name, values)
 
-    def own(self, name: str, true_values: Array | None = None) -> Prepared:
-        """A user's function needs no preparation."""
+    def on_simulator(self, name: str, source: Simulator, gamma: Scalar, max_steps: int) -> Prepared:
+        if self.plan is None:
+            return self.unprepared(name)
+        found = monte_carlo.estimates(source, gamma, max_steps, self.plan)
+        return Prepared(found[:3], distances.at_sampled_states)
+
+    def unprepared(self, name: str, true_values: Array | None = None) -> Prepared:
+        """The return and a user's function need no preparation."""
+        if not self.is_own:
+            return Prepared(None, Episodes.negative_return, of_episodes=True)
         return Prepared(true_values, _Own(name, self.kind), is_own=True)
 
     def for_regret(
@@ -152,7 +178,7 @@ Kind: TypeAlias = str | Callable[..., Array] | Metric
 Kinds: TypeAlias = str | Iterable[str] | Mapping[str, Kind]
 
 
-def read_metrics(error: Kind, metrics: Kinds | None) -> dict[str, Metric]:
+def read_metrics(error: Kind | None, metrics: Kinds | None) -> dict[str, Metric]:
     """The arguments `error` and `metrics` as one mapping, where the first is named "error"."""
     if not isinstance(metrics, Mapping):
         is_list = isinstance(metrics, Iterable) and not isinstance(metrics, str)
@@ -164,7 +190,7 @@ def read_metrics(error: Kind, metrics: Kinds | None) -> dict[str, Metric]:
         if not isinstance(name, str) or name in ("error", *EPISODE_METRICS):
             raise ValueError(f"a metric cannot be named {name!r}; give it another name")
     others = {name: Metric.of(given, "metric") for name, given in metrics.items()}
-    return {"error": Metric.of(error, "error"), **others}
+    return {"error": Metric(None) if error is None else Metric.of(error, "error"), **others}
 
 
 def occupancy_error(bases: Bases, sampled: bool = False) -> Metric:
@@ -172,6 +198,24 @@ def occupancy_error(bases: Bases, sampled: bool = False) -> Metric:
     if not isinstance(bases, Bases):
         raise ValueError(f"bases is a {type(bases).__name__}; pass the learner's bases")
     return Metric("occupancy", bases, sampled)
+
+
+def monte_carlo_error(
+    states: int = 256, rollouts: int = 64, horizon: int = 10_000, seed: int = 0
+) -> Metric:
+    """The RMS error against Monte Carlo values, for `error=`. It is the default in an environment.
+
+    Args:
+      states: how many states to measure at. Each is from another episode of the behaviour policy,
+        and is weighted by that episode's length.
+      rollouts: how many returns of the target policy to average from each.
+      horizon: the most steps in a rollout. Time limits do not end one.
+      seed: draws the states and the rollouts, independently of any run.
+    """
+    states = checks.whole_number("states", states, most=2**20)
+    rollouts = checks.whole_number("rollouts", rollouts, 2, 2**26 // states)
+    others = checks.whole_number("horizon", horizon), checks.seed_number("seed", seed)
+    return Metric("monte_carlo", plan=Rollouts(states, rollouts, *others))
 
 
 @dataclass(frozen=True)

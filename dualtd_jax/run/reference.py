@@ -15,7 +15,7 @@ from dualtd_jax.exact.precision import in_float64
 from dualtd_jax.learners.adapter import LearnerLike, as_learner, for_problem
 from dualtd_jax.learners.contract import Learner
 from dualtd_jax.problems.problem import Problem, require_problem
-from dualtd_jax.run.metrics import Metric, Solved
+from dualtd_jax.run.metrics import Metric, Prepared, Solved
 from dualtd_jax.run.task import Reference
 from dualtd_jax.run.unsolved import on_source
 from dualtd_jax.sources.samplers import first_observation
@@ -48,26 +48,27 @@ def exact_reference(
     return reference._replace(metrics=prepared), best
 
 
-def unsolved_reference(source: Simulator, metrics: Mapping[str, Metric]) -> Reference:
+def unsolved_reference(source: Simulator, metrics: Mapping[str, Prepared]) -> Reference:
     """For a run on a simulator."""
-    own = {name: metric.own(name) for name, metric in metrics.items()}
     zero, probe = np.zeros(()), first_observation(source)[None]
     probability = zero if source.has_policy else None
-    return Reference(None, None, zero, zero, metrics={**own}, probe=probe, probability=probability)
+    return Reference(None, None, zero, zero, None, {**metrics}, probe, probability)
 
 
 def ready_to_run(
     learner: LearnerLike, problem: Problem | Simulator, metrics: Mapping[str, Metric]
-) -> Learner:
-    """Raise ValueError unless the learner and the metrics suit the problem."""
+) -> tuple[Learner, dict[str, Metric]]:
+    """The learner and the metrics as they run on the problem. Raises ValueError if they cannot."""
     if isinstance(problem, Simulator):
         ready = as_learner(learner)
-        return on_source(ready, problem, first_observation(problem), metrics)
+        metrics = {name: x.settled(True, ready.acts) for name, x in metrics.items()}
+        return on_source(ready, problem, first_observation(problem), metrics), metrics
     require_problem(problem)
     ready = for_problem(learner, problem)
+    metrics = {name: x.settled(False, ready.acts) for name, x in metrics.items()}
     for name, metric in metrics.items():
         metric.check(problem, ready, "error" if name == "error" else "a metric")
-    return ready
+    return ready, metrics
 
 
 def check_discount(problem: Problem | Simulator, learner: Learner, gamma: Scalar) -> None:

@@ -33,7 +33,7 @@ from dualtd_jax.run.dispatch import (
 from dualtd_jax.run.divergence import NEVER
 from dualtd_jax.run.kernels import traced
 from dualtd_jax.run.machine import Device, Machine
-from dualtd_jax.run.metrics import Kind, Kinds, Metric, read_metrics
+from dualtd_jax.run.metrics import Kind, Kinds, read_metrics
 from dualtd_jax.run.outputs import Ending, Recording, as_reported, require_good_steps
 from dualtd_jax.run.reference import (
     check_discount,
@@ -66,7 +66,7 @@ def simulate(
     *,
     total_steps: int | None = None,
     state: PyTree = None,
-    error: Kind = "rms",
+    error: Kind | None = None,
     metrics: Kinds | None = None,
     record_every: int | None = None,
     device: Device = None,
@@ -81,10 +81,11 @@ def simulate(
       max_steps: where an episode is truncated.
       total_steps: in place of `episodes`, a budget of steps, with up to 1000 errors evenly spaced.
       state: the learner's state to start from. Default: `learner.init()`.
-      error: "rms", the D-weighted RMS error of the values, √MSVE; "bellman", √MSPBE;
+      error: by default "rms", the D-weighted RMS error of the values, √MSVE; "bellman", √MSPBE;
         "unweighted", "max", "limit" or "occupancy"; or a JAX function of
         `(learner, state, hyper, true_values)`. For control, "rms" and "max" are against q*, and
-        "regret" is that of the greedy policy.
+        "regret" is that of the greedy policy. In an environment, "rms" is `monte_carlo_error()`,
+        and the default for control is "negative_return", minus `episode_return`.
       metrics: more to record beside the error: a list of such names, or a mapping from your own
         names to names or functions. These functions may return a vector.
       record_every: how many episodes, or steps of `total_steps`, lie between records. The end is
@@ -102,24 +103,27 @@ def simulate(
     ((20,), True)
     """
     budget = Budget.of(episodes, total_steps, max_steps, record_every)
-    learner = ready_to_run(learner, problem, measured := read_metrics(error, metrics))
+    learner, measured = ready_to_run(learner, problem, read_metrics(error, metrics))
     has_own_metric = any(metric.is_own for metric in measured.values())
     hyper = checked_hyper(learner, hyper, has_own_metric)
     check_discount(problem, learner, hyper.gamma)
     if step_shape(state):
         raise ValueError("state has parallel streams; pass learner.init(weights=state.weights)")
     sampler = sampler_of(problem, learner.acts)
+    prepared: dict[str, Any]
     if isinstance(problem, Simulator):
-        reference = unsolved_reference(problem, measured)
+        run_of = problem, hyper.gamma, budget.max_steps
+        prepared = {name: x.on_simulator(name, *run_of) for name, x in measured.items()}
+        reference = unsolved_reference(problem, prepared)
     else:  # Its numbers do not matter yet.
         values = np.zeros(problem.policy.size if learner.acts else problem.states)
-        own = {name: x.own(name, values) for name, x in measured.items() if x.is_own}
+        own = {name: x.unprepared(name, values) for name, x in measured.items() if x.is_own}
         reference = Reference(values, values, values[0], metrics={"error": None, **own})
-        measured = {name: metric.sized(problem) for name, metric in measured.items()}
+        prepared = {name: metric.sized(problem) for name, metric in measured.items()}
     learner = signed(_short_run, learner, hyper, state, reference, own_metric=has_own_metric)
     if is_tracing():
         interrupts.listen()  # This lasts, as the traced program may run at any later time.
-    given, machine = (sampler, learner, hyper, one_key(key), state, measured), Machine.of(device)
+    given, machine = (sampler, learner, hyper, one_key(key), state, prepared), Machine.of(device)
 
     def load() -> Load:
         task = Task(learner, hyper, reference)
@@ -141,7 +145,7 @@ def _simulate(
     hyper: Hyper,
     key: jax.Array,
     state: PyTree,
-    metrics: dict[str, Metric],
+    metrics: dict[str, Any],  # each a Metric or, on a simulator, already Prepared
     budget: Budget,
     machine: Machine,
 ) -> tuple[Run | ControlRun, jax.Array]:

@@ -163,7 +163,7 @@ class Task(NamedTuple):
         watch = state.watch
         if state.vetting is not None:
             watch = watch._replace(scale=jnp.maximum(watch.scale, state.vetting.largest_reward))
-        entries = self._metrics(state.learned, watch.scale)
+        entries = self._metrics(state, watch.scale)
         state = state._replace(watch=watch.after(self._size(state.learned), due))
         if not self.acts:
             return state, entries
@@ -220,14 +220,16 @@ class Task(NamedTuple):
         with full_precision():
             return self.learner.choose(learned, observation, bits, self.hyper)
 
-    def _metrics(self, learned: PyTree, scale: jax.Array) -> dict[str, jax.Array]:
+    def _metrics(self, state: RunState, scale: jax.Array) -> dict[str, jax.Array]:
         """Each metric as it would be if the experiment ended now."""
         learner, hyper, found = self.learner, self.hyper, {}
         with full_precision():
-            final = learner.finalize(learned)
+            final = learner.finalize(state.learned)
             for name, metric in self.reference.metrics.items():
                 if metric is None:
                     found[name] = self._rms_error(final, scale)
+                elif metric.of_episodes:
+                    found[name] = metric.measure(state.episodes)
                 else:
                     found[name] = metric.measure(metric.numbers, learner, final, hyper, scale)
         # In results, an error of NaN means that the run was not made.

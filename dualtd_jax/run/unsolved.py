@@ -45,11 +45,12 @@ def on_source(
     learner: Learner, source: Simulator, observation: Array, metrics: Mapping[str, Metric]
 ) -> Learner:
     """The learner, ready to run on a source with observations like this one."""
+    allowed, default = ("negative_return",) * 2 if learner.acts else ("monte_carlo", "rms")
     for name, metric in metrics.items():
-        if not metric.is_own:
+        if not metric.is_own and metric.kind != allowed:
             raise ValueError(
-                f"a source has no exact values, so {metric.kind!r} cannot be measured; give "
-                f"{name} as a function of (learner, state, hyper, true_values)"
+                f"an environment has no exact values, so {metric.kind!r} cannot be measured; let "
+                f"{name} be {default!r}, or a function of (learner, state, hyper, true_values)"
             )
     if learner.state_count() is not None and (observation.shape or observation.dtype.kind != "i"):
         raise ValueError(

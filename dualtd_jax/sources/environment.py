@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dualtd_jax.core import checks, programs
+from dualtd_jax.core import checks
 from dualtd_jax.core.isolation import isolated
 from dualtd_jax.core.types import Array, PyTree
 from dualtd_jax.sources.samplers import first_observation
@@ -66,7 +66,18 @@ class Environment(Simulator):
         vars(self).update(checked)
 
     def __repr__(self) -> str:
-        return self.name or f"Environment(actions={self.actions})"
+        name = self.name or f"Environment(actions={self.actions})"
+        if self.policy is None and self.behavior is None:
+            return name
+        policies = (
+            x.tolist()
+            if isinstance(x, np.ndarray)
+            else x
+            if x is None
+            else getattr(x, "__name__", "…")
+            for x in (self.policy, self.behavior)
+        )
+        return "{}.with_policy({}, {})".format(name, *policies)
 
     @classmethod
     def from_gymnax(
@@ -136,12 +147,13 @@ class Environment(Simulator):
         fields |= dict(zip(("reward", "terminated", "truncated"), found[2:], strict=False))
         return found[:2], fields
 
-    def stored_identity(self, acts: bool) -> object:
-        if not all(x.__module__.startswith("dualtd_jax.envs") for x in (self.reset, self.step)):
-            return None
-        policies = [] if acts else [self.policy, self.behavior]
-        start = first_observation(self)
-        return self.name, [programs.trace(x, start) if callable(x) else x for x in policies]
+    def on_policy(self) -> "Environment":
+        return replace(self, behavior=None)
+
+    def is_built_in(self) -> bool:
+        modules = (getattr(x, "__module__", None) or "" for x in (self.reset, self.step))
+        is_ours = all(module.startswith("dualtd_jax.envs.") for module in modules)
+        return is_ours and not (callable(self.policy) or callable(self.behavior))
 
     def _choose(self, observation: Array, random: Random) -> dict[str, Any]:
         """The behaviour's action, and its probabilities. Wrong ones make the ratio NaN."""

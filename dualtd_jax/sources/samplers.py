@@ -113,7 +113,7 @@ class _KeyData:
 
 
 @pytrees.register
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class SourceSampler:
     """Its event is the transition itself, and the next world."""
 

@@ -47,9 +47,13 @@ class Simulator(ABC):
         """What a learner sees: a state's index, or an array for function features."""
         return world
 
-    def stored_identity(self, acts: bool) -> object:
-        """What stored results know it by, or None for the program that it traces to."""
-        return None
+    def on_policy(self) -> "Simulator":
+        """The simulator whose own steps follow the policy that is being predicted."""
+        return self
+
+    def is_built_in(self) -> bool:
+        """Whether it has no users' code, so that its `repr` tells it from any other."""
+        return False
 
 
 class Source(Simulator):

@@ -38,9 +38,8 @@ _LOGGED_FIELDS = (
 
 def of_problem(problem: Problem | Simulator, acts: bool = False) -> str:
     if isinstance(problem, Simulator):
-        return digest(
-            problem.stored_identity(acts) or SourceSampler.of(problem, acts).program(acts)
-        )
+        is_named = problem.is_built_in()
+        return digest(repr(problem) if is_named else SourceSampler.of(problem, acts).program(acts))
     given = problem.policy, problem.behavior, problem.initial, problem.terminal
     return digest(*problem.outcomes, *given)
 
@@ -105,6 +104,8 @@ def of_metric(metric: Metric) -> str:
     """A user's function is told apart by its program, which is hashed with each learner."""
     if metric.bases is not None:
         return digest(jax.tree.leaves(metric.bases))
+    if metric.plan:
+        return ", ".join(f"{name}={x}" for name, x in metric.plan._asdict().items())
     return "a function" if metric.is_own else metric.kind
 
 

@@ -19,6 +19,7 @@ from dualtd_jax.core.types import PyTree
 from dualtd_jax.learners.adapter import as_given
 from dualtd_jax.learners.contract import Learner, weight_shape
 from dualtd_jax.problems.problem import Problem, require_problem
+from dualtd_jax.results import layout
 from dualtd_jax.results.frame import (
     EPISODE_METRICS,
     require_free_metric_names,
@@ -56,12 +57,11 @@ class Simulations(Work):
         seeds: ArrayLike,
         budget: Budget,
         dtype: DTypeLike | None,
-        error: Kind = "rms",
+        error: Kind | None = None,
         keep_weights: bool = False,
         metrics: Kinds | None = None,
     ) -> None:
         self._asked, self.metrics = Grid.of(learners, axes), read_metrics(error, metrics)
-        self._error, self._others = self.metrics["error"], dict(list(self.metrics.items())[1:])
         require_free_metric_names(self._others, self._asked.coordinates)
         self.series: dict[str, tuple[int, ...]] = {}
         seeds = seed_list(seeds)
@@ -75,12 +75,25 @@ class Simulations(Work):
         series = self.series | dict.fromkeys(EPISODE_METRICS * self.acts, ())
         super().__init__(grid, seeds, budget.records, attrs, read_dtype(dtype))
         self.series = series
+        if self._error.plan:
+            unsolved: Any = self._solved(self._first[0], grid)
+            for gamma in grid.coordinates["gamma"]:
+                error = unsolved.standard_error(self._error.plan, gamma)
+                self.attrs[layout.monte_carlo_attribute(gamma)] = error
         if keep_weights not in (True, False):
             raise ValueError(f"keep_weights is {keep_weights!r}; pass true or false")
         if keep_weights:
             self.width = _most_weights(*self._first)
         numbers = budget.records * (1 + sum(map(math.prod, series.values()))) + self.width
         require_within_limits(math.prod(grid.shape) * len(self.seeds), numbers)
+
+    @property
+    def _error(self) -> Metric:
+        return self.metrics["error"]
+
+    @property
+    def _others(self) -> dict[str, Metric]:
+        return dict(list(self.metrics.items())[1:])
 
     def drawn(self, seed: int) -> tuple[Sampled, Grid]:
         """The seed's problem, and the grid with the seed's learners."""
@@ -193,7 +206,7 @@ class Simulations(Work):
 
     def _solved(self, problem: Sampled, grid: Grid) -> Truth | Unsolved:
         if isinstance(problem, Simulator):
-            return Unsolved(problem, self.acts, self.dtype)
+            return Unsolved(problem, self.acts, self.dtype, self.budget.max_steps)
         kind = OptimalTruth if self.acts else Truth
         return kind(problem, grid.coordinates["gamma"], self.budget.max_steps)
 
@@ -227,6 +240,8 @@ class Simulations(Work):
         if not isinstance(problem, Simulator):
             require_problem(problem)
 
+        settled: dict[str, Metric] = {}
+
         def prepare(entry: Entry) -> Learner:
             if callable(self._problem) and not _builds(entry.learner):
                 raise ValueError(
@@ -234,7 +249,8 @@ class Simulations(Work):
                     "pass a function such as lambda problem, seed: dtd.tabular_td(problem)"
                 )
             learner = entry.learner(problem, seed) if _builds(entry.learner) else entry.learner
-            learner = ready_to_run(learner, problem, self.metrics)
+            learner, metrics = ready_to_run(learner, problem, self.metrics)
+            settled.update(metrics)
             self._note_shapes(learner, problem)
             return learner
 
@@ -245,6 +261,7 @@ class Simulations(Work):
                 "some learners predict v and others learn to act, so their errors do not compare; "
                 "give each kind a sweep of its own"
             )
+        self.metrics = settled
         check_discount(problem, first, grid.coordinates["gamma"])
         if self.width and _most_weights(problem, grid) > self.width:
             raise ValueError(f"seed {seed} has more weights than the first; they cannot be kept")

@@ -28,7 +28,7 @@ def sweep(
     episodes: int | None = None,
     max_steps: int = 1000,
     total_steps: int | None = None,
-    error: Kind = "rms",
+    error: Kind | None = None,
     metrics: Kinds | None = None,
     record_every: int | None = None,
     keep_weights: bool = False,

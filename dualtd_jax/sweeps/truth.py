@@ -15,6 +15,7 @@ from dualtd_jax.problems import Problem
 from dualtd_jax.run.metrics import Metric, Prepared, Solved
 from dualtd_jax.run.reference import largest_sampled_reward, unsolved_reference
 from dualtd_jax.run.task import Reference
+from dualtd_jax.sources.monte_carlo import Rollouts, estimates
 from dualtd_jax.sources.samplers import Sampler, sampler_of
 from dualtd_jax.sources.source import Simulator
 
@@ -184,10 +185,13 @@ class TruthInSpan:
 
 
 class Unsolved:
-    """Stands in for a `Truth` and its `TruthInSpan` on a user's source, which has neither."""
+    """Stands in for a `Truth` and its `TruthInSpan` on a simulator, which has neither."""
 
-    def __init__(self, source: Simulator, acts: bool, dtype: np.dtype | None) -> None:
-        with jax.enable_x64(dtype == np.float64):
+    def __init__(
+        self, source: Simulator, acts: bool, dtype: np.dtype | None, max_steps: int
+    ) -> None:
+        self._precision, self._max_steps = partial(jax.enable_x64, dtype == np.float64), max_steps
+        with self._precision():
             self.problem, self.sampler = source, sampler_of(source, acts)
             self._reference = jax.device_get(unsolved_reference(source, {}))
 
@@ -201,8 +205,16 @@ class Unsolved:
         """Never, as a source may draw other steps in float64. Kahan summation prevents stalls."""
         return False
 
-    def prepared(self, name: str, metric: Metric, *unused: object) -> Prepared:
-        return metric.own(name)
+    def prepared(
+        self, name: str, metric: Metric, learner: Learner, setting: dict[str, float]
+    ) -> Prepared:
+        with self._precision():
+            return metric.on_simulator(name, self.problem, setting["gamma"], self._max_steps)
+
+    def standard_error(self, plan: Rollouts, gamma: float) -> float:
+        """That of the Monte Carlo values."""
+        with self._precision():
+            return float(estimates(self.problem, gamma, self._max_steps, plan).standard_error)
 
     def steps_to_terminate(self, guess: float) -> float:
         return guess

@@ -9,8 +9,12 @@ import numpy as np
 import pytest
 
 import dualtd_jax as dtd
+from dualtd_jax.core.programs import digest
+from dualtd_jax.run.kernels import source_trial
+from dualtd_jax.run.task import Task
 from dualtd_jax.sources.samplers import sampler_of
 from dualtd_jax.sweeps import identity
+from sources.test_own_sources import take
 
 KEY = jax.random.key(1)
 
@@ -96,9 +100,17 @@ def test_only_a_step_that_draws_needs_random_bits():
     assert [sampler_of(*case).is_deterministic for case in cases] == [True, False, False]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", dtd.envs.__all__)
+def test_a_kernel_takes_the_same_steps_as_jax(name, monkeypatch):
+    sampler = sampler_of(getattr(dtd.envs, name)())
+    monkeypatch.setattr(dtd.Environment, "is_built_in", lambda _: False)  # or it would be trusted
+    assert source_trial.passes(sampler, Task(dtd.td(one_hot), None))
+
+
 def test_a_built_in_environment_is_stored_by_its_name_and_policy():
     car, puddles = dtd.envs.mountain_car(), dtd.envs.puddle_world
-    assert car.stored_identity(acts=True) == ("mountain_car()", [])
+    assert identity.of_problem(car) == digest("mountain_car()")
     policies = [0, 0, 1], lambda x: jnp.eye(3)[2 * (x[1] > 0)], lambda x: jnp.eye(3)[2 * (x[1] < 0)]
     envs = car, *map(car.with_policy, policies), puddles(), puddles(0.1), CORRIDOR
     assert len(set(map(identity.of_problem, envs))) == len(envs)
@@ -116,15 +128,53 @@ def test_gymnaxs_time_limit_truncates_where_the_step_led():
     np.testing.assert_allclose(steps.next_state, ours[1], atol=1e-6)
     np.testing.assert_array_equal(steps.terminated, ours[3])
     learner = dtd.sarsa((None, 2), lambda x: x)
-    results = dtd.sweep(
-        env, learner, gamma=0.9, epsilon=1, seeds=2, episodes=20, error=lambda *_: 0
-    )
+    results = dtd.sweep(env, learner, gamma=0.9, epsilon=1, seeds=2, episodes=20)
     assert results["kernel"].all()
     assert results["episode_length"].max() == 15
 
 
-def run(env):
-    dtd.simulate(env, dtd.td(one_hot), dtd.Hyper(0.9), KEY, 5, error=lambda *_: 0)
+@pytest.mark.parametrize("path", ["kernel", pytest.param("gpu", marks=pytest.mark.slow)])
+def test_control_is_scored_by_its_return(path, monkeypatch):
+    learner, device = dtd.sarsa((None, 2), one_hot), take(path, monkeypatch)
+    grid = {"gamma": 1, "step_size": [0.5, 50], "epsilon": [0, 1], "seeds": 2, "device": device}
+    results = dtd.sweep(CORRIDOR, learner, **grid, episodes=40, max_steps=20).squeeze()
+    good, bad = results.sel(step_size=0.5, epsilon=0), results.sel(step_size=50, epsilon=1)
+    assert results.attrs["error_name"] == "Negative return"
+    assert results["kernel"].all()
+    np.testing.assert_array_equal(good["error"], good["episode_length"])
+    assert good["error"].values[:, -1].tolist() == [3, 3]
+    assert bad["diverged"].all()
+    assert np.isposinf(bad["error"][:, -1]).all()
+
+
+def test_the_error_before_an_episode_ends_is_that_episodes_so_far():
+    hyper, learner = dtd.Hyper(1, step_size=0.1), dtd.sarsa((None, 3), lambda x: x)
+    run = dtd.simulate(dtd.envs.mountain_car(), learner, hyper, KEY, max_steps=3, total_steps=5)
+    assert run.error.tolist() == [1, 2, 3, 3, 3]
+
+
+def test_prediction_is_scored_against_the_targets_values_where_the_behavior_goes(tmp_path):
+    # The target takes 1.25 steps a cell, with variance 0.3125, however episodes are cut off.
+    # In its 3 steps, the behaviour visits the cells 1.75, 1 and 0.25 times.
+    env, shares = CORRIDOR.with_policy([0.2, 0.8], [0.5, 0.5]), np.array([1.75, 1, 0.25]) / 3
+    cells, error = np.array([3, 2, 1]), dtd.monte_carlo_error(states=4000, rollouts=16)
+    options = {"step_size": 0.001, "seeds": 1, "max_steps": 3, "error": error, "out": tmp_path}
+    sweep = partial(dtd.sweep, env, dtd.td(one_hot), episodes=10**5, record_every=10**5, **options)
+    results = sweep(gamma=1)
+    noise = np.sqrt(shares @ (0.3125 * cells) / 16)
+    assert results["kernel"].all()
+    assert results["initial_error"].item() == pytest.approx(
+        np.sqrt(shares @ (1.25 * cells) ** 2 + noise**2), rel=0.01
+    )
+    assert results["error"].item() == pytest.approx(noise, rel=0.1)
+    grown = sweep(gamma=0)
+    assert grown["initial_error"].item() == pytest.approx(1)
+    assert grown.attrs["monte_carlo_error_at_gamma_1"] == pytest.approx(noise, rel=0.03)
+
+
+def run(env, gamma=0.9):
+    error = dtd.monte_carlo_error(states=2, rollouts=2)
+    dtd.simulate(env, dtd.td(one_hot), dtd.Hyper(gamma), KEY, 5, error=error)
 
 
 @pytest.mark.parametrize(
@@ -138,6 +188,8 @@ def run(env):
         (lambda: CORRIDOR.with_policy(lambda x: [0.5, 0.6]), "sums to 1.1"),
         (lambda: CORRIDOR.with_policy(None, [1, 0]), r"behavior\[1\] is 0"),
         (lambda: run(CORRIDOR.with_policy(lambda x: jnp.append(x, 1))), "did not sum to 1"),
+        (lambda: run(CORRIDOR.with_policy([1, 0]), gamma=1), "not terminated keep 100.0%"),
+        (lambda: run(dtd.Environment(reset, lambda *x: (*reset(0), np.nan, 1), 2)), "not finite"),
         (lambda: dtd.Environment.from_gymnax(gymnasium.make("CartPole-v1")), "gymnax 1.0"),
     ],
 )

@@ -201,7 +201,7 @@ def test_a_source_is_checked_against_jax_before_its_kernel_is_used():
 @pytest.mark.parametrize(
     ("source", "learner", "error", "message"),
     [
-        (Drift(), dtd.td(features), "rms", "no exact values"),
+        (Drift(), dtd.td(features), "bellman", "no exact values"),
         (Drift(), dtd.tabular_td(4), first_weight, "not one integer"),
         (Countdown(), dtd.sarsa((4, 2)), first_weight, "no actions"),
         (Countdown(), dtd.tabular_td(3), first_weight, "has no row for"),

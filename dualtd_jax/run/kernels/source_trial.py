@@ -11,7 +11,7 @@ from dualtd_jax.core.types import PyTree
 from dualtd_jax.run.kernels.cache import fall_back, have_compiled, once_per_structure
 from dualtd_jax.run.kernels.trial import Trial, largest_finite
 from dualtd_jax.run.task import Task
-from dualtd_jax.sources.samplers import Sampler
+from dualtd_jax.sources.samplers import Sampler, SourceSampler
 from dualtd_jax.translator import native
 from dualtd_jax.translator.llvm import Assembly
 from dualtd_jax.translator.program import assign, call
@@ -21,7 +21,7 @@ _STEPS = 256
 
 def passes(sampler: Sampler, task: Task) -> bool:
     """Whether a user's source draws the same steps in a kernel as it does in JAX."""
-    if sampler.problem is not None:
+    if not isinstance(sampler, SourceSampler) or sampler.source.is_built_in():
         return True
     bits = np.random.default_rng(0).integers(2**32, size=(_STEPS, 4), dtype=np.uint32)
     actions = (bits[:, 0] % task.learner.actions).astype(np.int32) if task.acts else None

@@ -54,7 +54,8 @@ def passes(
 
 
 def _tried(task: Task, start: PyTree, step: Step, layout: Layout) -> bool:
-    if task.reference is not None:  # Built-in metrics could not use numbers that are made up.
+    # A finite problem's built-in metrics could not use numbers that are made up.
+    if task.reference is not None and task.reference.probe is None:
         own = {name: x for name, x in task.reference.metrics.items() if x and x.is_own}
         task = task._replace(reference=task.reference._replace(metrics={"error": None} | own))
     draw, lanes = np.random.default_rng(0), np.arange(layout.settings * layout.seeds)
