@@ -1,5 +1,8 @@
 """Features for linear value functions. Most functions return a matrix with a row per state."""
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,11 +12,22 @@ from numpy.typing import ArrayLike
 from dualtd_jax.core import checks
 from dualtd_jax.core.labelled import labelled, labels_of
 from dualtd_jax.core.types import Array, PyTree
+from dualtd_jax.core.vectors import flat_observation
+from dualtd_jax.learners.adapter import as_pytree
+from dualtd_jax.learners.sparse_features import (
+    OwnFeatures,
+    SparseFeatures,
+    TileCoding,
+    cells,
+    tiling_offsets,
+)
 from dualtd_jax.problems.problem import Problem, require_problem
+from dualtd_jax.sources.source import Source
 
-__all__ = ["aggregation", "baird", "binary", "boyan", "fourier", "random", "tile_coding"]
+__all__ = ["aggregation", "baird", "binary", "boyan", "fourier", "random", "sparse", "tile_coding"]
 
 MOST_ENTRIES = 2**31 - 1
+MOST_ACTIVE, MOST_SPARSE_FEATURES = 256, 2**28
 MOST_FOURIER_FEATURES = 10**6
 
 
@@ -52,19 +66,55 @@ def aggregation(problem: Problem, groups: ArrayLike) -> np.ndarray:
     return _indicators(problem, group_numbers(problem.padded(groups), problem.terminal)[:, None])
 
 
-def tile_coding(
-    problem: Problem, tilings: int = 4, tiles: ArrayLike = 4, points: ArrayLike | None = None
-) -> np.ndarray:
-    """Tile coding: a binary feature for each tile of several offset grids, (S, k).
-
-    Tiles that contain no state are left out.
+def sparse(function: Callable[[Any], Any], size: int, active: int) -> SparseFeatures:
+    """Your own sparse features, for `td`, `sarsa` and `q_learning`.
 
     Args:
+      function: a JAX function from one observation to the indices of its features, (active,), or
+        to a tuple of those and their values. Values default to 1, and add up at an equal index.
+      size: how many features there are. An index outside that range makes the run diverge.
+      active: how many indices an observation has. Pad with values of 0.
+
+    >>> sparse(lambda state: jnp.array([state, 3]), size=4, active=2).at(1).dense().tolist()
+    [0.0, 1.0, 0.0, 1.0]
+    """
+    if not callable(function):
+        raise ValueError(f"function is a {type(function).__name__}; pass a JAX function")
+    size = checks.whole_number("size", size, most=MOST_SPARSE_FEATURES)
+    active = checks.whole_number("active", active, most=MOST_ACTIVE)
+    return OwnFeatures(as_pytree(function), size, active)
+
+
+def tile_coding(
+    problem: Problem | Source | tuple[ArrayLike, ArrayLike],
+    tilings: int = 4,
+    tiles: ArrayLike = 4,
+    points: ArrayLike | None = None,
+    size: int = 2**18,
+) -> Any:
+    """Tile coding: a binary feature for each tile of several offset grids.
+
+    For a finite problem that is a matrix, (S, k), without the tiles that contain no state. For an
+    environment it is sparse features of its observations. A step size is per weight, so divide
+    yours by the number of tilings.
+
+    Args:
+      problem: a problem; an environment with `low` and `high`; or a pair of such bounds. An
+        observation beyond them has the tiles at the edge.
       tilings: the number of grids.
       tiles: the number of tiles across each dimension, as one number or one for each.
-      points: each state's coordinates, (S, d). Default: the problem's positions on its map, or else
-        the states' numbers.
+      points: for a problem, each state's coordinates, (S, d). Default: its positions on its map, or
+        else the states' numbers.
+      size: for observations, the most features. More tiles than that share them by hashing.
+
+    >>> tiles = tile_coding(([0, 0], [1, 1]), tilings=2, tiles=2)
+    >>> tiles.size, np.flatnonzero(tiles.at(np.array([0.3, 0.9])).dense()).tolist()
+    (18, [1, 14])
     """
+    if isinstance(problem, Source | tuple):
+        if points is not None:
+            raise ValueError("points are for a finite problem; remove them")
+        return _tiles_of_observations(problem, tilings, tiles, size)
     require_problem(problem)
     if points is None:
         points = np.arange(problem.states) if problem.positions is None else problem.positions
@@ -72,17 +122,46 @@ def tile_coding(
     where = problem.padded(given.reshape(len(np.atleast_1d(given)), -1))
     checks.require_shape("points", where, (problem.states, where.shape[1]), "a row per state")
     tilings, dimensions = checks.whole_number("tilings", tilings, most=1024), where.shape[1]
-    if np.ndim(tiles):
-        checks.require_shape("tiles", tiles, (dimensions,), "a number for each dimension")
-    tiles = [checks.whole_number("tiles", x) for x in np.broadcast_to(tiles, dimensions).tolist()]
+    counts = _tile_counts(tiles, dimensions)
 
     live = where[~problem.terminal]  # the grids span only the non-terminal states
     span = np.ptp(live, axis=0)
-    scaled = (where - live.min(0)) / np.where(span > 0, span, 1) * tiles * (1 - 1e-12)
-    # Asymmetric offsets (1, 3, 5, …), as Sutton and Barto advise, avoid diagonal artefacts.
-    offsets = np.outer(np.arange(tilings), 2 * np.arange(dimensions) + 1) % tilings / tilings
-    cells = [np.unique(np.floor(scaled + x), axis=0, return_inverse=True)[1] for x in offsets]
-    return _indicators(problem, np.column_stack(cells))
+    scaled = (where - live.min(0)) / np.where(span > 0, span, 1) * counts * (1 - 1e-12)
+    offsets = tiling_offsets(tilings, dimensions) / tilings
+    groups = [np.unique(np.floor(scaled + x), axis=0, return_inverse=True)[1] for x in offsets]
+    return _indicators(problem, np.column_stack(groups))
+
+
+def _tiles_of_observations(source: Any, tilings: int, tiles: ArrayLike, size: int) -> TileCoding:
+    bounds = source
+    if isinstance(source, Source):
+        bounds = getattr(source, "low", None), getattr(source, "high", None)
+    if len(bounds) != 2 or any(bound is None for bound in bounds):
+        raise ValueError(
+            "tile coding needs the observations' bounds; pass (low, high) in place of the problem"
+        )
+    low, high = _bounds(*bounds)
+    tilings = checks.whole_number("tilings", tilings, most=MOST_ACTIVE)
+    counts = _tile_counts(tiles, len(low), most=2**24 // tilings)  # which float32 tells apart
+    size = checks.whole_number("size", size, least=tilings, most=MOST_SPARSE_FEATURES)
+    return TileCoding(low, high, counts, tilings, tilings * min(cells(counts), size // tilings))
+
+
+def _tile_counts(
+    tiles: ArrayLike, dimensions: int, most: int = checks.LARGEST_COUNT
+) -> tuple[int, ...]:
+    if np.ndim(tiles):
+        checks.require_shape("tiles", tiles, (dimensions,), "a number for each dimension")
+    each = np.broadcast_to(tiles, dimensions).tolist()
+    return tuple(checks.whole_number("tiles", count, most=most) for count in each)
+
+
+def _bounds(low: ArrayLike, high: ArrayLike) -> tuple[Array, Array]:
+    lows, highs = checks.finite_array("low", low).ravel(), checks.finite_array("high", high).ravel()
+    checks.require_shape("high", highs, lows.shape, "like low")
+    if not checks.is_traced((lows, highs)):
+        checks.require(highs > lows, "high", highs, "pass more than low")
+    return lows, highs
 
 
 def group_numbers(groups: ArrayLike, terminal: np.ndarray) -> np.ndarray:
@@ -135,10 +214,7 @@ def fourier(low: ArrayLike, high: ArrayLike, order: int = 3) -> Partial:
     >>> print(fourier(low=[0], high=[4], order=2)(4.0))
     [ 1. -1.  1.]
     """
-    lows, highs = checks.finite_array("low", low).ravel(), checks.finite_array("high", high).ravel()
-    checks.require_shape("high", highs, lows.shape, "like low")
-    if not checks.is_traced((lows, highs)):
-        checks.require(highs > lows, "high", highs, "pass more than low")
+    lows, highs = _bounds(low, high)
     terms, dimensions = checks.whole_number("order", order, least=0) + 1, len(lows)
     if terms**dimensions > MOST_FOURIER_FEATURES:
         raise ValueError(
@@ -151,14 +227,6 @@ def fourier(low: ArrayLike, high: ArrayLike, order: int = 3) -> Partial:
 
 def _cosines(low: Array, frequencies: Array, observation: PyTree) -> jax.Array:
     return jnp.cos((frequencies * (flat_observation(observation, len(low)) - low)).sum(1))
-
-
-def flat_observation(observation: PyTree, size: int | None = None) -> jax.Array:
-    """Flatten a pytree observation into one float vector, of length `size` if that is given."""
-    point = jnp.concatenate([jnp.asarray(x, float).ravel() for x in jax.tree.leaves(observation)])
-    if size is not None and len(point) != size:
-        raise ValueError(f"the observation has {len(point)} numbers; pass one with {size}")
-    return point
 
 
 def _shape(problem: Problem, k: int) -> tuple[int, int]:

@@ -14,8 +14,7 @@ from dualtd_jax.core import checks, pytrees
 from dualtd_jax.core.hyper import check_positive
 from dualtd_jax.core.transition import Transition
 from dualtd_jax.core.types import Array, PyTree
-from dualtd_jax.core.vectors import safe_root
-from dualtd_jax.features import flat_observation
+from dualtd_jax.core.vectors import flat_observation, safe_root
 from dualtd_jax.sources.log import Log
 from dualtd_jax.sources.validation import checked_log
 

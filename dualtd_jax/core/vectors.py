@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from dualtd_jax.core.types import Array, Flag, Index, Scalar
+from dualtd_jax.core.types import Array, Flag, Index, PyTree, Scalar
 
 T = TypeVar("T")
 
@@ -24,6 +24,7 @@ class Sparse:
 
     size: int = field(metadata={"static": True})
     entries: tuple[tuple[Index, Any], ...]  # (index, coefficient); equal indices add up
+    distinct: bool = field(default=False, metadata={"static": True})  # whether none are equal
 
     __array_ufunc__ = None  # NumPy scalars then defer to the methods below
 
@@ -42,7 +43,8 @@ class Sparse:
     def __mul__(self, factor: Scalar) -> "Sparse | jax.Array":
         if jnp.ndim(factor):
             return self.dense() * factor
-        return Sparse(self.size, tuple((index, value * factor) for index, value in self.entries))
+        entries = tuple((index, value * factor) for index, value in self.entries)
+        return Sparse(self.size, entries, self.distinct)
 
     def __add__(self, other: "Sparse | jax.Array") -> "Sparse | jax.Array":
         if isinstance(other, Sparse):
@@ -62,6 +64,33 @@ class Sparse:
 
 
 Vector = Sparse | jax.Array
+
+
+@dataclass(frozen=True)
+class Scaled:
+    """A trace that is `scale` times one that is stored elsewhere, plus a `recent` sparse vector.
+
+    It can be scaled, and have that one vector added.
+    """
+
+    scale: Any
+    recent: Any = None
+    replaces: bool = False  # whether the stored trace counts as 0 where the recent vector is not
+
+    __array_ufunc__ = None
+
+    def __rmul__(self, factor: Scalar) -> "Scaled":
+        return Scaled(factor * self.scale, self.recent and self.recent * factor, self.replaces)
+
+    def __add__(self, recent: Sparse) -> "Scaled":
+        return Scaled(self.scale, recent, self.replaces)
+
+
+def without(trace: Any, features: Vector) -> Any:
+    """The trace with zeros where the features, which are about to be added to it, are not 0."""
+    if isinstance(trace, Scaled):
+        return Scaled(trace.scale, replaces=True)
+    return jnp.where(dense(features) == 0, trace, 0)
 
 
 def dot(features: Vector, weights: jax.Array) -> jax.Array:
@@ -128,6 +157,14 @@ def when(condition: Flag, change: Callable[[T], T], value: T) -> T:
     return jax.tree.map(
         lambda new, old: old if new is old else jnp.where(condition, new, old), change(value), value
     )
+
+
+def flat_observation(observation: PyTree, size: int | None = None) -> jax.Array:
+    """Flatten a pytree observation into one float vector, of length `size` if that is given."""
+    point = jnp.concatenate([jnp.asarray(x, float).ravel() for x in jax.tree.leaves(observation)])
+    if size is not None and len(point) != size:
+        raise ValueError(f"the observation has {len(point)} numbers; pass one with {size}")
+    return point
 
 
 def _unsigned(index: Index) -> jax.Array:

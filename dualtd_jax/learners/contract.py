@@ -45,6 +45,7 @@ class Learner(ABC):
     acts = False  # whether it chooses its own actions, as an `Agent`
     is_dual = False  # whether it learns on the scale of (1−γ)v, as the dual form does
     learns_matrix = False  # whether its weights are M, Ψ or H themselves
+    has_sparse_features = False
 
     def __init_subclass__(cls, **options: object) -> None:
         super().__init_subclass__(**options)
@@ -156,6 +157,19 @@ class Learner(ABC):
     def shares_trace(self) -> bool:
         """Whether runs that differ only in their step size have the same eligibility trace."""
         return False
+
+    def touched_weights(self, state: PyTree, hyper: Hyper) -> int:
+        """How many weights a step changes. Without features or a trace, that may be one row."""
+        has_rows = self.feature_table() is None and hasattr(state.weights, "shape")
+        return math.prod(weight_shape(state)[has_rows and hyper.traceless :])
+
+    def defers_trace(self, state: PyTree, hyper: Hyper) -> bool:
+        """Whether `deferring` changes the state."""
+        return False
+
+    def deferring(self, state: PyTree, hyper: Hyper) -> Any:
+        """The state in the form that a kernel of one run keeps. See `learners/deferred.py`."""
+        return state
 
     def feature_table(self) -> Any:
         """Features (S, k) in whose span the values lie, or None."""

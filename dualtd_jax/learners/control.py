@@ -24,17 +24,22 @@ from dualtd_jax.learners.network import Network
 from dualtd_jax.learners.options import as_built, shared_options
 from dualtd_jax.learners.policies import EpsilonGreedy, Policy
 from dualtd_jax.learners.simplex import checked_timing
+from dualtd_jax.learners.sparse import SparseLinear
+from dualtd_jax.learners.sparse_features import SparseFeatures
 from dualtd_jax.learners.tables import OccupancyTable, require_matrix_fits, tabular_td
 from dualtd_jax.problems import Problem
 from dualtd_jax.problems.labels import Labels
 from dualtd_jax.problems.pairs import offered_actions, pair_rewards
 from dualtd_jax.rules.rule import Rule
+from dualtd_jax.sources.source import Source
 
 if TYPE_CHECKING:
     from optax import GradientTransformation
 
-Sizes: TypeAlias = Problem | tuple[int | None, int]  # or the numbers of states and of actions
-Features: TypeAlias = ArrayLike | Callable[[PyTree], jax.Array]
+Sizes: TypeAlias = (
+    Problem | Source | tuple[int | None, int]
+)  # or the numbers of states and of actions
+Features: TypeAlias = ArrayLike | Callable[[PyTree], jax.Array] | SparseFeatures
 
 
 def sarsa(
@@ -50,10 +55,10 @@ def sarsa(
     """Learn q by Sarsa(λ), the on-policy control method.
 
     Args:
-      problem: a problem, or the numbers of states and of actions. With function features, the
-        first number may be None.
+      problem: a problem, an environment, or the numbers of states and of actions. With function
+        features or sparse ones, the first number may be None.
       features: None for a table. Else (S, A, k) or (S·A, k), or a JAX function from an observation
-        to (A, k). Features of states alone, (S, k) or (k,), get a copy for each action.
+        to (A, k). Features of states alone, (S, k), (k,) or sparse, get a copy for each action.
       weights: where to start. For a table, (S, A) or one number for all. Default: 0.
       policy: how it explores. Default: `EpsilonGreedy`, whose ε is the extra setting `epsilon`.
 
@@ -135,6 +140,9 @@ def _primal(
     problem: Sizes, features: Features | None, weights: PyTree, **options: Any
 ) -> Incremental:
     states, actions = _sizes(problem, features)
+    if isinstance(features, SparseFeatures):
+        checks.whole_number("the number of weights", features.size * actions)
+        return as_built(SparseLinear(*shared_options(weights, **options), features, actions))
     if features is not None:
         return td(_of_pairs(problem, features, copies=True), weights=weights, **options)
     weights = _padded(problem, weights) if np.ndim(weights) == 2 else weights
@@ -187,12 +195,20 @@ def _sizes(problem: Sizes, features: Features | None) -> tuple[Any, int]:
         raise ValueError("features is a Network, which only td takes; pass an array or a function")
     if isinstance(problem, Problem):
         return problem.states, problem.actions
+    takes_observations = callable(features) or isinstance(features, SparseFeatures)
+    if isinstance(problem, Source):
+        if not takes_observations:
+            raise ValueError(
+                "an environment has no list of states; pass features such as "
+                "dtd.features.tile_coding(environment), or (states, actions) in its place"
+            )
+        problem = None, problem.actions  # type: ignore[assignment]
     if not isinstance(problem, tuple | list) or len(problem) != 2:
         raise ValueError(
             f"problem is a {type(problem).__name__}; pass a problem, or (states, actions)"
         )
     actions = checks.whole_number("the number of actions", problem[1])
-    if problem[0] is None and callable(features):
+    if problem[0] is None and takes_observations:
         return None, actions
     most = checks.LARGEST_COUNT // actions
     return checks.whole_number("the number of states", problem[0], most=most), actions
@@ -205,6 +221,8 @@ def _padded(problem: Sizes, rows: Array) -> Array:
 def _of_pairs(problem: Sizes, features: Features, copies: bool) -> Any:
     """Features as a row for each pair, or as a function of an observation and an action."""
     states, actions = _sizes(problem, features)
+    if isinstance(features, SparseFeatures):  # The dual form refuses them, and says why.
+        return features
     if callable(features):
         return _PairFunction(as_pytree(features), actions, copies)
     given = checks.finite_array("features", features)

@@ -246,6 +246,15 @@ class Controller(Agent):
     def uncompensated(self, state: LearnerState) -> LearnerState:
         return self.pairs.uncompensated(state)
 
+    def touched_weights(self, state: LearnerState, hyper: Hyper) -> int:
+        return self.pairs.touched_weights(state, hyper)
+
+    def defers_trace(self, state: LearnerState, hyper: Hyper) -> bool:
+        return self.pairs.defers_trace(state, hyper)
+
+    def deferring(self, state: LearnerState, hyper: Hyper) -> LearnerState:
+        return self.pairs.deferring(state, hyper)
+
     def least_step_size(self, hyper: Hyper, steps: int, distribution: np.ndarray) -> float:
         # The learner's own choices may put every visit on one pair.
         return self.pairs.least_step_size(hyper, steps, np.ceil(distribution))

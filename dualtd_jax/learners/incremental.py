@@ -1,5 +1,6 @@
 """The step that joins a rule to a representation: sample, increment, step size, new weights."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -20,9 +21,9 @@ from dualtd_jax.core.transition import Transition
 from dualtd_jax.core.types import Flag, Index, PyTree, Scalar
 from dualtd_jax.core.vectors import Sparse, when
 from dualtd_jax.core.xla import materialize
-from dualtd_jax.learners import randomness
+from dualtd_jax.learners import deferred, randomness
 from dualtd_jax.learners import streams as parallel
-from dualtd_jax.learners.contract import Learner
+from dualtd_jax.learners.contract import Learner, weight_shape
 from dualtd_jax.learners.representation import Representation
 from dualtd_jax.learners.state import LearnerState, Streams, step_shape
 from dualtd_jax.learners.user_code import checked_hyper, jit_signed
@@ -34,6 +35,8 @@ from dualtd_jax.sources.validation import checked_steps
 
 Schedule = Callable[[Any], Any]
 MOST_STREAMS = 2**24
+# With fewer weights, or fewer rows for each active feature, a plain trace is as fast.
+_FEWEST_DEFERRED_WEIGHTS, _FEWEST_DEFERRED_ROWS = 512, 16
 
 
 class Optimizer(Protocol):
@@ -121,6 +124,8 @@ class Incremental(Representation, Learner):
     def update_unchecked(self, state: LearnerState, step: Transition, hyper: Hyper) -> LearnerState:
         if isinstance(state, Streams):
             return parallel.update(self, state, step, hyper)
+        if isinstance(state, deferred.Deferring):
+            return deferred.update(self, state, step, hyper)
         terms, after = self.propose(state, step, hyper)
         after = self.moved(after, partial(added, terms=terms, valid=step.valid), hyper, step.valid)
         after = after._replace(memory=self.remembered(state, after.memory, step, hyper))
@@ -144,6 +149,8 @@ class Incremental(Representation, Learner):
         peak = state.peak_error
         if self._may_overshoot(hyper):
             largest = jnp.abs(jax.lax.stop_gradient(td_error(flat.weights, sample, hyper)))
+            if self.has_sparse_features:  # Its records do not read every weight.
+                largest = jnp.where(jnp.isnan(largest), jnp.inf, largest)
             peak = jnp.where(step.valid & (largest > peak), largest, peak)
             if terms and isinstance(terms[0].direction, Sparse):  # as in `added`, read then write
                 error, peak = materialize((terms[0].error, peak))
@@ -319,6 +326,32 @@ class Incremental(Representation, Learner):
 
     def uncompensated(self, state: LearnerState) -> LearnerState:
         return state._replace(residue=None)
+
+    def touched_weights(self, state: LearnerState, hyper: Hyper) -> int:
+        shape, active = weight_shape(state), self.active_features()
+        if active and (hyper.traceless or self.defers_trace(state, hyper)):
+            return len(active.entries) * math.prod(shape[1:])
+        return math.prod(shape)
+
+    def defers_trace(self, state: LearnerState, hyper: Hyper) -> bool:
+        shape, active = weight_shape(state), self.active_features()
+        if not active or hyper.traceless or not self.rule.claim("_defers_trace"):
+            return False
+        # A table's default step size differs from row to row.
+        has_one_size = hyper.step_size is not None or not self.is_tabular
+        is_plain = self.optimizer is None and state.extra is None and not step_shape(state)
+        is_large = shape[0] >= _FEWEST_DEFERRED_ROWS * len(active.entries)
+        return (
+            has_one_size and is_plain and is_large and math.prod(shape) >= _FEWEST_DEFERRED_WEIGHTS
+        )
+
+    def deferring(self, state: LearnerState, hyper: Hyper) -> LearnerState:
+        active = self.active_features()
+        return (
+            deferred.deferring(state, active)
+            if active and self.defers_trace(state, hyper)
+            else state
+        )
 
     def prefers_float64(self) -> bool:
         return not self.takes_step_size()  # solving squares the features' condition number

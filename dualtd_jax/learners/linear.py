@@ -20,6 +20,8 @@ from dualtd_jax.learners.contract import Learner
 from dualtd_jax.learners.incremental import Incremental, Optimizer, Schedule
 from dualtd_jax.learners.network import Network, Nonlinear
 from dualtd_jax.learners.options import as_built, shared_options
+from dualtd_jax.learners.sparse import SparseLinear
+from dualtd_jax.learners.sparse_features import SparseFeatures
 from dualtd_jax.learners.state import LearnerState
 from dualtd_jax.rules.rule import Rule
 from dualtd_jax.sources.log import Log
@@ -29,7 +31,7 @@ Features: TypeAlias = ArrayLike | Callable[[Any], ArrayLike]
 
 
 def td(
-    features: Features | Network,
+    features: Features | SparseFeatures | Network,
     *,
     schedule: Schedule | None = None,
     rule: Rule | None = None,
@@ -39,8 +41,8 @@ def td(
     """Learn w so that φw approximates v (equations 2 and 5).
 
     Args:
-      features: φ, as (S, k) or as a JAX function from one observation to (k,). A `Network` gives
-        semi-gradient TD on its parameters.
+      features: φ, as (S, k) or as a JAX function from one observation to (k,); or sparse
+        features, such as `tile_coding` gives. A `Network` gives semi-gradient TD on its parameters.
       schedule: an optax schedule, which multiplies the step size. It counts updates from 0.
       rule: the update rule. Default: TD(λ).
       optimizer: an optax optimiser in place of the plain step. A step size multiplies its updates.
@@ -57,6 +59,8 @@ def td(
             weights
         )
     options = shared_options(weights, rule, schedule, optimizer)
+    if isinstance(features, SparseFeatures):
+        return as_built(SparseLinear(*options, features))
     return as_built(Linear(*options, *read_features(features), state_labels=labels_of(features)))
 
 
@@ -64,6 +68,8 @@ def read_features(features: Features) -> tuple[Any, Array | None]:
     """The features as a learner holds them, and each one's largest magnitude if it is known."""
     if isinstance(features, Network):
         raise ValueError("features is a Network, which only td takes; pass an array or a function")
+    if isinstance(features, SparseFeatures):
+        raise ValueError("features are sparse, and the dual form's are not; pass Γ, from bases")
     if callable(features):
         return as_pytree(features), None
     table = checks.finite_array("features", features)

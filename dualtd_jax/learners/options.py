@@ -57,10 +57,12 @@ def as_built(learner: Built) -> Built:
     """
     if not learner.user_code():
         return learner
-    # Function features need an observation, so one made-up feature stands in for them.
-    probe: Any = learner if learner.state_count() else learner.with_feature_table(np.ones((1, 1)))
     hyper = Hyper(0.5, 0.5, 0.5).with_defaults(learner.setting_defaults())
     with suppress(Exception):  # a real error is raised again by the first real step
+        # Function features need an observation, so one made-up feature stands in for them.
+        probe: Any = (
+            learner if learner.state_count() else learner.with_feature_table(np.ones((1, 1)))
+        )
         if signature := signed(_first_steps, probe, hyper, Transition(0, 0.0, 0)).signature:
             return learner.with_signature(signature)
     return learner

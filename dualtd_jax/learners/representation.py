@@ -10,7 +10,7 @@ from dualtd_jax.core.bits import Words
 from dualtd_jax.core.hyper import Hyper
 from dualtd_jax.core.transition import Transition
 from dualtd_jax.core.types import Array, PyTree
-from dualtd_jax.core.vectors import Vector
+from dualtd_jax.core.vectors import Sparse, Vector
 from dualtd_jax.learners.state import LearnerState
 
 
@@ -67,6 +67,10 @@ class Representation(ABC):
     def learns_model(self) -> bool:
         """Whether it estimates each state's mean reward, and which states are terminal."""
         return False
+
+    def active_features(self) -> Sparse | None:
+        """A vector of zeros like an observation's features, if those are sparse."""
+        return None
 
     def feature_extent(self) -> Array | None:
         """Each feature's largest magnitude, if the features are given as an array."""

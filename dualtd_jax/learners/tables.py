@@ -149,6 +149,9 @@ class ValueTable(Incremental):
         features = self._features(observation)
         return dot(features, weights), features
 
+    def active_features(self) -> Sparse:
+        return Sparse(self.states, ((0, 0.0),))
+
     def state_count(self) -> int:
         return self.states
 

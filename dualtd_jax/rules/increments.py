@@ -46,12 +46,21 @@ def added(sums: Sums, terms: Sequence[Increment], valid: Flag = True) -> Sums:
     if dense:
         sums = accumulated(sums, reduce(add, dense), valid)
     for direction, error in terms:
-        for index, coefficient in direction.entries if isinstance(direction, Sparse) else ():
-            rows = jax.tree.map(lambda table, i=index: row(table, i), sums)
-            rows = accumulated(rows, coefficient * error, valid)
-            if sums[1] is not None:  # read both tables before writing one, or XLA copies them
-                rows = materialize(rows)
-            sums = jax.tree.map(lambda table, new, i=index: with_row(table, i, new), sums, rows)
+        if isinstance(direction, Sparse):
+            sums = _added_to_rows(sums, direction, error, valid)
+    return sums
+
+
+def _added_to_rows(sums: Sums, direction: Sparse, error: jax.Array, valid: Flag) -> Sums:
+    before = sums
+    for index, coefficient in direction.entries:
+        # Rows that are known to differ need not wait for each other's changes.
+        source = before if direction.distinct else sums
+        rows = jax.tree.map(lambda table, i=index: row(table, i), source)
+        rows = accumulated(rows, coefficient * error, valid)
+        if sums[1] is not None:  # read both tables before writing one, or XLA copies them
+            rows = materialize(rows)
+        sums = jax.tree.map(lambda table, new, i=index: with_row(table, i, new), sums, rows)
     return sums
 
 

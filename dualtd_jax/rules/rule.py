@@ -22,7 +22,7 @@ from dualtd_jax.rules.step_sizes import DefaultStep, DriftStep, NormalizedStep, 
 _DESCRIPTIONS = {
     *("name", "stored_name", "version", "extra_settings", "check_settings", "needs_linear_values"),
     *("default_step", "direction_is_trace", "uses_random_bits", "_reach", "_abc_impl"),
-    *("standard_form", "shares_trace", "changes_only_visited_row"),
+    *("standard_form", "shares_trace", "changes_only_visited_row", "_defers_trace"),
 }
 
 
@@ -61,6 +61,8 @@ class Rule(ComparedByContents, ABC):
     standard_form: ClassVar[StandardForm | None] = None
     shares_trace = False
     changes_only_visited_row = False
+    # The claim that its memory is a trace that may be `Scaled`, and its one increment along that.
+    _defers_trace = False
 
     # Stored results know a built-in rule by these two. Raise the version when its numbers change.
     stored_name: ClassVar[str | None] = None

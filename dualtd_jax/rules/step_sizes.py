@@ -18,7 +18,7 @@ from dualtd_jax.core.checks import LARGEST_COUNT
 from dualtd_jax.core.hyper import Hyper
 from dualtd_jax.core.transition import Transition
 from dualtd_jax.core.types import Index, Scalar
-from dualtd_jax.core.vectors import Sparse, dense, dot, length, row, safe_root, when, with_row
+from dualtd_jax.core.vectors import Sparse, Vector, dot, length, row, safe_root, when, with_row
 from dualtd_jax.rules.increments import Increment
 from dualtd_jax.rules.sample import Sample
 
@@ -66,21 +66,28 @@ def count_up(count: jax.Array) -> jax.Array:
     return jnp.minimum(count, LARGEST_COUNT - 1) + 1
 
 
+@dataclass(frozen=True)
 class NormalizedStep(DefaultStep):
-    """For features under any rule: α = 0.1/E‖f‖² · 1000/(1000 + t), with E a running mean."""
+    """For features under any rule: α = 0.1/E‖f‖² · T/(T + t), with E a running mean."""
+
+    patience: float = 1000  # T
 
     def size(
         self, state: State, sample: Sample, step: Transition, hyper: Hyper
     ) -> tuple[jax.Array, Any]:
         count, mean_square = state.statistics
         time = count.astype(mean_square.dtype)
-        mean_square += (dot(sample.features, dense(sample.features)) - mean_square) / (time + 1)
-        size = 100 / (_unless_zero(mean_square) * (1000 + time))
+        mean_square += (_square(sample.features) - mean_square) / (time + 1)
+        size = self.patience / 10 / (_unless_zero(mean_square) * (self.patience + time))
         statistics = when(step.valid, lambda _: (count_up(count), mean_square), state.statistics)
         return size, statistics
 
     def least(self, steps: int, distribution: np.ndarray, features: np.ndarray) -> float:
-        return 100 / ((1000 + steps) * (distribution @ np.square(features).sum(1) or 1))
+        return (
+            self.patience
+            / 10
+            / ((self.patience + steps) * (distribution @ np.square(features).sum(1) or 1))
+        )
 
 
 @dataclass(frozen=True)
@@ -234,6 +241,12 @@ class VisitStep(DefaultStep):
 
     def least(self, steps: int, distribution: np.ndarray, features: np.ndarray) -> float:
         return 6 / (6 + steps * distribution.max())
+
+
+def _square(features: Vector) -> jax.Array:
+    if isinstance(features, Sparse):
+        return jnp.asarray(sum(value * value for _, value in features.entries))
+    return dot(features, features)
 
 
 def _unless_zero(divisor: jax.Array) -> jax.Array:

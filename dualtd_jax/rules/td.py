@@ -21,7 +21,7 @@ class TD(Rule):
 
     name, stored_name = "td", "TD()"
     standard_form = StandardForm()
-    direction_is_trace = shares_trace = changes_only_visited_row = True
+    direction_is_trace = shares_trace = changes_only_visited_row = _defers_trace = True
 
     def increment(
         self, memory: jax.Array, weights: jax.Array, sample: Sample, hyper: Hyper

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from dualtd_jax.core.hyper import Hyper
-from dualtd_jax.core.vectors import dense, dot
+from dualtd_jax.core.vectors import dot, without
 from dualtd_jax.rules.increments import Increment
 from dualtd_jax.rules.rule import Rule
 from dualtd_jax.rules.sample import Sample, td_error
@@ -25,13 +25,13 @@ class ReplacingTD(TD):
 
     name, stored_name = "replacing", "ReplacingTD()"
     standard_form = StandardForm(trace="replacing")
-    direction_is_trace = True
+    direction_is_trace = _defers_trace = True
 
     def increment(
         self, memory: jax.Array, weights: jax.Array, sample: Sample, hyper: Hyper
     ) -> tuple[Increment, jax.Array]:
         if not hyper.traceless:
-            memory = jnp.where(dense(sample.features) == 0, memory, 0)
+            memory = without(memory, sample.features)
         return super().increment(memory, weights, sample, hyper)
 
 

@@ -20,19 +20,14 @@ class Batch(NamedTuple):
     @property
     def touched(self) -> int:
         """How many weights a step changes."""
-        return math.prod(weight_shape(self.start)[self._changes_one_row :])
+        return self.task.learner.touched_weights(self.start, self.task.hyper)
 
     @property
     def step_width(self) -> int:
         """The size of the largest array that a step changes, such as LSTD's matrix."""
-        if self._changes_one_row:
-            return self.touched
-        return max(self.touched, *(leaf.size for leaf in jax.tree.leaves(self.start)))
-
-    @property
-    def _changes_one_row(self) -> bool:
-        has_rows = hasattr(self.start.weights, "shape")
-        return self.task.learner.feature_table() is None and has_rows and self.task.hyper.traceless
+        if (touched := self.touched) < math.prod(weight_shape(self.start)):
+            return touched
+        return max(touched, *(leaf.size for leaf in jax.tree.leaves(self.start)))
 
     def precision(self) -> AbstractContextManager[object]:
         """The context in which to trace and run the batch."""

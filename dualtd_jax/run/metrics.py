@@ -106,6 +106,11 @@ class Metric:
             raise ValueError(f"a finite problem has exact values; let {what} be 'rms'")
         if not callable(self.kind) and self.kind not in names:
             raise ValueError(f"{what} is {self.kind!r}; for {kind}, choose from {', '.join(names)}")
+        if self.kind == "bellman" and learner.has_sparse_features:
+            raise ValueError(
+                f"{what} is 'bellman', which cannot project onto sparse features; "
+                "pass the features as an array"
+            )
         if self.kind == "limit":
             limits.require_known_limit(learner)
         elif self.kind == "occupancy" and not learner.learns_matrix:

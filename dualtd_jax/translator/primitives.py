@@ -120,6 +120,7 @@ def _split(
         window = out.update(shape=(*x.shape[:axis], size, *x.shape[axis + 1 :]))
         return _reshape(out, _slice(window, x, [first * (a == axis) for a in range(window.ndim)]))
 
+    x = x.for_reuse() if len(outs) == math.prod(x.shape) else x  # by vectors, and not one by one
     sizes = list(map(int, sizes or [1] * len(outs)))
     return [part(out, sum(sizes[:i]), sizes[i]) for i, out in enumerate(outs)]
 

@@ -29,6 +29,8 @@ class Layout(NamedTuple):
         touched = batch.touched
         if len(shape) > 1 or touched > 384:  # lanes of that many weights would not stay in cache
             return cls()
+        if learner.defers_trace(batch.start, batch.task.hyper):  # Runs settle at their own times.
+            return cls()
         if linear and settings <= 3 and touched <= 16 and seeds >= 4:
             return cls(seeds=min(_power_of_two(seeds), vector))
 

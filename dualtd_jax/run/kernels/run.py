@@ -8,6 +8,7 @@ import numpy as np
 
 from dualtd_jax.core.transition import Transition
 from dualtd_jax.core.types import PyTree
+from dualtd_jax.learners import deferred
 from dualtd_jax.run.kernels.cache import Shape
 from dualtd_jax.run.outputs import Outputs
 from dualtd_jax.run.task import RunState, Step, Task
@@ -54,7 +55,8 @@ class Run:
         # The reference stays in memory until a record needs it, to leave the step its registers.
         learner, hyper = jax.tree.map(partial(_loaded, code), task[:2])
         self._given = start, Task(learner, hyper, task.reference), key, source
-        self._begin = Program.trace(partial(_begin, outputs.initial_error is not None), self._given)
+        begin = partial(_begin, outputs.initial_error is not None, code.lanes == 1)
+        self._begin = Program.trace(begin, self._given)
         shapes = self._begin.results[0]
 
         def traced(function: Callable[..., PyTree], *more: PyTree) -> Program:
@@ -68,8 +70,13 @@ class Run:
             traced(_plain_step),
             traced(lambda task, step, state: task.step(state, step)),
         ]
-        self._end = traced(lambda task, step, state: task.end(state, outputs.ending))
-        changes, leaves = list(self._steps), jax.tree.leaves(shapes)
+        self._end = traced(lambda task, step, state: task.end(_caught_up(state), outputs.ending))
+        self._chores = [
+            (traced(partial(_chore, work)), is_due and traced(partial(_is_due, is_due)))
+            for work, is_due in deferred.chores(shapes.learned)
+        ]
+        changes = self._steps + [work for work, _ in self._chores]
+        leaves = jax.tree.leaves(shapes)
         offset = len(jax.tree.leaves(self._given)) + 1
         self._state_inputs = range(offset, offset + len(leaves))
         wanted = self._sources(self._end, range(len(jax.tree.leaves(self._end.results))))
@@ -132,6 +139,13 @@ class Run:
             given = self._given[1], self.state.learned, self._given[3], time
             assign(self._code, td_errors.at(time), call(self._code, self._td_error, *given))
         self._change(self._steps[eventful], time)
+        for work, is_due in self._chores:
+            if is_due is None:
+                self._change(work, time)
+                continue
+            with self._code.forever() as leave_if:
+                leave_if(~is_due(self._code, self._given, time, self.state)[()])
+                self._change(work, time)
 
     def record(self, time: Value, row: Value, records: Value) -> None:
         """Store an entry of each series, if one is due. Each run has so many `records` in all."""
@@ -217,10 +231,25 @@ def _loaded(code: Code, buffer: Buffer) -> PyTree:
     return array.computed() if array.short else array
 
 
-def _begin(measures: bool, given: PyTree) -> tuple[RunState, jax.Array | None]:
+def _begin(measures: bool, is_alone: bool, given: PyTree) -> tuple[RunState, jax.Array | None]:
     start, task, key, _ = given
     state = task.begin(start, key if measures else None)
-    return state, task.error_alone(state) if measures else None
+    error = task.error_alone(state) if measures else None
+    if is_alone:
+        state = state._replace(learned=task.learner.deferring(state.learned, task.hyper))
+    return state, error
+
+
+def _caught_up(state: RunState) -> RunState:
+    return state._replace(learned=deferred.caught_up(state.learned))
+
+
+def _chore(work: Callable[..., PyTree], task: Task, step: Step, state: RunState) -> RunState:
+    return state._replace(learned=work(state.learned))
+
+
+def _is_due(is_due: Callable[..., jax.Array], task: Task, step: Step, state: RunState) -> jax.Array:
+    return is_due(state.learned)
 
 
 def _plain_step(task: Task, step: Step, state: RunState) -> RunState:
@@ -230,8 +259,8 @@ def _plain_step(task: Task, step: Step, state: RunState) -> RunState:
 
 
 def _record(task: Task, step: Step, state: RunState) -> PyTree:
-    after, entries = task.record(state, step.due)
-    return after, state.watch.records, entries
+    after, entries = task.record(_caught_up(state), step.due)
+    return after._replace(learned=state.learned), state.watch.records, entries
 
 
 def _begin_episode(task: Task, step: Step, state: RunState, *arrival: PyTree) -> RunState:
