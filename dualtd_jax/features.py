@@ -22,7 +22,7 @@ from dualtd_jax.learners.sparse_features import (
     tiling_offsets,
 )
 from dualtd_jax.problems.problem import Problem, require_problem
-from dualtd_jax.sources.source import Source
+from dualtd_jax.sources.source import Simulator
 
 __all__ = ["aggregation", "baird", "binary", "boyan", "fourier", "random", "sparse", "tile_coding"]
 
@@ -86,7 +86,7 @@ def sparse(function: Callable[[Any], Any], size: int, active: int) -> SparseFeat
 
 
 def tile_coding(
-    problem: Problem | Source | tuple[ArrayLike, ArrayLike],
+    problem: Problem | Simulator | tuple[ArrayLike, ArrayLike],
     tilings: int = 4,
     tiles: ArrayLike = 4,
     points: ArrayLike | None = None,
@@ -111,7 +111,7 @@ def tile_coding(
     >>> tiles.size, np.flatnonzero(tiles.at(np.array([0.3, 0.9])).dense()).tolist()
     (18, [1, 14])
     """
-    if isinstance(problem, Source | tuple):
+    if isinstance(problem, Simulator | tuple):
         if points is not None:
             raise ValueError("points are for a finite problem; remove them")
         return _tiles_of_observations(problem, tilings, tiles, size)
@@ -134,7 +134,7 @@ def tile_coding(
 
 def _tiles_of_observations(source: Any, tilings: int, tiles: ArrayLike, size: int) -> TileCoding:
     bounds = source
-    if isinstance(source, Source):
+    if isinstance(source, Simulator):
         bounds = getattr(source, "low", None), getattr(source, "high", None)
     if len(bounds) != 2 or any(bound is None for bound in bounds):
         raise ValueError(

@@ -31,13 +31,13 @@ from dualtd_jax.problems import Problem
 from dualtd_jax.problems.labels import Labels
 from dualtd_jax.problems.pairs import offered_actions, pair_rewards
 from dualtd_jax.rules.rule import Rule
-from dualtd_jax.sources.source import Source
+from dualtd_jax.sources.source import Simulator
 
 if TYPE_CHECKING:
     from optax import GradientTransformation
 
 Sizes: TypeAlias = (
-    Problem | Source | tuple[int | None, int]
+    Problem | Simulator | tuple[int | None, int]
 )  # or the numbers of states and of actions
 Features: TypeAlias = ArrayLike | Callable[[PyTree], jax.Array] | SparseFeatures
 
@@ -196,7 +196,7 @@ def _sizes(problem: Sizes, features: Features | None) -> tuple[Any, int]:
     if isinstance(problem, Problem):
         return problem.states, problem.actions
     takes_observations = callable(features) or isinstance(features, SparseFeatures)
-    if isinstance(problem, Source):
+    if isinstance(problem, Simulator):
         if not takes_observations:
             raise ValueError(
                 "an environment has no list of states; pass features such as "

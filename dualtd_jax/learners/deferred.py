@@ -120,8 +120,8 @@ def _less_what_it_replaces(recent: Sparse, scale: jax.Array, stored: jax.Array) 
 
 
 def _needs_settling(state: Deferring) -> jax.Array:
-    """Whether the sums could lose more than a quarter of their digits."""
-    least, size = jnp.finfo(state.memory.dtype).eps ** 0.25, jnp.abs(state.memory)
+    """Whether the sums could lose more than a third of their digits."""
+    least, size = jnp.finfo(state.memory.dtype).eps ** (1 / 3), jnp.abs(state.memory)
     return ~((size >= least) & (size <= 1 / least))
 
 

@@ -36,7 +36,7 @@ from dualtd_jax.sources.validation import checked_steps
 Schedule = Callable[[Any], Any]
 MOST_STREAMS = 2**24
 # With fewer weights, or fewer rows for each active feature, a plain trace is as fast.
-_FEWEST_DEFERRED_WEIGHTS, _FEWEST_DEFERRED_ROWS = 512, 16
+_FEWEST_DEFERRED_WEIGHTS, _FEWEST_DEFERRED_ROWS = 385, 16
 
 
 class Optimizer(Protocol):

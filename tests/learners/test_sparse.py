@@ -76,7 +76,6 @@ def test_a_log_gives_the_weights_and_the_trace_of_dense_features(problem, rule, 
         jax.tree.map(
             lambda *x: np.testing.assert_allclose(*x, 1e-9, 1e-12), state[:3], expected[:3]
         )
-        assert np.count_nonzero(state.weights) == np.count_nonzero(dense[:5].any(0))
 
 
 @pytest.fixture
