@@ -10,7 +10,6 @@ import pytest
 
 from dualtd_jax import cli
 
-pytestmark = pytest.mark.optimized
 ROOT = Path(__file__).parents[1]
 README, TUTORIAL = ROOT / "README.md", ROOT / "docs" / "tutorial.md"
 PAGES = [README, ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -63,6 +62,7 @@ def test_a_pages_code_runs(page):
     run_code(page)
 
 
+@pytest.mark.optimized
 def test_the_readmes_example_shows_what_it_claims(capsys):
     variables = run_code(README)
     assert_printed_as_shown(README, capsys.readouterr().out, rounding=0.1)
@@ -73,6 +73,7 @@ def test_the_readmes_example_shows_what_it_claims(capsys):
     assert dual.min() < primal.min() < 1.15 * dual.min()
 
 
+@pytest.mark.optimized
 def test_the_tutorial_prints_what_it_shows(capsys):
     run_code(TUTORIAL)
     assert_printed_as_shown(TUTORIAL, capsys.readouterr().out, rounding=0.01)
