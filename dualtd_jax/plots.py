@@ -5,6 +5,14 @@ picks one, as their errors cannot be compared. A cross at the top edge marks div
 """
 
 from dualtd_jax.reporting.curves import differences, heat_map, learning_curves, sensitivity
-from dualtd_jax.reporting.maps import occupancy, values
+from dualtd_jax.reporting.maps import occupancy, value_surface, values
 
-__all__ = ["differences", "heat_map", "learning_curves", "occupancy", "sensitivity", "values"]
+__all__ = [
+    "differences",
+    "heat_map",
+    "learning_curves",
+    "occupancy",
+    "sensitivity",
+    "value_surface",
+    "values",
+]

@@ -48,10 +48,16 @@ def named_problem(name: str, **files: Path | None) -> Problem:
         with checks.naming(path):
             given = tomllib.loads(read_text(path)).get("problem", {})
             with checks.naming("[problem]"):
-                return problems.read(keys.table(given) | keyed, path.parent)[0](0)
+                return _finite(keys.table(given) | keyed, path.parent)
     is_file = name not in problems.BUILT_IN and (path.suffix or path.exists())
     source = "file" if is_file else "gymnasium" if name[:1].isupper() else "name"
-    return problems.read({source: name} | keyed, Path())[0](0)
+    return _finite({source: name} | keyed, Path())
+
+
+def _finite(given: dict[str, Any], folder: Path) -> Problem:
+    if not isinstance(problem := problems.read(given, folder)[0](0), Problem):
+        raise ValueError("an environment has no exact values; name a finite problem")
+    return problem
 
 
 class Experiment:

@@ -21,20 +21,29 @@ from dualtd_jax.learners.linear import td
 from dualtd_jax.learners.policies import POLICIES
 from dualtd_jax.learners.tables import dual_tabular_td, successor_td, tabular_td
 from dualtd_jax.problems import Problem
+from dualtd_jax.sources.environment import Environment
 from dualtd_jax.sources.log import Log
+from dualtd_jax.sources.samplers import first_observation
 
 _CONTROL = sarsa, q_learning, dual_sarsa, dual_q_learning
 KINDS = {x.__name__: x for x in (tabular_td, dual_tabular_td, successor_td, td, dual_td, *_CONTROL)}
 OPTIMIZERS = {name: getattr(optax, name) for name in ("sgd", "adam", "adamw", "adagrad", "rmsprop")}
-FEATURES = {
-    name: getattr(features, name)
-    for name in ("random", "binary", "aggregation", "tile_coding", "boyan", "baird")
+
+
+def fourier(problem: Environment, order: int = 3) -> Callable[..., jax.Array]:
+    return features.fourier(problem.low, problem.high, order)
+
+
+_OF_OBSERVATIONS = {"tile_coding": features.tile_coding, "fourier": fourier}
+FEATURES = _OF_OBSERVATIONS | {
+    name: getattr(features, name) for name in ("random", "binary", "aggregation", "boyan", "baird")
 }
 BASES = {
     name: getattr(bases, name)
     for name in ("random", "discounts", "powers", "policies", "aggregation")
 }
 _TIMINGS = {"step": "step", "episode": "episode", "end": "end", "never": None, "none": None}
+_FOR_AN_ENVIRONMENT = 'features = "tile_coding" or "fourier"'
 _KEYS = "kind", "grid", "features", "bases", "project", "rule", "optimizer", "schedule", "weights"
 
 
@@ -87,8 +96,11 @@ def read(given: dict[str, Any], folder: Path) -> Recipe:
         with checks.naming(key):
             source = _features(key, given.get(key, {}), folder)
 
-    def build(problem: Problem | Log, seed: int) -> Learner:
-        if acts and not isinstance(problem, Problem):
+    def build(problem: Problem | Environment | Log, seed: int) -> Learner:
+        observation = first_observation(problem) if isinstance(problem, Environment) else 0
+        if isinstance(problem, Environment) and (dual or source is None):
+            raise ValueError(f"an environment needs a primal kind, with {_FOR_AN_ENVIRONMENT}")
+        if acts and isinstance(problem, Log):
             raise ValueError("control needs a problem to act in; write [problem] in place of [log]")
         arguments = [problem] * (acts or source is None)
         if source is not None:
@@ -96,7 +108,7 @@ def read(given: dict[str, Any], folder: Path) -> Recipe:
             arguments.append(source.build(of_pairs or problem, seed))
         if not isinstance(weights := options.get("weights"), int | float):
             return kind(*arguments, **options)
-        shape = jax.eval_shape(kind(*arguments).init).weights.shape
+        shape = jax.eval_shape(kind(*arguments).init_for, observation).weights.shape
         return kind(*arguments, **options | {"weights": np.full(shape, weights)})
 
     return Recipe(build, source is not None and source.fresh)
@@ -119,7 +131,16 @@ def _features(key: str, given: object, folder: Path) -> Recipe:
         arguments = keys.arguments(draw, given, ["problem", "source"], ["name", "file", "fresh"])
         fresh = keys.is_fresh(given, draw)
 
-    def build(problem: Problem | Log, seed: int) -> np.ndarray:
+    def build(problem: Problem | Environment | Log, seed: int) -> Any:
+        if isinstance(problem, Environment):
+            if draw not in _OF_OBSERVATIONS.values():
+                raise ValueError(f"an environment needs {_FOR_AN_ENVIRONMENT}")
+            if problem.low is None:
+                raise ValueError("its features need bounds; write low and high in [problem]")
+            with checks.naming(key):
+                return draw(problem, **arguments)
+        if draw is fourier:
+            raise ValueError("fourier features are for an environment; choose others")
         from_a_model = "file" not in given and (key == "features" or draw is bases.random)
         if from_a_model and not isinstance(problem, Problem):
             raise ValueError('a log has no model to draw from; write features = "FILE.csv"')

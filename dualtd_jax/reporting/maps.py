@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
@@ -9,13 +10,17 @@ from matplotlib.colors import Normalize, PowerNorm
 from numpy.typing import ArrayLike
 
 from dualtd_jax.core import checks
-from dualtd_jax.core.hyper import check_dual_discount, check_unit_interval
+from dualtd_jax.core.hyper import Hyper, check_dual_discount, check_unit_interval
+from dualtd_jax.core.types import PyTree
 from dualtd_jax.exact import moves, sums
+from dualtd_jax.learners.adapter import LearnerLike, as_learner
 from dualtd_jax.problems.problem import Problem, require_problem
 from dualtd_jax.reporting.style import axes_or_new
 from dualtd_jax.reporting.text import TITLE_WIDTH, for_matplotlib
+from dualtd_jax.sources.environment import Environment
 
 _MOST_NAMED_STATES = 25
+_SURFACE_CELLS = 80
 
 
 def values(problem: Problem, values: ArrayLike, ax: Axes | None = None, **style: object) -> Axes:
@@ -26,6 +31,36 @@ def values(problem: Problem, values: ArrayLike, ax: Axes | None = None, **style:
     """
     shown = np.where(problem.terminal, 0, _per_state("values", problem, values))
     return _draw(problem, np.where(problem.reachable, shown, np.nan), ax, "Value", style)
+
+
+def value_surface(
+    env: Environment,
+    learner: LearnerLike,
+    state: PyTree,
+    hyper: Hyper,
+    ax: Axes | None = None,
+    **style: Any,
+) -> Axes:
+    """A learner's values over an environment's two dimensions. For control, the best action's.
+
+    Args:
+      state: the learner's, such as `run.state`.
+      **style: for `Axes.pcolormesh`.
+    """
+    if not has_surface(env):
+        raise ValueError(f"env is {env!r}; pass an environment whose low and high have two entries")
+    edges = np.linspace(env.low, env.high, _SURFACE_CELLS + 1).T
+    points = np.stack(np.meshgrid(*(edges[:, 1:] + edges[:, :-1]) / 2), -1).reshape(-1, 2)
+    found = jax.jit(jax.vmap(lambda x: as_learner(learner).value(state, x, hyper)))(points)
+    ax, style = axes_or_new(ax), {"rasterized": True, **style}
+    mesh = ax.pcolormesh(*edges, found.reshape(_SURFACE_CELLS, -1), **style)
+    ax.figure.colorbar(mesh, ax=ax, label="Value", shrink=0.8)
+    ax.set(xlabel="Observation 0", ylabel="Observation 1")
+    return ax
+
+
+def has_surface(env: object) -> bool:
+    return np.shape(getattr(env, "low", ())) == (2,)
 
 
 def occupancy(

@@ -8,6 +8,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import jax
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
@@ -98,6 +99,8 @@ def report(
                 _error_figures(page, comparison, one)
                 if problem is not None:
                     _state_figures(page, comparison, one, problem, work)
+                elif work is not None:
+                    _surfaces(page, comparison, one, work)
         if len(drawn) < len(gammas):
             page.add(
                 "p", f"{len(drawn)} of {len(gammas)} discounts are drawn; choose with --gamma."
@@ -149,7 +152,8 @@ def _problem_and_work(
         require_problem(problem)
         if attrs.get("problem_hash") not in (None, identity.of_problem(problem)):
             raise ValueError("problem is not the one that was swept; pass that, or leave it out")
-    if problem is not None or path is None or "problem_hash" not in attrs:
+    on_simulator = "experiment_toml" in attrs and layout.is_on_simulator(comparison.results)
+    if problem is not None or path is None or not ("problem_hash" in attrs or on_simulator):
         return problem, None
     try:
         work = replay.recorded_work(attrs, path.parent)
@@ -281,6 +285,24 @@ def _state_figures(
                 ax.set_ylim(np.min(limits), np.max(limits))
         of_runs = ", exact and as learned on the first seed" * bool(matrices)
         page.figure(f"occupancy-{suffix}", figure, f"Rows of M{of_runs}.")
+
+
+def _surfaces(page: Page, comparison: Comparison, gamma: float, work: Simulations) -> None:
+    env: Any = work.drawn(int(work.seeds[0]))[0]
+    runs = {}
+    with jax.enable_x64(work.dtype == np.float64):
+        for row in comparison.best_at(gamma) if maps.has_surface(env) else ():
+            try:
+                runs[row.learner] = replay.rerun(work, comparison, row)
+            except ValueError as error:
+                page.add("p", f"The values of {row.learner} are not drawn: {error}.")
+        if runs:
+            figure, panels = _panels(len(runs), 3.6, 2.8)
+            for (name, run), ax in zip(runs.items(), panels, strict=True):
+                maps.value_surface(env, *run, ax).set_title(for_matplotlib(name, TITLE_WIDTH))
+            what = "The best action's value" if work.acts else "The value"
+            caption = f"{what}, as each best setting learned it on the first seed."
+            page.figure(f"values-{_suffix(gamma)}", figure, caption)
 
 
 def _map_height(problem: Problem) -> float:

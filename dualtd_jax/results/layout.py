@@ -78,6 +78,11 @@ def is_control(results: "xarray.Dataset") -> bool:
     return "greedy_value" in results
 
 
+def is_on_simulator(results: "xarray.Dataset") -> bool:
+    """Only stored results show it."""
+    return json.loads(results.attrs.get("hashes", "{}")).get("the task", "").endswith("a source")
+
+
 def _swept_axes(results: "xarray.Dataset") -> set[str]:
     """The axes that the sweep had. Older results record only those of their last request."""
     if axes := _learner_attrs(results).get("axes"):

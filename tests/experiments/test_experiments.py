@@ -243,3 +243,38 @@ def test_an_experiment_maps_a_problems_columns(tmp_path, capsys):
     """)
     assert cli.main(["solve", str(path), "--gamma", "0.5"]) == 0
     assert capsys.readouterr().out.split()[1] == "x,2"
+
+
+CAR = """
+seeds = 2
+episodes = 3
+problem = { environment = "mountain_car", policy = [0.2, 0, 0.8] }
+grid = { gamma = 0.9, step_size = 0.1 }
+learners.tiles = { kind = "td", features = { name = "tile_coding", tiles = 3 }, weights = -1 }
+"""
+
+
+@pytest.mark.slow
+def test_an_environment_is_pythons_and_its_report_draws_a_surface(sweep):
+    assert sweep(CAR) == 0
+    car = dtd.envs.mountain_car().with_policy([0.2, 0, 0.8])
+    tiles = dtd.features.tile_coding(car, tiles=3)
+    learner = dtd.td(tiles, weights=-np.ones(tiles.size))
+    results = dtd.sweep(car, {"tiles": learner}, gamma=0.9, step_size=0.1, seeds=2, episodes=3)
+    np.testing.assert_array_equal(xarray.load_dataset("out/results.nc")["error"], results["error"])
+    page = dtd.report("out").read_text("utf-8")
+    assert "values-gamma-0.9.pdf" in page
+    assert f"standard error of {results.attrs['monte_carlo_error_at_gamma_0.9']:.3g}" in page
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"mountain_car"', '"mountaincar"', "did you mean 'mountain_car'"),
+        ('"tile_coding", tiles = 3', '"random"', "an environment needs features"),
+        ('"td"', '"dual_td"', "an environment needs a primal kind"),
+    ],
+)
+def test_what_does_not_suit_an_environment_is_refused(old, new, message, sweep, capsys):
+    assert sweep(CAR.replace(old, new)) != 0
+    assert message in capsys.readouterr().err

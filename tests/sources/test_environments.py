@@ -172,6 +172,16 @@ def test_prediction_is_scored_against_the_targets_values_where_the_behavior_goes
     assert grown.attrs["monte_carlo_error_at_gamma_1"] == pytest.approx(noise, rel=0.03)
 
 
+def test_a_surface_has_the_first_observation_along_its_x_axis():
+    learner = dtd.td(lambda x: x, weights=np.array([1.0, 100.0]))
+    state = learner.init(observation=np.zeros(2))
+    ax = dtd.plots.value_surface(dtd.envs.mountain_car(), learner, state, dtd.Hyper(1))
+    corners = ax.collections[0].get_coordinates()
+    centres = (corners[1:, 1:] + corners[:-1, :-1]) / 2
+    np.testing.assert_allclose(ax.collections[0].get_array(), centres @ [1, 100], atol=1e-5)
+    assert ax.get_xlim() == (-1.2, 0.5)
+
+
 def run(env, gamma=0.9):
     error = dtd.monte_carlo_error(states=2, rollouts=2)
     dtd.simulate(env, dtd.td(one_hot), dtd.Hyper(gamma), KEY, 5, error=error)
