@@ -17,6 +17,7 @@ from dualtd_jax.learners.controller import Controller
 from dualtd_jax.learners.dual import dual_td
 from dualtd_jax.learners.incremental import Incremental
 from dualtd_jax.learners.linear import td
+from dualtd_jax.learners.mlp import mlp
 from dualtd_jax.learners.network import Network
 from dualtd_jax.learners.policies import EpsilonGreedy, Policy, Softmax
 from dualtd_jax.learners.projections import project_hyperplane, project_simplex
@@ -24,6 +25,7 @@ from dualtd_jax.learners.state import LearnerState
 from dualtd_jax.learners.tables import dual_tabular_td, successor_td, tabular_td
 from dualtd_jax.problems import Problem
 from dualtd_jax.results.statistics import mean_interval
+from dualtd_jax.rules.bounded import ObGD
 from dualtd_jax.rules.gradient import GTD2, TDC, TDRC
 from dualtd_jax.rules.increments import Increment
 from dualtd_jax.rules.least_squares import LSTD
@@ -68,6 +70,7 @@ __all__ = [
     "LearnerState",
     "Log",
     "Network",
+    "ObGD",
     "Policy",
     "Problem",
     "Random",
@@ -100,6 +103,7 @@ __all__ = [
     "load_state",
     "mean_interval",
     "merge",
+    "mlp",
     "monte_carlo_error",
     "occupancy_error",
     "plots",

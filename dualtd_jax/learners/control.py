@@ -20,7 +20,7 @@ from dualtd_jax.learners.controller import Controller, by_pair
 from dualtd_jax.learners.dual import dual_td
 from dualtd_jax.learners.incremental import Incremental, Schedule
 from dualtd_jax.learners.linear import td
-from dualtd_jax.learners.network import Network
+from dualtd_jax.learners.network import Network, Nonlinear
 from dualtd_jax.learners.options import as_built, shared_options
 from dualtd_jax.learners.policies import EpsilonGreedy, Policy
 from dualtd_jax.learners.simplex import checked_timing
@@ -39,7 +39,7 @@ if TYPE_CHECKING:
 Sizes: TypeAlias = (
     Problem | Simulator | tuple[int | None, int]
 )  # or the numbers of states and of actions
-Features: TypeAlias = ArrayLike | Callable[[PyTree], jax.Array] | SparseFeatures
+Features: TypeAlias = ArrayLike | Callable[[PyTree], jax.Array] | SparseFeatures | Network
 
 
 def sarsa(
@@ -55,10 +55,11 @@ def sarsa(
     """Learn q by Sarsa(λ), the on-policy control method.
 
     Args:
-      problem: a problem, an environment, or the numbers of states and of actions. With function
-        features or sparse ones, the first number may be None.
+      problem: a problem, an environment, or the numbers of states and of actions. With features
+        of observations, the first number may be None.
       features: None for a table. Else (S, A, k) or (S·A, k), or a JAX function from an observation
         to (A, k). Features of states alone, (S, k), (k,) or sparse, get a copy for each action.
+        A `Network` has an output for each action.
       weights: where to start. For a table, (S, A) or one number for all. Default: 0.
       policy: how it explores. Default: `EpsilonGreedy`, whose ε is the extra setting `epsilon`.
 
@@ -143,6 +144,9 @@ def _primal(
     if isinstance(features, SparseFeatures):
         checks.whole_number("the number of weights", features.size * actions)
         return as_built(SparseLinear(*shared_options(weights, **options), features, actions))
+    if isinstance(features, Network):
+        learner = Nonlinear(*shared_options(None, **options), features, actions=actions)
+        return learner.starting_at(weights)
     if features is not None:
         return td(_of_pairs(problem, features, copies=True), weights=weights, **options)
     weights = _padded(problem, weights) if np.ndim(weights) == 2 else weights
@@ -191,11 +195,9 @@ def _controller(
 
 
 def _sizes(problem: Sizes, features: Features | None) -> tuple[Any, int]:
-    if isinstance(features, Network):
-        raise ValueError("features is a Network, which only td takes; pass an array or a function")
     if isinstance(problem, Problem):
         return problem.states, problem.actions
-    takes_observations = callable(features) or isinstance(features, SparseFeatures)
+    takes_observations = callable(features) or isinstance(features, SparseFeatures | Network)
     if isinstance(problem, Simulator):
         if not takes_observations:
             raise ValueError(
@@ -221,7 +223,7 @@ def _padded(problem: Sizes, rows: Array) -> Array:
 def _of_pairs(problem: Sizes, features: Features, copies: bool) -> Any:
     """Features as a row for each pair, or as a function of an observation and an action."""
     states, actions = _sizes(problem, features)
-    if isinstance(features, SparseFeatures):  # The dual form refuses them, and says why.
+    if isinstance(features, SparseFeatures | Network):  # The dual form refuses them, and says why.
         return features
     if callable(features):
         return _PairFunction(as_pytree(features), actions, copies)

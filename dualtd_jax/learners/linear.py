@@ -67,7 +67,7 @@ def td(
 def read_features(features: Features) -> tuple[Any, Array | None]:
     """The features as a learner holds them, and each one's largest magnitude if it is known."""
     if isinstance(features, Network):
-        raise ValueError("features is a Network, which only td takes; pass an array or a function")
+        raise ValueError("features is a Network, which has no dual form; pass Γ, from bases")
     if isinstance(features, SparseFeatures):
         raise ValueError("features are sparse, and the dual form's are not; pass Γ, from bases")
     if callable(features):

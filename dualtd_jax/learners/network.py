@@ -26,13 +26,13 @@ from dualtd_jax.rules.sample import Sample
 
 @dataclass(frozen=True)
 class Network:
-    """A differentiable value function, to pass to `td` in place of features.
+    """A differentiable value function, for `td`, `sarsa` or `q_learning` in place of features.
 
     Args:
       init: a function from a JAX key to the parameters, which may be any pytree of arrays. Each
         seed of a sweep draws its own.
-      apply: a function from the parameters and one observation to one number. On a finite problem,
-        the observation is the state's index.
+      apply: a function from the parameters and one observation to one number or, for control,
+        one for each action. On a finite problem, the observation is the state's index.
     """
 
     init: Callable[[jax.Array], Any]
@@ -51,6 +51,8 @@ class Nonlinear(Incremental):
 
     network: Network = field(metadata=pytrees.STATIC)
     states: int | None = field(default=None, metadata=pytrees.STATIC)
+    # Given these, the network has an output for each, and the learner's states are pairs.
+    actions: int | None = field(default=None, kw_only=True, metadata=pytrees.STATIC)
 
     is_linear = False
 
@@ -86,6 +88,10 @@ class Nonlinear(Incremental):
     def on_states(self, states: int) -> "Nonlinear":
         return replace(self, states=states)
 
+    def tabulated(self, pairs: PyTree) -> "Nonlinear":
+        """The learner on every pair of a finite problem, in order."""
+        return self.on_states(len(pairs[0]))
+
     def value(self, state: LearnerState, observation: PyTree, hyper: Hyper) -> jax.Array:
         return self._apply(state.weights, observation)
 
@@ -100,8 +106,9 @@ class Nonlinear(Incremental):
     def block_values(
         self, state: LearnerState, first: Index, count: int, hyper: Hyper
     ) -> jax.Array:
-        indices = first + jnp.arange(count, dtype=jnp.int32)
-        return jax.vmap(partial(self._apply, state.weights))(indices)
+        outputs = self.actions or 1  # A block of pairs has all the actions of its states.
+        states = first // outputs + jnp.arange(count // outputs, dtype=jnp.int32)
+        return jax.vmap(partial(self._outputs, state.weights))(states).ravel()
 
     def magnitude(self, state: LearnerState, hyper: Hyper) -> jax.Array:
         return self._magnitude(state, self.values(state, hyper))
@@ -120,10 +127,17 @@ class Nonlinear(Incremental):
         return super().user_code() | {"network": self.network}
 
     def _apply(self, weights: PyTree, observation: PyTree) -> jax.Array:
-        value = isolated(self.network.apply, weights, jax.tree.map(jnp.asarray, observation))
-        if np.shape(value) not in ((), (1,)):
-            raise ValueError(f"the network returned shape {np.shape(value)}; return one number")
-        return jnp.asarray(value, float).reshape(())
+        if self.actions is None:
+            return self._outputs(weights, observation).reshape(())
+        seen, action = observation if self.states is None else divmod(observation, self.actions)
+        return jnp.where(jnp.arange(self.actions) == action, self._outputs(weights, seen), 0).sum()
+
+    def _outputs(self, weights: PyTree, observation: PyTree) -> jax.Array:
+        found = isolated(self.network.apply, weights, jax.tree.map(jnp.asarray, observation))
+        if np.shape(found) not in ([(self.actions,)] if self.actions else [(), (1,)]):
+            cure = f"a value for each of {self.actions} actions" if self.actions else "one number"
+            raise ValueError(f"the network returned shape {np.shape(found)}; return {cure}")
+        return jnp.asarray(found, float)
 
     def _magnitude(self, state: LearnerState, values: jax.Array) -> jax.Array:
         finite = jnp.isfinite(self.as_vector(state.weights)[0]).all()

@@ -66,6 +66,15 @@ def count_up(count: jax.Array) -> jax.Array:
     return jnp.minimum(count, LARGEST_COUNT - 1) + 1
 
 
+class UnitStep(DefaultStep):
+    """α = 1, for a rule that limits its own steps."""
+
+    def size(
+        self, state: State, sample: Sample, step: Transition, hyper: Hyper
+    ) -> tuple[jax.Array, Any]:
+        return jnp.ones((), state.weights.dtype), state.statistics
+
+
 @dataclass(frozen=True)
 class NormalizedStep(DefaultStep):
     """For features under any rule: α = 0.1/E‖f‖² · T/(T + t), with E a running mean."""

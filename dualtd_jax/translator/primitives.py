@@ -74,18 +74,39 @@ def _broadcast(
 
 
 def _reshape(out: ShapedArray, x: Array, **params: Any) -> Array:
-    def source(index: Position) -> list[Index]:
-        long = [(at, size) for at, size in zip(index, out.shape, strict=True) if size != 1]
-        if [size for _, size in long] == [size for size in x.shape if size != 1]:
-            return [long.pop(0)[0] if size != 1 else 0 for size in x.shape]
-        flat: Any = 0
-        for at, size in long:
-            flat = flat * size + _number(x.code, at)
-        return [flat // math.prod(x.shape[a + 1 :]) % size for a, size in enumerate(x.shape)]
-
     if "new_sizes" in params and (order := params["dimensions"]) is not None:
         x = _transpose(out.update(shape=tuple(x.shape[axis] for axis in order)), x, order)
-    return _view(out, x, source)
+    code, sizes = x.code, [size for size in x.shape if size != 1]
+
+    def with_unit_axes(long: list[Index]) -> list[Index]:
+        return [long.pop(0) if size != 1 else 0 for size in x.shape]
+
+    def long_axes(index: Position) -> list[Index]:
+        return [at for at, size in zip(index, out.shape, strict=True) if size != 1]
+
+    if sizes == [size for size in out.shape if size != 1]:
+        return _view(out, x, lambda index: with_unit_axes(long_axes(index)))
+    if len(sizes) == 1:
+        return _view(out, x, lambda index: with_unit_axes([_flat(code, index, out.shape)]))
+    if x.short:
+
+        def source(index: Position) -> list[Index]:
+            flat = _number(code, _flat(code, index, out.shape))
+            return [flat // math.prod(x.shape[a + 1 :]) % size for a, size in enumerate(x.shape)]
+
+        return _view(out, x, source)
+    # Dividing an index into rows would turn a vector's read into a gather, so a copy is faster.
+    flat = code.temporary(x.dtype, (out.size,))
+    for index in positions(x):
+        code.store(flat, (_flat(code, index, x.shape),), x[index])
+    return _reshape(out, read(code, flat))
+
+
+def _flat(code: Code, index: Position, shape: Sequence[int]) -> Index:
+    flat: Any = 0
+    for at, size in zip(index, shape, strict=True):
+        flat = flat if size == 1 else _number(code, flat) * size + at
+    return flat
 
 
 def _transpose(out: ShapedArray, x: Array, permutation: Sequence[int]) -> Array:

@@ -24,6 +24,7 @@ LEARNERS = {
     "tdc": lambda _, features: dtd.dual_td(features, rule=dtd.TDC()),
     "tdrc": lambda _, features: dtd.td(features, rule=dtd.TDRC()),
     "lstd": lambda _, features: dtd.dual_td(features, "end", rule=dtd.LSTD()),
+    "obgd": lambda _, features: dtd.td(features, rule=dtd.ObGD()),
     "adam": lambda _, features: dtd.td(features, optimizer=ADAM),
     "sarsa": lambda problem, _: dtd.sarsa(problem, PAIRS, rule=dtd.TrueOnlineTD()),
     "q_learning": lambda problem, _: dtd.q_learning(problem),

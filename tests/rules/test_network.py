@@ -82,7 +82,7 @@ def test_mistakes_are_named():
             dtd.learn(dtd.td(NETWORK, rule=rule), log, HYPER)
     with pytest.raises(ValueError, match="weights has another structure"):
         dtd.td(NETWORK, weights=np.zeros(14))
-    with pytest.raises(ValueError, match="only td takes"):
+    with pytest.raises(ValueError, match="has no dual form"):
         dtd.dual_td(NETWORK)
 
 
@@ -114,3 +114,36 @@ def test_a_seeds_parameters_do_not_depend_on_the_step_size(problem):
         results = dtd.sweep(problem, learner, **grid, total_steps=20_000)
         run = dtd.simulate(problem, learner, dtd.Hyper(0.9), jax.random.key(3), 1)
     np.testing.assert_allclose(results["initial_error"], run.initial_error, 1e-5)
+
+
+@pytest.mark.parametrize("kind", [dtd.sarsa, pytest.param(dtd.q_learning, marks=pytest.mark.slow)])
+def test_control_with_a_network_that_is_a_table_is_tabular_control(problem, kind):
+    network = dtd.Network(lambda key: {"q": jnp.zeros((6, 2))}, lambda own, state: own["q"][state])
+    found, expected = (
+        dtd.simulate(problem, learner, HYPER, jax.random.key(0), 100)
+        for learner in (kind(problem, network), kind(problem))
+    )
+    assert_close(found.state.weights["q"].ravel(), expected.state.weights)
+    assert_close(found.error, expected.error)
+
+
+def test_obgd_on_the_built_in_network_follows_its_equation():
+    draw, network = np.random.default_rng(0), dtd.mlp([2, 3, 1])
+    points, rewards = draw.normal(size=(41, 2)), draw.normal(size=40) * np.geomspace(9, 0.1, 40)
+    learner, hyper = dtd.td(network, rule=dtd.ObGD()), dtd.Hyper(0.8, 0.6, 0.1, kappa=1.5)
+    start = learner.init(key=jax.random.key(0))
+    found = dtd.learn(learner, dtd.Transition(points[:-1], rewards, points[1:]), hyper, start)
+
+    def flat(layers):
+        return np.concatenate([np.ravel(x) for x in jax.tree.leaves(layers)])
+
+    w, z, divisors = flat(start.weights), 0, []
+    for x, reward, x2 in zip(points, rewards, points[1:], strict=False):
+        units, following = (np.tanh(y @ w[:6].reshape(2, 3) + w[6:9]) for y in (x, x2))
+        error = reward + 0.8 * (w[9:12] @ following + w[12]) - (w[9:12] @ units + w[12])
+        back = w[9:12] * (1 - units**2)
+        z = 0.8 * 0.6 * z + np.r_[np.outer(x, back).ravel(), back, units, 1]
+        divisors.append(max(1, 0.1 * 1.5 * max(abs(error), 1) * np.abs(z).sum()))
+        w = w + 0.1 * error * z / divisors[-1]
+    assert min(divisors) == 1 < max(divisors)
+    assert_close(flat(found.weights), w)
