@@ -1,4 +1,4 @@
-"""Runs on a user's source, which has no exact solution and whose steps nothing has validated."""
+"""Runs on a simulator, which has no exact solution and whose steps nothing has validated."""
 
 from collections.abc import Mapping
 from typing import NamedTuple

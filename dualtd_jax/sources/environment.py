@@ -62,7 +62,8 @@ class Environment(Simulator):
                 bound = checks.finite_array(name, getattr(self, name))
                 checked[name] = bound if bound.ndim else np.full(shape, bound)
                 checks.require_shape(name, checked[name], shape, "the shape of an observation")
-            checks.require(checked["low"] < checked["high"], "high", checked["high"], "raise it")
+            low, high = checked["low"], checked["high"]
+            checks.require(low < high, "high", high, "pass more than low")
         vars(self).update(checked)
 
     def __repr__(self) -> str:
@@ -85,7 +86,7 @@ class Environment(Simulator):
     ) -> "Environment":
         """What `gymnax.make` returns. Its time limit truncates episodes, as `max_steps` does.
 
-        `low` and `high` default to those of its observation space, if they are all finite.
+        `low` and `high` default to those of its observation space, if that is a finite box.
         """
         if not all(hasattr(type(env), name) for name in ("step_env", "is_truncated")):
             raise ValueError(
@@ -96,9 +97,9 @@ class Environment(Simulator):
         if (actions := getattr(env.action_space(params), "n", None)) is None:
             raise ValueError(f"{env.name} has continuous actions; choose one with discrete ones")
         space = env.observation_space(params)
-        bounds = [np.asarray(getattr(space, name, np.inf), float) for name in ("low", "high")]
-        if low is None and high is None and all((abs(x) < _UNBOUNDED).all() for x in bounds):
-            low, high = bounds
+        least, most = (np.asarray(getattr(space, name, 0), float) for name in ("low", "high"))
+        if low is None and high is None and ((least < most) & (most - least < _UNBOUNDED)).all():
+            low, high = least, most
 
         def reset(key: jax.Array) -> tuple[PyTree, ...]:
             return isolated(env.reset_env, key, params)[::-1]

@@ -1,4 +1,4 @@
-"""Finite problems and users' sources behind the one interface that runs draw their steps from.
+"""Finite problems and simulators behind the one interface that runs draw their steps from.
 
 A sampler draws an *event*, a small pytree from which the step's transition and the next world
 follow. For a problem that is three integers, so that a block of steps takes little memory.
@@ -25,6 +25,8 @@ from dualtd_jax.problems.alias import lookup
 from dualtd_jax.problems.pairs import sampled_by_pair
 from dualtd_jax.problems.problem import Problem, require_problem
 from dualtd_jax.sources.source import Random, Simulator
+
+_NUMERIC = jax.Array, np.ndarray, np.generic, int, float
 
 
 class Outcome(NamedTuple):
@@ -148,7 +150,7 @@ class SourceSampler:
 
     def observe(self, world: PyTree) -> jax.Array:
         observation = isolated(self.source.observe, _as_given(world))
-        if not isinstance(observation, jax.Array | np.ndarray | np.generic | int | float):
+        if not isinstance(observation, _NUMERIC):
             raise ValueError(
                 f"the source's observation is a {type(observation).__name__}; "
                 "make it one array or number"
@@ -169,8 +171,10 @@ class SourceSampler:
         following = jax.tree.map(lambda new, old: new.astype(old.dtype), following, world)
         for name, kind in ("reward", float), ("terminated", bool), ("truncated", bool):
             number = fields.get(name, False)
-            if number is None or isinstance(number, dict):
-                raise ValueError(f"the source's {name} is {number!r}; return one number")
+            if not isinstance(number, _NUMERIC):
+                raise ValueError(
+                    f"the source's {name} is a {type(number).__name__}; return a number"
+                )
             checks.require_shape(f"the source's {name}", number, (), "one number")
             fields[name] = jnp.asarray(number, kind)
         states = {"state": self.observe(world), "next_state": self.observe(following)}

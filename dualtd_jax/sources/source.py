@@ -1,4 +1,4 @@
-"""The interface of a simulator that a user writes, in place of a finite problem."""
+"""The interfaces of simulators, which take the place of a finite problem."""
 
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
