@@ -14,6 +14,7 @@ from dualtd_jax import cli
 EXAMPLES = Path(__file__).parents[2] / "examples"
 REPRODUCTIONS = {
     "baird", "baird_rewards", "cliff_walking", "collision", "mountain_car_control", "random_walk",
+    "tiles_lambdas", "tiles_step_sizes", "tiles_traces",
 }  # fmt: skip
 
 
@@ -162,3 +163,32 @@ def test_a_control_experiment_with_a_policy_and_metrics_ends_in_a_report(tmp_pat
     assert (results["max"] > results["error"]).all()
     drawn = {path.name.split("-")[0] for path in tmp_path.glob("report/*.png")}
     assert {"episodes", "metrics"} <= drawn
+
+
+def mean_steps(results, episodes=slice(None)):
+    return results["episode_length"].isel(episode=episodes).mean(["seed", "episode"]).squeeze()
+
+
+# The expected steps are from an independent loop, whose figures agree with the book's plots.
+@pytest.mark.slow
+def test_larger_steps_end_lower_on_the_car(experiment):
+    results = experiment("tiles_step_sizes", "seeds = 100", "seeds = 30")
+    np.testing.assert_allclose(
+        np.diag(mean_steps(results, slice(450, None))), [137, 125, 119], 0.04
+    )
+
+
+@pytest.mark.slow
+def test_traces_shorten_the_first_episodes_on_the_car(experiment):
+    steps = mean_steps(experiment("tiles_lambdas", "seeds = 100", "seeds = 20"))
+    np.testing.assert_allclose(steps.sel(lam=0)[1::2], [283, 235, 230], 0.04)
+    assert (steps.sel(lam=[0, 0.68, 0.84, 0.92]).diff("lam") < 0).all()
+
+
+@pytest.mark.slow
+def test_only_accumulating_traces_diverge_on_the_car(experiment):
+    results = experiment("tiles_traces", "seeds = 100", "seeds = 20")
+    steps, diverged = mean_steps(results), results["diverged"].any("seed").squeeze()
+    assert steps.sel(learner="replacing", step_size=0.175) == pytest.approx(265, rel=0.04)
+    assert (steps.sel(learner="true_online")[:2] < steps.sel(learner="replacing")[:2]).all()
+    assert diverged.any("step_size").values.tolist() == [False, False, True]
