@@ -80,9 +80,8 @@ def learn(
     given, options = (task, state, steps), (keep_trace, td_errors, machine)
 
     def load() -> Load:
-        return Load.of_run(task, learner.checked_state(state), count)._replace(
-            seeds=math.prod(streams)
-        )
+        one = Load.of_run(task, learner.checked_state(state), count)
+        return one._replace(seeds=math.prod(streams))
 
     with machine.placing(load, given):
         for part in [steps] if checks.is_traced(given) else _parts(steps, count):

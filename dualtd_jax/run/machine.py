@@ -68,7 +68,7 @@ class Machine(NamedTuple):
             _current.reset(token)
 
     def placed(self, on_accelerator: bool) -> AbstractContextManager[object]:
-        return on_device(self.team(on_accelerator).devices[0])
+        return on_device((self.accelerators if on_accelerator else self.hosts)[0])
 
     def placing(
         self, load: Callable[[], Load], arguments: PyTree

@@ -11,11 +11,8 @@ from dualtd_jax.results.frame import EPISODE_METRICS
 from dualtd_jax.run.divergence import with_divergence
 from dualtd_jax.sources.budget import Budget
 
-BAD_ACTION, BAD_STEP, BAD_POLICY = (
-    -1,
-    -2,
-    -3,
-)  # in place of the record from which a run has diverged
+# These marks stand in place of the record from which a run has diverged.
+BAD_ACTION, BAD_STEP, BAD_POLICY = -1, -2, -3
 _FAULTS = {
     BAD_STEP: "the source gave a reward or an observation that is not finite, or a state that the "
     "learner has no row for; find that step with dtd.sample",

@@ -170,12 +170,12 @@ def _agrees(
         return (leaf * (1 + np.finfo(leaf.dtype).eps * draw.integers(-8, 9))).astype(leaf.dtype)
 
     def scanned(*args: PyTree) -> list[np.ndarray]:
-        return [np.asarray(leaf, np.float64) for leaf in jax.tree.leaves(scan(task, *args))]
+        return [np.asarray(leaf, np.float64) for leaf in _compared(scan(task, *args))]
 
     with np.errstate(all="ignore"):
         expected = scanned(start, steps)
         # A record has no start.
-        pairs = zip_longest(expected, jax.tree.leaves(start), fillvalue=np.zeros(()))
+        pairs = zip_longest(expected, _compared(start), fillvalue=np.zeros(()))
         slack = [1e-3 * largest_finite(after - before) for after, before in pairs]
         for _ in range(_NUDGES):
             others = scanned(*jax.tree.map(nudged, (start, steps)))
@@ -185,8 +185,14 @@ def _agrees(
             ]
         return all(
             ((np.abs(ours - theirs) <= most) | ~(np.isfinite(ours) | np.isfinite(theirs))).all()
-            for ours, theirs, most in zip(jax.tree.leaves(found), expected, slack, strict=True)
+            for ours, theirs, most in zip(_compared(found), expected, slack, strict=True)
         )
+
+
+def _compared(state: PyTree) -> list[np.ndarray]:
+    """The residue of Kahan summation is only rounding, which a deferred trace does otherwise."""
+    residue = jax.tree_util.GetAttrKey("residue")
+    return [leaf for path, leaf in jax.tree.leaves_with_path(state) if residue not in path]
 
 
 def largest_finite(gaps: np.ndarray) -> float:
