@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -117,6 +118,8 @@ def reduced(array: Array, axes: Sequence[int], combine: Combine, identity: float
             step = strip if axis == last else 1
             if length == 1 or (innermost and _is_unrolled(code, length, step)):
                 terms = [term(chosen | {axis: at}) for at in _steps(code, length, step, True)]
+                if terms and code.is_many_vectors(terms[0]):  # A chain takes fewer registers.
+                    return reduce(combine, terms)
                 return _in_pairs(combine, terms or [neutral])
             ways = _RUNNING_TOTALS if innermost else 1
             totals = [code.variable(code.spread(neutral, width)) for _ in range(ways)]

@@ -276,6 +276,10 @@ class Code(ABC):
         """How many consecutive entries of an array to process in one vector."""
         return 1
 
+    def is_many_vectors(self, value: Value) -> bool:
+        """Whether it fills so many registers that each one's operations hide the others' waits."""
+        return False
+
     def has_room_for(self, buffer: Buffer) -> bool:
         """Whether a `temporary` copy of the buffer would be in faster memory."""
         return math.prod(buffer.shape) <= self.unrolled

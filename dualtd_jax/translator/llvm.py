@@ -51,6 +51,9 @@ class Assembly(Code):
     def strip(self, dtype: np.dtype) -> int:
         return 1 if self.lanes > 1 else self.vector_bytes // max(dtype.itemsize, 4)
 
+    def is_many_vectors(self, value: Value) -> bool:
+        return value.width * value.dtype.itemsize >= 4 * self.vector_bytes
+
     def temporary(self, dtype: np.dtype, shape: Sequence[int], width: int | None = None) -> Buffer:
         width = width or self.lanes
         if math.prod(shape) * width * dtype.itemsize > _MOST_STACK_BYTES:

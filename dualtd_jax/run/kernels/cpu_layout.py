@@ -41,6 +41,8 @@ class Layout(NamedTuple):
         costs.setdefault(cls(lanes), 6 + 1.25 * touched)
         if on_grid and learner.shares_trace() and lanes >= vector and not 5 < touched <= 8:
             costs[cls(2 * lanes, repeats=2 * lanes // vector)] = 1.7 * costs[cls(lanes)]
+            if lanes > vector:
+                costs[cls(lanes, repeats=2)] = 0.86 * costs[cls(lanes)]
         every = batch.task.hyper, np.arange(settings)
         return min(costs, key=lambda layout: costs[layout] * len(layout.arrange(*every)))
 
