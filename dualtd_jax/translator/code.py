@@ -95,6 +95,7 @@ class Buffer:
     strides: tuple[int, ...]
     span: int  # the number of entries in the whole array, with padding
     chosen: tuple[tuple[Index, int], ...] = ()  # pairs of an index and its stride
+    is_volatile: bool = False  # whether the compiler must leave its entries in memory
 
     @classmethod
     def of(
@@ -276,12 +277,17 @@ class Code(ABC):
         """How many consecutive entries of an array to process in one vector."""
         return 1
 
-    def is_many_vectors(self, value: Value) -> bool:
+    def is_many_vectors(self, value: Value | Buffer) -> bool:
         """Whether it fills so many registers that each one's operations hide the others' waits."""
         return False
 
-    def has_room_for(self, buffer: Buffer) -> bool:
-        """Whether a `temporary` copy of the buffer would be in faster memory."""
+    def working_copy(self, home: Buffer) -> Buffer:
+        """Where a loop should keep an array: in a `temporary` if that is faster, or at home."""
+        return (
+            self.temporary(home.dtype, home.shape, home.width) if self._has_room_for(home) else home
+        )
+
+    def _has_room_for(self, buffer: Buffer) -> bool:
         return math.prod(buffer.shape) <= self.unrolled
 
     def spread(self, value: Value, width: int) -> Value:

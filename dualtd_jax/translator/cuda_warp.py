@@ -32,7 +32,7 @@ class WarpSource(Source):
     def strip(self, dtype: np.dtype) -> int:
         return WARP
 
-    def has_room_for(self, buffer: Buffer) -> bool:
+    def _has_room_for(self, buffer: Buffer) -> bool:
         size = math.prod(buffer.shape)
         return (
             size <= self.unrolled
@@ -46,7 +46,7 @@ class WarpSource(Source):
             self._private.add(buffer.name)
             # Each thread holds its own lane of a vector, at the same address.
             return replace(buffer, chosen=((Ramp(0, width), 0),)) if width and width > 1 else buffer
-        if not self.has_room_for(buffer):
+        if not self._has_room_for(buffer):
             return self.lasting(self.slot, dtype, shape, 1)
         self._shared_bytes += buffer.span * dtype.itemsize
         warps = THREADS_PER_BLOCK // WARP

@@ -4,6 +4,7 @@ import math
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 
@@ -51,8 +52,14 @@ class Assembly(Code):
     def strip(self, dtype: np.dtype) -> int:
         return 1 if self.lanes > 1 else self.vector_bytes // max(dtype.itemsize, 4)
 
-    def is_many_vectors(self, value: Value) -> bool:
+    def is_many_vectors(self, value: Value | Buffer) -> bool:
         return value.width * value.dtype.itemsize >= 4 * self.vector_bytes
+
+    def working_copy(self, home: Buffer) -> Buffer:
+        """Short of registers, LLVM would spill the weights, for which the next step waits."""
+        if not home.shape and self.is_many_vectors(home):
+            return replace(home, is_volatile=True)
+        return super().working_copy(home)
 
     def temporary(self, dtype: np.dtype, shape: Sequence[int], width: int | None = None) -> Buffer:
         width = width or self.lanes
@@ -178,7 +185,7 @@ class Assembly(Code):
         pointer, size = self._pointer(buffer, offset, spread), buffer.dtype.itemsize
         raw = Value(self, "", np.dtype(np.uint8), result.width) if buffer.dtype == BOOL else result
         if spread is None:
-            text = f"load {_type_of(raw)}, {pointer}, align {size}"
+            text = f"load {_volatile(buffer)}{_type_of(raw)}, {pointer}, align {size}"
         else:
             everywhere = _typed(self.spread(self.constant(True, BOOL), raw.width))
             name, kind = f"llvm.masked.gather.{_suffix(raw)}.v{raw.width}p0", _type_of(raw)
@@ -193,7 +200,7 @@ class Assembly(Code):
         pointer, size = self._pointer(buffer, offset, spread), buffer.dtype.itemsize
         value = self.convert(value, np.uint8) if buffer.dtype == BOOL else value
         if spread is None:
-            self.lines.append(f"store {_typed(value)}, {pointer}, align {size}")
+            self.lines.append(f"store {_volatile(buffer)}{_typed(value)}, {pointer}, align {size}")
             return
         mask = _typed(self.spread(where or self.constant(True, BOOL), value.width))
         name = f"llvm.masked.scatter.{_suffix(value)}.v{value.width}p0"
@@ -230,6 +237,10 @@ def _type(dtype: np.dtype) -> str:
     if dtype.kind == "f":
         return "float" if dtype.itemsize == 4 else "double"
     return "i1" if dtype == BOOL else f"i{8 * dtype.itemsize}"
+
+
+def _volatile(buffer: Buffer) -> str:
+    return "volatile " * buffer.is_volatile
 
 
 def _stored(dtype: np.dtype) -> str:

@@ -106,12 +106,7 @@ class Run:
         self._homes = [
             code.lasting(slot, leaves[i].dtype, leaves[i].shape, widths[i]) for i in self._held
         ]
-        self._places = [
-            code.temporary(x.dtype, x.shape, x.width)
-            if in_registers and code.has_room_for(x)
-            else x
-            for x in self._homes
-        ]
+        self._places = list(map(code.working_copy, self._homes)) if in_registers else self._homes
         memory = {i: first[i] for i in constant} | dict(zip(self._held, self._places, strict=True))
         parts = (memory.get(i, shape) for i, shape in enumerate(leaves))
         self.state = jax.tree.unflatten(jax.tree.structure(shapes), parts)
