@@ -33,7 +33,7 @@ def rates(*runs):
         steps = found.sum() if isinstance(found, np.ndarray) else found["updates"].sum()
         return int(steps) / (time.perf_counter() - start)
 
-    return np.median([list(map(rate, runs)) for _ in range(1 + TURNS)][1:], 0)
+    return np.median([list(map(rate, runs)) for _ in range(1 + TURNS)][1:], 0).tolist()
 
 
 def row(name, beside, ours, theirs):

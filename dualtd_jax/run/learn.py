@@ -29,7 +29,7 @@ from dualtd_jax.sources.log import Log
 from dualtd_jax.sources.validation import checked_log
 
 # Calling a kernel costs about as much as scanning these steps.
-_FEWEST_STEPS_FOR_A_KERNEL = {"cpu": 1024, "accelerator": 8}
+_FEWEST_STEPS_FOR_A_KERNEL, _FEWEST_BESIDE_AN_ACCELERATOR = 1024, 8
 _STEPS_AT_ONCE = 2**20  # JAX copies what it is given, and a part stays in cache
 
 
@@ -130,7 +130,7 @@ def _learn(
 ) -> tuple[PyTree, Any]:
     state, count = task.learner.checked_state(state), len(steps.reward)
     fold: Callable[..., PyTree] = partial(scan.over_log, td_errors=td_errors)
-    fewest = _FEWEST_STEPS_FOR_A_KERNEL["cpu" if on_cpu() else "accelerator"]
+    fewest = _FEWEST_STEPS_FOR_A_KERNEL if on_cpu() else _FEWEST_BESIDE_AN_ACCELERATOR
     suits = not machine.insists and count >= fewest and steps.reward.ndim == 1
     suits = suits and not closes_over_tracers(task, state, Step(steps.at(0)))
     if suits and (kernel := traced.learner_of_logs(task, state, steps, td_errors)):

@@ -57,9 +57,9 @@ class Assembly(Code):
 
     def working_copy(self, home: Buffer) -> Buffer:
         """Short of registers, LLVM would spill the weights, for which the next step waits."""
-        if not home.shape and self.is_many_vectors(home):
-            return replace(home, is_volatile=True)
-        return super().working_copy(home)
+        copy = super().working_copy(home)
+        is_wide_number = not home.shape and self.is_many_vectors(home)
+        return replace(copy, is_volatile=True) if is_wide_number else copy
 
     def temporary(self, dtype: np.dtype, shape: Sequence[int], width: int | None = None) -> Buffer:
         width = width or self.lanes
